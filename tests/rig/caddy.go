@@ -1,0 +1,143 @@
+package rig
+
+import (
+	"fmt"
+	"net/http"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+)
+
+// A Config is a Caddyfile without the options that keep a test to itself.
+type Config struct {
+	// Global goes inside the global options block. A "servers" or "auto_https"
+	// option here replaces the rig's.
+	Global string
+	// Sites follows that block. A site binds to 127.0.0.1 unless it says otherwise.
+	Sites string
+	// Env is added to the environment when the process starts; a reload cannot
+	// change it.
+	Env []string
+}
+
+// A Caddy is the plugin's build of Caddy, with its own admin address and storage.
+type Caddy struct {
+	*Process
+	// Admin is the admin API's host:port.
+	Admin string
+	// DataDir is Caddy's data directory, as caddy.AppDataDir reports it.
+	DataDir string
+
+	home string
+
+	mu sync.Mutex
+	// config is the last one that loaded, and is what the Caddyfile on disk holds.
+	config Config
+}
+
+// StartCaddy starts Caddy and waits until it has loaded config.
+func StartCaddy(tb TB, config Config) *Caddy {
+	tb.Helper()
+	binary := Binary(tb, "caddy")
+	home := tb.TempDir()
+	c := &Caddy{Admin: Addr(tb), DataDir: filepath.Join(home, "data", "caddy"), home: home}
+	c.Process = newProcess(tb, "caddy", func() (env, argv []string) {
+		return c.environment(), []string{binary, "run", "--config", c.configPath()}
+	})
+	if err := c.save(config); err != nil {
+		tb.Fatalf("%v", err)
+	}
+	c.Restart()
+	return c
+}
+
+// Restart kills Caddy if it is running, starts it on the last good config, and
+// waits until that is loaded.
+func (c *Caddy) Restart() {
+	c.tb.Helper()
+	c.Process.Restart()
+	c.await("to load its config", func() bool {
+		body, ok := c.admin().probe("/config/")
+		return ok && strings.TrimSpace(body) != "null"
+	})
+}
+
+// Reload loads config through the admin API, even if it is unchanged.
+func (c *Caddy) Reload(config Config) error {
+	header := http.Header{"Content-Type": {"text/caddyfile"}, "Cache-Control": {"must-revalidate"}}
+	status, body, err := c.admin().do(patience, http.MethodPost, "/load", header, c.caddyfile(config))
+	if err != nil {
+		return fmt.Errorf("reloading Caddy: %w", err)
+	}
+	// Adapter warnings can commit a 200 before the load fails.
+	if status != http.StatusOK || strings.Contains(body, `{"error":`) {
+		return fmt.Errorf("reloading Caddy: status %d: %s", status, strings.TrimSpace(body))
+	}
+	return c.save(config)
+}
+
+// Metric returns the sum of the samples that match name or name{label="value"}.
+func (c *Caddy) Metric(name string) float64 {
+	c.tb.Helper()
+	return c.admin().metric(c.tb, name)
+}
+
+// Get returns the status and body of a GET on the admin API.
+func (c *Caddy) Get(path string) (int, string) {
+	c.tb.Helper()
+	return c.call(http.MethodGet, path)
+}
+
+// Post returns the status and body of an empty POST on the admin API.
+func (c *Caddy) Post(path string) (int, string) {
+	c.tb.Helper()
+	return c.call(http.MethodPost, path)
+}
+
+func (c *Caddy) call(method, path string) (int, string) {
+	c.tb.Helper()
+	status, body, err := c.admin().do(patience, method, path, http.Header{}, "")
+	if err != nil {
+		c.tb.Fatalf("Caddy's admin API: %v", err)
+	}
+	return status, body
+}
+
+func (c *Caddy) admin() site        { return site{addr: c.Admin} }
+func (c *Caddy) configPath() string { return filepath.Join(c.home, "Caddyfile") }
+
+func (c *Caddy) environment() []string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.Concat([]string{
+		"XDG_DATA_HOME=" + filepath.Dir(c.DataDir),
+		"XDG_CONFIG_HOME=" + filepath.Join(c.home, "config"),
+	}, c.config.Env)
+}
+
+func (c *Caddy) save(config Config) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.config = config
+	return os.WriteFile(c.configPath(), []byte(c.caddyfile(config)), 0o600)
+}
+
+var (
+	serversOption   = regexp.MustCompile(`(?m)^\s*servers\s+\{`)
+	autoHTTPSOption = regexp.MustCompile(`(?m)^\s*auto_https\s`)
+)
+
+func (c *Caddy) caddyfile(config Config) string {
+	// local_certs keeps a site with a public name away from ACME servers.
+	lines := []string{"{", "admin " + c.Admin, "default_bind 127.0.0.1", "skip_install_trust", "local_certs"}
+	if !autoHTTPSOption.MatchString(config.Global) {
+		lines = append(lines, "auto_https disable_redirects")
+	}
+	if !serversOption.MatchString(config.Global) {
+		lines = append(lines, "servers {", "protocols h1 h2 h2c", "}")
+	}
+	return strings.Join(append(lines, config.Global, "}", config.Sites, ""), "\n")
+}

@@ -1,0 +1,39 @@
+// Package rig runs Caddy, etcd and etcd's gRPC proxy as real processes on
+// loopback, for the end-to-end tests and the benchmark.
+//
+// Whatever a function starts is stopped by the cleanup of the [TB] it was
+// given. A function that returns no error reports failure through TB.Fatalf,
+// so call it from the goroutine that owns the TB.
+package rig
+
+import "time"
+
+const (
+	// patience bounds every wait. It is long because a wait that succeeds
+	// never pays for it, and a busy machine should not fail a test.
+	patience     = 30 * time.Second
+	pollInterval = 10 * time.Millisecond
+)
+
+// TB is the part of testing.TB that the rig uses. Fatalf must not return, and
+// cleanups must run in reverse order.
+type TB interface {
+	Helper()
+	Fatalf(format string, args ...any)
+	Logf(format string, args ...any)
+	Cleanup(func())
+	TempDir() string
+	Failed() bool
+}
+
+// Eventually polls cond until it holds, and fails after 30 seconds.
+func Eventually(tb TB, what string, cond func() bool) {
+	tb.Helper()
+	deadline := time.Now().Add(patience)
+	for !cond() {
+		if time.Now().After(deadline) {
+			tb.Fatalf("waited %v for: %s", patience, what)
+		}
+		time.Sleep(pollInterval)
+	}
+}
