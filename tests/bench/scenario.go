@@ -1,0 +1,80 @@
+package main
+
+// scenarios is every scenario, in the order of the table.
+var scenarios = []scenario{
+	keysScenario,
+	prefixesScenario,
+	tenMillionScenario,
+	stormScenario("storm-200k", 200_000),
+	stormScenario("storm-1m", 1_000_000),
+	fanoutScenario,
+	sparseScenario,
+	connectionsScenario,
+	passthroughScenario,
+	listScenario,
+	seedScenario,
+	stalledScenario,
+	recoveryScenario,
+}
+
+// A peer is a server that clients can be pointed at.
+type peer string
+
+const (
+	proxy     peer = "proxy"
+	etcd      peer = "etcd"
+	grpcProxy peer = "grpc-proxy"
+)
+
+var allPeers = []peer{proxy, etcd, grpcProxy}
+
+// A scenario is one load, run once for each of its peers.
+type scenario struct {
+	name  string
+	about string
+	peers []peer
+	// measures are its rows in the table.
+	measures []measure
+	// run starts with a fresh etcd and nothing in front of it: see trial.serve.
+	run func(*trial)
+}
+
+// A measure is one quantity that a scenario records.
+type measure struct {
+	Name string `json:"name"`
+	Unit unit   `json:"unit"`
+	// Grows says that the quantity only rises as a phase goes on, so that what
+	// a capped trial reached is a lower bound.
+	Grows  bool    `json:"grows,omitempty"`
+	Target *target `json:"target,omitempty"`
+}
+
+// A unit is what a figure counts.
+type unit string
+
+const (
+	inBytes   unit = "bytes"
+	inSeconds unit = "seconds"
+	perSecond unit = "per second"
+	inTimes   unit = "times"
+	asCount   unit = "count"
+)
+
+// A target bounds the proxy's figure by Factor times Peer's figure, plus Plus.
+// Without a Peer the bound is Plus alone.
+type target struct {
+	Peer    peer    `json:"peer,omitempty"`
+	Factor  float64 `json:"factor,omitempty"`
+	Plus    float64 `json:"plus,omitempty"`
+	AtLeast bool    `json:"at_least,omitempty"`
+}
+
+func atMost(factor float64, of peer) *target { return &target{Peer: of, Factor: factor} }
+func within(margin float64, of peer) *target { return &target{Peer: of, Factor: 1, Plus: margin} }
+func upTo(limit float64) *target             { return &target{Plus: limit} }
+
+func atLeast(factor float64, of peer) *target {
+	return &target{Peer: of, Factor: factor, AtLeast: true}
+}
+
+func (t *target) limit(peerValue float64) float64 { return t.Factor*peerValue + t.Plus }

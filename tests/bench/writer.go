@@ -1,0 +1,143 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"sync/atomic"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
+
+	"github.com/caddyetcd/caddy-etcd/tests/rig"
+)
+
+const (
+	// maxTxnOps is etcd's default limit.
+	maxTxnOps = 128
+	// maxPacedPuts bounds the generator when a server stops answering.
+	maxPacedPuts = 1000
+)
+
+// dial returns a connection that, like etcd's client, takes replies of any size.
+func (t *trial) dial(addr string) *grpc.ClientConn {
+	return rig.Conn(t, addr, grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)))
+}
+
+// A writer makes the puts of a ledger.
+type writer struct {
+	trial  *trial
+	ledger *ledger
+	kv     pb.KVClient
+}
+
+// newWriter writes straight to etcd, whichever peer is measured, so that a
+// proxy's figures are those of its watches alone.
+func (t *trial) newWriter(l *ledger) *writer {
+	conn := t.dial(t.etcd.Addr)
+	conn.Connect()
+	return &writer{trial: t, ledger: l, kv: pb.NewKVClient(conn)}
+}
+
+func (w *writer) put(ctx context.Context, topic int) error {
+	seq, key, value, err := w.ledger.issue(topic)
+	if err != nil {
+		return err
+	}
+	resp, err := w.kv.Put(ctx, &pb.PutRequest{Key: key, Value: value})
+	if err != nil {
+		return fmt.Errorf("put: %w", err)
+	}
+	w.settle(seq, resp.GetHeader())
+	return nil
+}
+
+func (w *writer) settle(seq int, header *pb.ResponseHeader) {
+	if err := w.ledger.settle(seq, header.GetRevision()); err != nil {
+		w.trial.condemn(err)
+	}
+	w.trial.advance(1)
+}
+
+// spread maps consecutive numbers all over the first topics, and to each of
+// them once before any comes up again.
+func spread(i, topics int) int {
+	const prime = 2_147_483_647
+	return int(int64(i) * prime % int64(topics))
+}
+
+// pace makes n puts at a fixed rate, over the first topics. It does not wait
+// for replies, so a slow server does not lighten its own load.
+func (w *writer) pace(ctx context.Context, n, rate, topics int) error {
+	puts, putCtx := errgroup.WithContext(ctx)
+	puts.SetLimit(maxPacedPuts)
+	start := time.Now()
+	for i := 0; i < n && putCtx.Err() == nil; i++ {
+		time.Sleep(time.Until(start.Add(time.Duration(i) * time.Second / time.Duration(rate))))
+		puts.Go(func() error { return w.put(putCtx, spread(i, topics)) })
+	}
+	if err := puts.Wait(); err != nil {
+		return err
+	}
+	return ctx.Err()
+}
+
+// flood makes n puts, one revision each, as fast as the given number of
+// concurrent writers can.
+func (w *writer) flood(ctx context.Context, n, writers, topics int) error {
+	return inParallel(ctx, n, writers, func(ctx context.Context, i int) error {
+		return w.put(ctx, spread(i, topics))
+	})
+}
+
+// fill puts once on each topic in [from, to), in the largest transactions that
+// etcd allows.
+func (w *writer) fill(ctx context.Context, from, to int) error {
+	const writers = 8
+	txns := (to - from + maxTxnOps - 1) / maxTxnOps
+	return inParallel(ctx, txns, writers, func(ctx context.Context, i int) error {
+		first := from + i*maxTxnOps
+		return w.putAll(ctx, first, min(first+maxTxnOps, to))
+	})
+}
+
+func (w *writer) putAll(ctx context.Context, from, to int) error {
+	var txn pb.TxnRequest
+	var seqs []int
+	for topic := from; topic < to; topic++ {
+		seq, key, value, err := w.ledger.issue(topic)
+		if err != nil {
+			return err
+		}
+		seqs = append(seqs, seq)
+		op := &pb.RequestOp_RequestPut{RequestPut: &pb.PutRequest{Key: key, Value: value}}
+		txn.Success = append(txn.Success, &pb.RequestOp{Request: op})
+	}
+	resp, err := w.kv.Txn(ctx, &txn)
+	if err != nil {
+		return fmt.Errorf("transaction: %w", err)
+	}
+	for _, seq := range seqs {
+		w.settle(seq, resp.GetHeader())
+	}
+	return nil
+}
+
+// inParallel calls do for each i below n, and stops at the first error.
+func inParallel(ctx context.Context, n, workers int, do func(ctx context.Context, i int) error) error {
+	group, ctx := errgroup.WithContext(ctx)
+	var next atomic.Int64
+	for range min(n, workers) {
+		group.Go(func() error {
+			for i := int(next.Add(1)) - 1; i < n; i = int(next.Add(1)) - 1 {
+				if err := do(ctx, i); err != nil {
+					return err
+				}
+			}
+			return nil
+		})
+	}
+	return group.Wait()
+}
