@@ -13,7 +13,7 @@ import (
 
 const (
 	// createBatch is how many creates a stream may have unanswered.
-	createBatch = 1000
+	createBatch = 100
 	// maxCreating is how many streams may be opening or creating at once.
 	maxCreating = 100
 	// linger gives an event that should not exist the time to arrive.
@@ -35,7 +35,6 @@ type fleet struct {
 	startRevision int64
 
 	streams   []*stream
-	created   atomic.Int64
 	ctx       context.Context
 	cancel    context.CancelFunc
 	receivers sync.WaitGroup
@@ -103,6 +102,16 @@ func (f *fleet) grow(ctx context.Context, n int) error {
 	})
 }
 
+// requested returns how many creates were sent. A peer that was stopped at a cap
+// may have paid for those it had yet to answer, so its costs are divided by this.
+func (f *fleet) requested() int {
+	n := 0
+	for _, s := range f.streams {
+		n += s.requested
+	}
+	return n
+}
+
 func (f *fleet) request(ctx context.Context, index, count int) error {
 	s := f.streams[index]
 	for range count {
@@ -145,7 +154,6 @@ func (f *fleet) receive(index int) {
 			f.trial.stop(fmt.Errorf("a watch was cancelled: reason %q, compact revision %d", resp.CancelReason, resp.CompactRevision))
 			return
 		case resp.Created:
-			f.created.Add(1)
 			f.trial.advance(1)
 			select {
 			case s.answers <- struct{}{}:

@@ -50,7 +50,7 @@ func runUnique(t *trial, w workload, rssPerWatch, cpuPerCreate measure) *ledger 
 	f := t.newFleet(newLedger(w, puts), manyWatches(watches))
 
 	c := t.phase("create", f.create)
-	created := float64(f.created.Load())
+	created := float64(f.requested())
 	t.record(cpuPerCreate, c.cpu/created)
 	if !t.capped() {
 		c, _ = f.deliver("deliver", puts, steadyRate, watches)

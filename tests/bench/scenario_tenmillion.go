@@ -33,7 +33,7 @@ func runTenMillion(t *trial) {
 	t.record(tenMillionFew, base)
 
 	c = t.longPhase("create all", 5, f.create)
-	t.record(tenMillionCreate, c.cpu/float64(int(f.created.Load())-few))
+	t.record(tenMillionCreate, c.cpu/float64(f.requested()-few))
 	if !t.capped() {
 		c, events = f.deliver("deliver all", puts, steadyRate, all)
 		t.record(tenMillionAll, c.cpu/events)
