@@ -6,3 +6,5 @@
 //
 //	xcaddy build --with github.com/caddyetcd/caddy-etcd
 package caddyetcd
+
+import _ "github.com/caddyetcd/caddy-etcd/caddymodule" // Registers the modules.

@@ -1,0 +1,110 @@
+// Package caddymodule ties the proxy to Caddy: the etcd app, its handlers, its
+// admin routes and metrics, and their Caddyfile syntax.
+package caddymodule
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/caddyserver/caddy/v2"
+)
+
+// defaultCluster is the name of the unnamed etcd block.
+const defaultCluster = "default"
+
+func init() {
+	caddy.RegisterModule(App{})
+}
+
+// App connects to etcd clusters, and keeps a mirror of each. Connections and
+// mirrors belong to a cluster's name, and outlive reloads.
+type App struct {
+	// Clusters by name. Handlers use "default" unless they name another.
+	Clusters map[string]*Cluster `json:"clusters,omitempty"`
+}
+
+// CaddyModule returns the Caddy module information.
+func (App) CaddyModule() caddy.ModuleInfo {
+	return caddy.ModuleInfo{ID: "etcd", New: func() caddy.Module { return new(App) }}
+}
+
+// Provision checks the config. It opens no connection and writes no file.
+func (a *App) Provision(ctx caddy.Context) error {
+	dataDirs := map[string]string{}
+	err := a.each(func(name string, c *Cluster) error {
+		if err := c.provision(name, ctx); err != nil || c.dataDir == "" {
+			return err
+		}
+		if other, taken := dataDirs[c.dataDir]; taken {
+			return fmt.Errorf("data_dir %s is also that of etcd %q", c.dataDir, other)
+		}
+		dataDirs[c.dataDir] = name
+		return nil
+	})
+	return errors.Join(err, registerMetrics(ctx))
+}
+
+// Start offers this config to each cluster. It does not wait for etcd.
+func (a *App) Start() error {
+	return a.each(func(_ string, c *Cluster) error { return c.start() })
+}
+
+// Stop does nothing, as handlers may still be serving. Cleanup follows it.
+func (*App) Stop() error { return nil }
+
+// Cleanup withdraws this config, and closes what no other config uses.
+func (a *App) Cleanup() error {
+	var errs []error
+	for _, c := range a.Clusters {
+		if c != nil {
+			errs = append(errs, c.cleanup())
+		}
+	}
+	return errors.Join(errs...)
+}
+
+func (a *App) each(f func(name string, c *Cluster) error) error {
+	for _, name := range slices.Sorted(maps.Keys(a.Clusters)) {
+		err := errNoSource
+		if c := a.Clusters[name]; c != nil {
+			err = f(name, c)
+		}
+		if err != nil {
+			return fmt.Errorf("etcd %q: %w", name, err)
+		}
+	}
+	return nil
+}
+
+// clusterOf returns the cluster that a module's cluster option names.
+func clusterOf(ctx caddy.Context, name string) (*sharedCluster, error) {
+	app, err := ctx.App("etcd")
+	if err != nil {
+		return nil, err
+	}
+	if err := expand("cluster", &name); err != nil {
+		return nil, err
+	}
+	return app.(*App).cluster(name)
+}
+
+func (a *App) cluster(name string) (*sharedCluster, error) {
+	if name == "" {
+		name = defaultCluster
+	}
+	if c := a.Clusters[name]; c != nil && c.shared != nil {
+		return c.shared, nil
+	}
+	if len(a.Clusters) == 0 {
+		return nil, errors.New("no etcd cluster is configured; add an etcd block to the global options")
+	}
+	return nil, fmt.Errorf("there is no etcd cluster named %q; the configured ones are %q", name, slices.Sorted(maps.Keys(a.Clusters)))
+}
+
+var (
+	_ caddy.App          = (*App)(nil)
+	_ caddy.Provisioner  = (*App)(nil)
+	_ caddy.CleanerUpper = (*App)(nil)
+)

@@ -1,0 +1,120 @@
+package caddymodule
+
+import (
+	"encoding/json"
+	"fmt"
+
+	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
+	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+)
+
+func init() {
+	httpcaddyfile.RegisterGlobalOption("etcd", parseCluster)
+	registerHandler("etcd_proxy", func() handlerSyntax { return new(Proxy) })
+}
+
+type handlerSyntax interface {
+	caddyhttp.MiddlewareHandler
+	caddyfile.Unmarshaler
+}
+
+// registerHandler orders a directive after authentication and encoding, and
+// before the handlers that answer every request.
+func registerHandler(name string, fresh func() handlerSyntax) {
+	httpcaddyfile.RegisterHandlerDirective(name, func(h httpcaddyfile.Helper) (caddyhttp.MiddlewareHandler, error) {
+		handler := fresh()
+		return handler, handler.UnmarshalCaddyfile(h.Dispenser)
+	})
+	httpcaddyfile.RegisterDirectiveOrder(name, httpcaddyfile.Before, "respond")
+}
+
+// parseCluster adds one "etcd [<name>] { ... }" to those before it.
+func parseCluster(d *caddyfile.Dispenser, earlier any) (any, error) {
+	app := App{Clusters: map[string]*Cluster{}}
+	if before, ok := earlier.(httpcaddyfile.App); ok {
+		if err := json.Unmarshal(before.Value, &app); err != nil {
+			return nil, err
+		}
+	}
+	d.Next()
+	name := defaultCluster
+	if d.NextArg() {
+		name = d.Val()
+	}
+	start := fmt.Sprintf("%s:%d", d.File(), d.Line())
+	if app.Clusters[name] != nil {
+		return nil, fmt.Errorf("etcd %q is configured twice, at %s", name, start)
+	}
+	c := new(Cluster)
+	if err := c.syntax().parseBlock(d); err != nil {
+		return nil, fmt.Errorf("etcd %q: %w", name, err)
+	}
+	if err := c.check(name); err != nil {
+		return nil, fmt.Errorf("etcd %q: %w, at %s", name, err, start)
+	}
+	app.Clusters[name] = c
+	value, err := json.Marshal(app)
+	return httpcaddyfile.App{Name: "etcd", Value: value}, err
+}
+
+func (c *Cluster) syntax() options {
+	return options{
+		"endpoints":   addresses(&c.Endpoints),
+		"embedded":    block(&c.Embedded, (*Embedded).syntax),
+		"member_sync": interval(&c.MemberSync),
+		"username":    text(&c.Username),
+		"password":    text(&c.Password),
+		"tls":         block(&c.TLS, (*TLS).syntax),
+		"mirror_dir":  text(&c.MirrorDir),
+	}
+}
+
+func (e *Embedded) syntax() options {
+	return options{
+		"data_dir":   text(&e.DataDir),
+		"client_url": address(&e.ClientURL),
+		"peer_url":   address(&e.PeerURL),
+	}
+}
+
+func (t *TLS) syntax() options {
+	return options{"ca": text(&t.CA), "cert": text(&t.Cert), "key": text(&t.Key), "server_name": text(&t.ServerName)}
+}
+
+// UnmarshalCaddyfile parses:
+//
+//	etcd_proxy [<matcher>] {
+//		cluster <name>
+//		advertise <url...>|members
+//		namespace <prefix>
+//		read_only
+//		reads mirror|upstream
+//		progress_interval <duration>
+//		max_watches <n>
+//		max_watches_per_stream <n>
+//		max_streams <n>
+//		max_request_size <size>
+//	}
+func (p *Proxy) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
+	d.Next()
+	err := options{
+		"cluster":                text(&p.Cluster),
+		"advertise":              addresses(&p.Advertise),
+		"namespace":              text(&p.Namespace),
+		"read_only":              flag(&p.ReadOnly),
+		"reads":                  choice(&p.Reads, readsMirror, readsUpstream),
+		"progress_interval":      duration(&p.ProgressInterval),
+		"max_watches":            count(&p.MaxWatches),
+		"max_watches_per_stream": count(&p.MaxWatchesPerStream),
+		"max_streams":            count(&p.MaxStreams),
+		"max_request_size":       size(&p.MaxRequestSize),
+	}.parseBlock(d)
+	if err != nil {
+		return err
+	}
+	if err := p.check(); err != nil {
+		return d.WrapErr(err)
+	}
+	return nil
+}

@@ -1,0 +1,171 @@
+package caddymodule
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"regexp"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"go.uber.org/zap"
+
+	"github.com/caddyetcd/caddy-etcd/internal/cluster"
+	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+)
+
+// Cluster says where an etcd cluster is and how to use it. Every string may
+// hold {env.*} and {file.*} placeholders.
+type Cluster struct {
+	// Endpoints are members' client addresses: host:port, a URL, or a unix
+	// socket. One string may hold several, separated by commas.
+	Endpoints []string `json:"endpoints,omitempty"`
+
+	// Embedded runs a cluster of one member in this process.
+	Embedded *Embedded `json:"embedded,omitempty"`
+
+	// MemberSync is how often to read the member list for more endpoints.
+	// Default: 30s. "off" keeps to the configured ones.
+	MemberSync Interval `json:"member_sync,omitempty"`
+
+	// Username and Password are the proxy's own credential, which needs read
+	// access to every key. It is never lent to callers of etcd_proxy.
+	Username string `json:"username,omitempty"`
+	Password string `json:"password,omitempty"`
+
+	// TLS secures connections to etcd. With it, endpoints that have no scheme use
+	// TLS too.
+	TLS *TLS `json:"tls,omitempty"`
+
+	// MirrorDir is where the mirror's scratch file goes. Default: under Caddy's
+	// data directory.
+	MirrorDir string `json:"mirror_dir,omitempty"`
+
+	name   string
+	log    *zap.Logger
+	config cluster.Config
+	shared *sharedCluster
+	// dataDir is that of the member which this config hosts, if any, and hosted
+	// is that member once it has started.
+	dataDir string
+	hosted  *hostedMember
+}
+
+// TLS names PEM files. They are read again for each connection, so rotating
+// them needs no reload.
+type TLS struct {
+	// CA holds the authorities to trust. Default: the system's.
+	CA string `json:"ca,omitempty"`
+	// Cert and Key are the certificate to present.
+	Cert string `json:"cert,omitempty"`
+	Key  string `json:"key,omitempty"`
+	// ServerName is the name to expect in etcd's certificate. Default: the
+	// endpoint's host.
+	ServerName string `json:"server_name,omitempty"`
+}
+
+var (
+	errNoSource = errors.New("say where the cluster is, with exactly one of endpoints, discover and embedded")
+	clusterName = regexp.MustCompile(`^\w[\w.-]{0,63}$`)
+)
+
+// check finds the mistakes that show without expanding a placeholder, so that
+// the Caddyfile adapter can report them with their line.
+func (c *Cluster) check(name string) error {
+	sources := 0
+	for _, set := range []bool{len(c.Endpoints) > 0, c.Embedded != nil} {
+		if set {
+			sources++
+		}
+	}
+	switch {
+	case !clusterName.MatchString(name):
+		return errors.New("a cluster's name is up to 64 letters, digits, dots, dashes and underscores")
+	case sources != 1:
+		return errNoSource
+	case (c.Username == "") != (c.Password == ""):
+		return errors.New("username and password go together")
+	case c.TLS != nil && (c.TLS.Cert == "") != (c.TLS.Key == ""):
+		return errors.New("tls: cert and key go together")
+	}
+	return nil
+}
+
+func (c *Cluster) provision(name string, ctx caddy.Context) error {
+	c.name, c.log = name, ctx.Logger().With(zap.String("cluster", name))
+	// These two may be unset, so that one file serves with auth on and off.
+	repl := caddy.NewReplacer()
+	c.Username, c.Password = repl.ReplaceKnown(c.Username, ""), repl.ReplaceKnown(c.Password, "")
+	if err := c.check(name); err != nil {
+		return err
+	}
+	up := upstream.Config{
+		Username: c.Username, Password: c.Password,
+		MemberSync: max(0, cmp.Or(time.Duration(c.MemberSync), upstream.DefaultMemberSync)),
+	}
+	err := errors.Join(expandAll("endpoints", c.Endpoints), expand("mirror_dir", &c.MirrorDir))
+	if err == nil {
+		up.TLS, err = c.TLS.files("tls")
+	}
+	if err == nil {
+		up.Endpoints, err = upstream.ParseEndpoints(c.Endpoints, c.TLS != nil)
+	}
+	if err == nil && len(c.Endpoints) > 0 && len(up.Endpoints) == 0 {
+		err = errors.New("endpoints: the list is empty")
+	}
+	if err != nil {
+		return err
+	}
+	home := filepath.Join(caddy.AppDataDir(), "etcd", name)
+	c.config = cluster.Config{Upstream: up, MirrorDir: cmp.Or(c.MirrorDir, filepath.Join(home, "mirror"))}
+	if c.Embedded != nil {
+		if c.dataDir, err = c.Embedded.provision(home); err != nil {
+			return fmt.Errorf("embedded: %w", err)
+		}
+	}
+	c.shared, err = shareCluster(name, c.log)
+	return err
+}
+
+func (t *TLS) files(option string) (upstream.TLS, error) {
+	if t == nil {
+		return upstream.TLS{}, nil
+	}
+	files := upstream.TLS(*t)
+	return files, errors.Join(
+		expand(option+" ca", &files.CA), expand(option+" cert", &files.Cert),
+		expand(option+" key", &files.Key), expand(option+" server_name", &files.ServerName),
+	)
+}
+
+// start does all that can fail before the config is offered.
+func (c *Cluster) start() (err error) {
+	if _, err := c.config.Upstream.TLS.Load(); err != nil {
+		return err
+	}
+	if c.Embedded != nil {
+		if c.hosted, err = hostMember(c.dataDir, c.Embedded.config(c.name), c.log); err != nil {
+			return fmt.Errorf("embedded: %w", err)
+		}
+		c.config.Embedded, c.config.Upstream.MemberSync = true, 0
+		c.config.Upstream.Endpoints = []upstream.Endpoint{c.hosted.Endpoint()}
+	}
+	c.shared.offer(c)
+	return nil
+}
+
+func (c *Cluster) cleanup() error {
+	var errs []error
+	if c.shared != nil {
+		c.shared.withdraw(c)
+		_, err := clusters.Delete(c.name)
+		errs = append(errs, err)
+	}
+	if c.hosted != nil {
+		_, err := members.Delete(c.dataDir)
+		errs = append(errs, err)
+	}
+	c.shared, c.hosted = nil, nil
+	return errors.Join(errs...)
+}

@@ -1,0 +1,101 @@
+package caddymodule
+
+import (
+	"errors"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/prometheus/client_golang/prometheus"
+	"google.golang.org/grpc/codes"
+
+	"github.com/caddyetcd/caddy-etcd/internal/cluster"
+)
+
+const metricPrefix = "caddy_etcd_"
+
+var rpcs = prometheus.NewCounterVec(prometheus.CounterOpts{
+	Name: metricPrefix + "rpcs_total", Help: "Finished calls, over gRPC and JSON.",
+}, []string{"cluster", "method", "code"})
+
+func countRPCs(cluster string) func(string, codes.Code) {
+	return func(method string, code codes.Code) { rpcs.WithLabelValues(cluster, method, code.String()).Inc() }
+}
+
+// registerMetrics is called for every config, as each has a registry of its own.
+func registerMetrics(ctx caddy.Context) error {
+	for _, collector := range []prometheus.Collector{statusCollector{}, rpcs} {
+		err := ctx.GetMetricsRegistry().Register(collector)
+		if _, again := errors.AsType[prometheus.AlreadyRegisteredError](err); err != nil && !again {
+			return err
+		}
+	}
+	return nil
+}
+
+func describe(name, help string, labels ...string) *prometheus.Desc {
+	return prometheus.NewDesc(metricPrefix+name, help, append([]string{"cluster"}, labels...), nil)
+}
+
+func oneIf(b bool) int64 {
+	if b {
+		return 1
+	}
+	return 0
+}
+
+var statusMetrics = []struct {
+	desc *prometheus.Desc
+	kind prometheus.ValueType
+	read func(cluster.Status) int64
+}{
+	{describe("ready", "1 while the mirror is seeded and the cluster answers."), prometheus.GaugeValue,
+		func(s cluster.Status) int64 { return oneIf(s.Ready) }},
+	{describe("revision", "The mirror's revision."), prometheus.GaugeValue,
+		func(s cluster.Status) int64 { return s.Revision }},
+	{describe("compact_revision", "The oldest revision that a watch can start from."), prometheus.GaugeValue,
+		func(s cluster.Status) int64 { return s.CompactRevision }},
+	{describe("lag_revisions", "Revisions that etcd is known to have and the mirror lacks."), prometheus.GaugeValue,
+		func(s cluster.Status) int64 { return s.UpstreamRevision - s.Revision }},
+	{describe("watches", "Open watches."), prometheus.GaugeValue,
+		func(s cluster.Status) int64 { return s.Watches }},
+	{describe("watches_catching_up", "Watches that are being served from history."), prometheus.GaugeValue,
+		func(s cluster.Status) int64 { return s.CatchingUp }},
+	{describe("streams", "Open watch streams."), prometheus.GaugeValue,
+		func(s cluster.Status) int64 { return s.Streams }},
+	{describe("upstream_watches", "Watches that the proxy holds on etcd."), prometheus.GaugeValue,
+		func(s cluster.Status) int64 { return s.UpstreamWatches }},
+	{describe("members", "Members of the cluster."), prometheus.GaugeValue,
+		func(s cluster.Status) int64 { return int64(len(s.Members)) }},
+	{describe("reseeds_total", "Times that the mirror was given up and seeded again."), prometheus.CounterValue,
+		func(s cluster.Status) int64 { return s.Reseeds }},
+}
+
+var (
+	cancelsMetric = describe("watch_cancels_total", "Watches that ended or were refused.", "reason")
+	roleMetric    = describe("role", "1 for this node's role in the cluster.", "role")
+)
+
+// A statusCollector reports each cluster's status as it is when scraped.
+type statusCollector struct{}
+
+func (statusCollector) Describe(out chan<- *prometheus.Desc) {
+	for _, m := range statusMetrics {
+		out <- m.desc
+	}
+	out <- cancelsMetric
+	out <- roleMetric
+}
+
+func (statusCollector) Collect(out chan<- prometheus.Metric) {
+	for name, c := range runningClusters() {
+		status := c.Status()
+		for _, m := range statusMetrics {
+			out <- prometheus.MustNewConstMetric(m.desc, m.kind, float64(m.read(status)), name)
+		}
+		for reason, n := range status.Cancels {
+			out <- prometheus.MustNewConstMetric(cancelsMetric, prometheus.CounterValue, float64(n), name, reason)
+		}
+		for _, role := range []string{"proxy", "learner", "voter"} {
+			out <- prometheus.MustNewConstMetric(roleMetric, prometheus.GaugeValue, float64(oneIf(role == status.Role)), name, role)
+		}
+	}
+}

@@ -1,0 +1,182 @@
+package caddymodule
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/caddyetcd/caddy-etcd/internal/api"
+	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
+	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+	"github.com/caddyetcd/caddy-etcd/watchproxy"
+)
+
+const (
+	readsMirror      = "mirror"
+	readsUpstream    = "upstream"
+	advertiseMembers = "members"
+
+	defaultProgressInterval    = 10 * time.Second
+	minProgressInterval        = 100 * time.Millisecond
+	defaultMaxWatches          = 20_000_000
+	defaultMaxWatchesPerStream = 2_000_000
+	defaultMaxStreams          = 1_000_000
+	defaultMaxRequestSize      = 16 << 20
+	largestRequestSize         = 1 << 30
+)
+
+func init() {
+	caddy.RegisterModule(Proxy{})
+}
+
+// Proxy serves the etcd v3 API over gRPC and JSON, with /version, /health,
+// /readyz and /livez. Watches are served from the mirror, and other calls go to
+// etcd as their caller. Any other request goes to the next handler.
+type Proxy struct {
+	// Cluster names a cluster of the etcd app. Default: "default".
+	Cluster string `json:"cluster,omitempty"`
+
+	// Advertise is the client URLs that MemberList reports, or ["members"] for
+	// etcd's own. Default: the address that the client used.
+	Advertise []string `json:"advertise,omitempty"`
+
+	// Namespace is a prefix that is put before every key, and that clients never
+	// see. Calls that cannot be confined to it are refused.
+	Namespace string `json:"namespace,omitempty"`
+
+	// ReadOnly refuses every call that could change the cluster.
+	ReadOnly bool `json:"read_only,omitempty"`
+
+	// Reads says who answers Range: "upstream" (the default) or "mirror".
+	Reads string `json:"reads,omitempty"`
+
+	// ProgressInterval is between notifications to a quiet progress_notify
+	// watch. Default: 10s.
+	ProgressInterval caddy.Duration `json:"progress_interval,omitempty"`
+
+	// MaxWatches bounds the handler's watches. A watch counts once more for each
+	// KiB in its key and range end. Default: 20,000,000.
+	MaxWatches int64 `json:"max_watches,omitempty"`
+
+	// MaxWatchesPerStream bounds one stream's watches. Default: 2,000,000.
+	MaxWatchesPerStream int64 `json:"max_watches_per_stream,omitempty"`
+
+	// MaxStreams bounds the handler's watch and keep-alive streams.
+	// Default: 1,000,000.
+	MaxStreams int64 `json:"max_streams,omitempty"`
+
+	// MaxRequestSize bounds one message. etcd applies its own limit too.
+	// Default: 16MiB.
+	MaxRequestSize Size `json:"max_request_size,omitempty"`
+
+	site *site
+	api  *api.Handler
+}
+
+// CaddyModule returns the Caddy module information.
+func (Proxy) CaddyModule() caddy.ModuleInfo {
+	return caddy.ModuleInfo{ID: "http.handlers.etcd_proxy", New: func() caddy.Module { return new(Proxy) }}
+}
+
+func (p *Proxy) check() error {
+	switch {
+	case p.ProgressInterval != 0 && time.Duration(p.ProgressInterval) < minProgressInterval:
+		return fmt.Errorf("progress_interval must be at least %s", minProgressInterval)
+	case p.MaxRequestSize > largestRequestSize:
+		return errors.New("max_request_size must be at most 1GiB")
+	case len(p.Advertise) > 1 && slices.Contains(p.Advertise, advertiseMembers):
+		return errors.New("advertise takes either URLs or the word members")
+	}
+	return notNegative(map[string]int64{
+		"max_watches": p.MaxWatches, "max_watches_per_stream": p.MaxWatchesPerStream,
+		"max_streams": p.MaxStreams, "max_request_size": int64(p.MaxRequestSize),
+	})
+}
+
+// Provision sets the handler up.
+func (p *Proxy) Provision(ctx caddy.Context) error {
+	err := errors.Join(expand("namespace", &p.Namespace), expand("reads", &p.Reads), expandAll("advertise", p.Advertise), p.check())
+	if err != nil {
+		return err
+	}
+	if err := checkChoice(p.Reads, readsMirror, readsUpstream); err != nil {
+		return fmt.Errorf("reads: %w", err)
+	}
+	cluster, err := clusterOf(ctx, p.Cluster)
+	if err != nil {
+		return err
+	}
+	if p.site, err = newSite(ctx, fmt.Sprintf("etcd_proxy %q %q %t", cluster.name, p.Namespace, p.ReadOnly)); err != nil {
+		return err
+	}
+	p.site.serveGRPC(ctx.Logger())
+	p.site.hideTokens()
+
+	opts := api.Options{
+		WatchOptions: watchproxy.WatchOptions{
+			Namespace:        keyspace.Namespace(p.Namespace),
+			ProgressInterval: cmp.Or(time.Duration(p.ProgressInterval), defaultProgressInterval),
+			Limits: watchproxy.Limits{
+				Watches:          cmp.Or(p.MaxWatches, defaultMaxWatches),
+				Used:             &p.site.usage().watches,
+				WatchesPerStream: cmp.Or(p.MaxWatchesPerStream, defaultMaxWatchesPerStream),
+			},
+		},
+		ReadOnly:         p.ReadOnly,
+		MirrorReads:      p.Reads == readsMirror,
+		AdvertiseMembers: slices.Contains(p.Advertise, advertiseMembers),
+		MaxRequestSize:   int(cmp.Or(p.MaxRequestSize, defaultMaxRequestSize)),
+		MaxStreams:       cmp.Or(p.MaxStreams, defaultMaxStreams),
+		Streams:          &p.site.usage().streams,
+		Finished:         countRPCs(cluster.name),
+	}
+	if !opts.AdvertiseMembers {
+		if opts.Advertise, err = advertised(p.Advertise, p.site.secure()); err != nil {
+			return fmt.Errorf("advertise: %w", err)
+		}
+	}
+	p.api = api.New(cluster.Cluster, opts)
+	return nil
+}
+
+func advertised(lists []string, secure bool) (urls []string, err error) {
+	for _, item := range upstream.SplitList(lists...) {
+		e, err := upstream.ParseEndpoint(item, secure)
+		if err != nil {
+			return nil, err
+		}
+		urls = append(urls, e.String())
+	}
+	return urls, nil
+}
+
+// Cleanup ends the streams that no newer handler has taken over.
+func (p *Proxy) Cleanup() error { return p.site.close() }
+
+func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
+	shape, ours := api.Classify(r)
+	if !ours {
+		return next.ServeHTTP(w, restoreTokens(r))
+	}
+	if shape == api.Duplex {
+		w = liftTimeouts(w, r)
+	}
+	r, done := p.site.admit(restoreTokens(r), shape != api.Unary)
+	defer done()
+	p.api.ServeHTTP(w, r)
+	return nil
+}
+
+var (
+	_ caddy.Provisioner           = (*Proxy)(nil)
+	_ caddy.CleanerUpper          = (*Proxy)(nil)
+	_ caddyhttp.MiddlewareHandler = (*Proxy)(nil)
+	_ caddyfile.Unmarshaler       = (*Proxy)(nil)
+)

@@ -1,0 +1,106 @@
+package caddymodule
+
+import (
+	"context"
+	"math"
+	"net"
+	"net/http"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"go.uber.org/zap"
+
+	"github.com/caddyetcd/caddy-etcd/internal/api"
+	"github.com/caddyetcd/caddy-etcd/internal/rpc"
+)
+
+const (
+	// Go's default of 250 streams is too few for a client that shares one
+	// connection. The connection's window is far above a stream's, so that 256
+	// streams can be held back before their neighbours notice.
+	maxStreamsPerConn = 10_000
+	streamWindow      = 256 << 10
+	connWindow        = 64 << 20
+
+	forever = 100 * 365 * 24 * time.Hour
+)
+
+// beforeServing runs f before the server's first connection is served. That is
+// the only time at which a module can reach Caddy's http.Server.
+func (s *site) beforeServing(f func(*http.Server)) {
+	var once sync.Once
+	s.server.RegisterConnContext(func(ctx context.Context, _ net.Conn) context.Context {
+		if server, ok := ctx.Value(http.ServerContextKey).(*http.Server); ok {
+			once.Do(func() { f(server) })
+		}
+		return ctx
+	})
+}
+
+// serveGRPC fits the server's HTTP/2 to many long-lived streams.
+func (s *site) serveGRPC(log *zap.Logger) {
+	if !s.secure() && !slices.Contains(s.server.Protocols, "h2c") {
+		log.Warn(`gRPC clients need TLS or h2c; add "servers { protocols h1 h2 h2c }" to the global options`, zap.Strings("listen", s.server.Listen))
+	}
+	s.beforeServing(func(server *http.Server) {
+		server.HTTP2 = &http.HTTP2Config{
+			MaxConcurrentStreams:          maxStreamsPerConn,
+			MaxReceiveBufferPerStream:     streamWindow,
+			MaxReceiveBufferPerConnection: connWindow,
+		}
+	})
+}
+
+type hiddenToken struct {
+	header string
+	values []string
+}
+
+type hiddenTokenKey struct{}
+
+// hideTokens keeps etcd's token out of Caddy's logs. Caddy copies the headers
+// for them before any handler runs, so the token is taken out ahead of Caddy.
+func (s *site) hideTokens() {
+	s.beforeServing(func(server *http.Server) {
+		next := server.Handler
+		server.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			header := "Grpc-Metadata-Token"
+			if len(r.Header["Token"]) > 0 && rpc.IsGRPC(r) {
+				if _, ours := api.Classify(r); ours {
+					header = "Token"
+				}
+			}
+			if values := r.Header[header]; len(values) > 0 && s.hostOf(r) >= 0 {
+				delete(r.Header, header)
+				r = r.WithContext(context.WithValue(r.Context(), hiddenTokenKey{}, hiddenToken{header, values}))
+			}
+			next.ServeHTTP(w, r)
+		})
+	})
+}
+
+func restoreTokens(r *http.Request) *http.Request {
+	if hidden, ok := r.Context().Value(hiddenTokenKey{}).(hiddenToken); ok {
+		r.Header[hidden.header] = hidden.values
+	}
+	return r
+}
+
+// liftTimeouts exempts a stream from Caddy's idle timeouts: a watcher may say
+// nothing for days, and one that reads slowly is handled by catching up.
+func liftTimeouts(w http.ResponseWriter, r *http.Request) http.ResponseWriter {
+	reader, writer := caddyhttp.IdleTimeoutsFromContext(r.Context())
+	if reader != nil {
+		reader.Override(forever, 0)
+	}
+	if writer != nil {
+		writer.Override(forever, 0, math.MaxInt32)
+	}
+	// The wrapper moves a deadline twice for each write, to no purpose now.
+	if outermost, ok := w.(*caddyhttp.IdleTimeoutWriter); ok {
+		return outermost.Unwrap()
+	}
+	return w
+}

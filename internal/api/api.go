@@ -1,0 +1,124 @@
+// Package api is the etcd v3 API as one handler offers it. It decides for each
+// call whether the proxy answers, etcd answers, or the call is refused.
+package api
+
+import (
+	"context"
+	"net/http"
+	"strings"
+	"sync"
+	"sync/atomic"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/caddyetcd/caddy-etcd/internal/cluster"
+	"github.com/caddyetcd/caddy-etcd/internal/rpc"
+	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+	"github.com/caddyetcd/caddy-etcd/watchproxy"
+)
+
+// Options are one handler's settings.
+type Options struct {
+	watchproxy.WatchOptions
+	ReadOnly    bool
+	MirrorReads bool
+
+	// Advertise is the client URLs in MemberList. If it is empty they are the
+	// address that the client used, or with AdvertiseMembers, etcd's own.
+	Advertise        []string
+	AdvertiseMembers bool
+
+	MaxRequestSize int
+	// MaxStreams bounds Streams, the count of watch and keep-alive streams.
+	MaxStreams int64
+	Streams    *atomic.Int64
+
+	// Finished is told of every call. Methods that etcd lacks are "other".
+	Finished func(method string, code codes.Code)
+}
+
+// A Handler serves the requests that Classify claims.
+type Handler struct {
+	cluster *cluster.Cluster
+	opts    Options
+	gateway func() (http.Handler, error)
+}
+
+// New returns a handler for c.
+func New(c *cluster.Cluster, opts Options) *Handler {
+	h := &Handler{cluster: c, opts: opts}
+	h.gateway = sync.OnceValues(h.newGateway)
+	return h
+}
+
+// Classify says what shape of call r is, if it is part of etcd's API.
+func Classify(r *http.Request) (Shape, bool) {
+	if rpc.IsGRPC(r) {
+		m, ok := lookup(r.URL.Path)
+		return m.shape, ok
+	}
+	if path, ok := gatewayPath(r.URL.Path); ok {
+		if path == "/v3/watch" || path == "/v3/lease/keepalive" {
+			return Duplex, true
+		}
+		return Unary, true
+	}
+	_, ok := pages[r.URL.Path]
+	return Unary, ok
+}
+
+func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if rpc.IsGRPC(r) {
+		rpc.Serve(w, r, h.opts.MaxRequestSize, func(call *rpc.Stream) error { return h.serve(call, r) })
+	} else if page, ok := pages[r.URL.Path]; ok {
+		h.servePage(w, r, page)
+	} else {
+		h.serveGateway(w, r)
+	}
+}
+
+var errLoop = status.Error(codes.FailedPrecondition, "etcd_proxy: the request came from this proxy; one of its endpoints is its own address")
+
+// serve answers a call, whichever protocol r brought it in.
+func (h *Handler) serve(call *rpc.Stream, r *http.Request) (err error) {
+	m, _ := lookup(call.Method())
+	defer func() { h.opts.Finished(m.name, call.Status(err).Code()) }()
+
+	if h.cluster.Upstream.Looped(call.Metadata()[upstream.ViaKey]) {
+		return errLoop
+	}
+	if err := h.permit(call.Method()); err != nil {
+		return err
+	}
+	if m.shape == Duplex {
+		defer h.opts.Streams.Add(-1)
+		if h.opts.Streams.Add(1) > h.opts.MaxStreams {
+			return status.Errorf(codes.ResourceExhausted, "etcd_proxy: the proxy has reached max_streams (%d)", h.opts.MaxStreams)
+		}
+		if upstream.RequiresLeader(call.Metadata()) {
+			leader := h.cluster.Upstream.Leader()
+			if leader.Err() != nil {
+				return rpctypes.ErrGRPCNoLeader
+			}
+			defer context.AfterFunc(leader, func() { call.Abort(rpctypes.ErrGRPCNoLeader) })()
+		}
+	}
+
+	switch name := call.Method(); {
+	case name == pb.Watch_Watch_FullMethodName:
+		return h.cluster.Watches.Watch(call, h.opts.WatchOptions)
+	case name == pb.KV_Range_FullMethodName && h.opts.MirrorReads:
+		return h.rangeFromMirror(call)
+	case name == pb.Cluster_MemberList_FullMethodName && !h.opts.AdvertiseMembers:
+		return h.memberList(call, r)
+	case strings.HasPrefix(name, healthService):
+		return h.health(call)
+	case h.opts.Namespace != "" || h.opts.ReadOnly:
+		return h.confine(call, m)
+	}
+	return h.forward(call, m, filter{})
+}

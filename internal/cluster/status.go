@@ -1,0 +1,68 @@
+package cluster
+
+import "strconv"
+
+// Status is a cluster's entry in GET /etcd/status.
+type Status struct {
+	Ready bool `json:"ready"`
+	// Reason says why it is not ready.
+	Reason string `json:"reason,omitempty"`
+	// Role is "proxy", "learner" or "voter".
+	Role string `json:"role"`
+
+	Revision         int64 `json:"revision"`
+	UpstreamRevision int64 `json:"upstream_revision"`
+	CompactRevision  int64 `json:"compact_revision"`
+
+	Watches         int64            `json:"watches"`
+	CatchingUp      int64            `json:"catching_up"`
+	Streams         int64            `json:"streams"`
+	UpstreamWatches int64            `json:"upstream_watches"`
+	Reseeds         int64            `json:"reseeds"`
+	Cancels         map[string]int64 `json:"cancels"`
+
+	Leases int64 `json:"leases"`
+
+	Members []Member `json:"members"`
+}
+
+// A Member is an entry of etcd's member list.
+type Member struct {
+	// ID is in hexadecimal, as etcdctl shows it.
+	ID         string   `json:"id"`
+	Name       string   `json:"name"`
+	ClientURLs []string `json:"client_urls"`
+	PeerURLs   []string `json:"peer_urls"`
+	Learner    bool     `json:"learner"`
+	// Current marks the member that the proxy is using.
+	Current bool `json:"current"`
+}
+
+// Status returns the present state.
+func (c *Cluster) Status() Status {
+	w := c.Watches.Stats()
+	s := Status{
+		Ready: true, Role: c.role(),
+		Revision: w.Revision, UpstreamRevision: w.UpstreamRevision, CompactRevision: w.CompactRevision,
+		Watches: w.Watches, CatchingUp: w.CatchingUp, Streams: w.Streams,
+		UpstreamWatches: w.UpstreamWatches, Reseeds: w.Reseeds, Cancels: w.Cancels,
+		Members: []Member{},
+	}
+	if fault := c.Fault(); fault != nil {
+		s.Ready, s.Reason = false, fault.Error()
+	}
+	for _, m := range c.Upstream.Members() {
+		s.Members = append(s.Members, Member{
+			ID: strconv.FormatUint(m.ID, 16), Name: m.Name, ClientURLs: m.ClientURLs, PeerURLs: m.PeerURLs,
+			Learner: m.IsLearner, Current: m.ID == c.Upstream.Origin().Member,
+		})
+	}
+	return s
+}
+
+func (c *Cluster) role() string {
+	if c.embedded.Load() {
+		return "voter"
+	}
+	return "proxy"
+}

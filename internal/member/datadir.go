@@ -1,0 +1,86 @@
+package member
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"go.etcd.io/etcd/client/pkg/v3/fileutil"
+	"go.etcd.io/etcd/pkg/v3/ioutil"
+)
+
+const (
+	// stateFile is beside etcd's own "member" directory, whose format is etcd's.
+	stateFile = "caddy-etcd.json"
+	lockFile  = "caddy-etcd.lock"
+	format    = 1
+)
+
+// State is what a data directory holds apart from etcd's data.
+type State struct {
+	Format int `json:"format"`
+}
+
+// A Dir is a data directory that this process has to itself.
+type Dir struct {
+	path string
+	lock *fileutil.LockedFile
+	// State is as it was read, or last saved.
+	State State
+}
+
+// OpenDir creates the directory if need be. It refuses one that is in use, for
+// which etcd would wait forever.
+func OpenDir(path string) (*Dir, error) {
+	if err := os.MkdirAll(path, 0o700); err != nil {
+		return nil, fmt.Errorf("data_dir: %w", err)
+	}
+	lock, err := fileutil.TryLockFile(filepath.Join(path, lockFile), os.O_WRONLY|os.O_CREATE, fileutil.PrivateFileMode)
+	if errors.Is(err, fileutil.ErrLocked) {
+		return nil, fmt.Errorf("data_dir %s is in use by another member", path)
+	} else if err != nil {
+		return nil, fmt.Errorf("data_dir: %w", err)
+	}
+	d := &Dir{path: path, lock: lock}
+	if err := d.load(); err != nil {
+		return nil, errors.Join(fmt.Errorf("data_dir %s: %w", path, err), d.Close())
+	}
+	return d, nil
+}
+
+func (d *Dir) load() error {
+	data, err := os.ReadFile(filepath.Join(d.path, stateFile))
+	if errors.Is(err, fs.ErrNotExist) {
+		return d.Save()
+	}
+	if err == nil {
+		err = json.Unmarshal(data, &d.State)
+	}
+	if err != nil {
+		return fmt.Errorf("%s: %w", stateFile, err)
+	}
+	if d.State.Format != format {
+		return fmt.Errorf("it has format %d, and this release knows only %d; use the release that wrote it", d.State.Format, format)
+	}
+	return nil
+}
+
+// Save replaces the stored state in one step.
+func (d *Dir) Save() error {
+	d.State.Format = format
+	data, err := json.Marshal(d.State)
+	if err != nil {
+		return err
+	}
+	path := filepath.Join(d.path, stateFile)
+	if err := ioutil.WriteAndSyncFile(path+".new", data, fileutil.PrivateFileMode); err != nil {
+		return err
+	}
+	return os.Rename(path+".new", path)
+}
+
+// Close lets another process have the directory.
+func (d *Dir) Close() error { return d.lock.Close() }

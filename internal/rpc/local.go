@@ -1,0 +1,109 @@
+package rpc
+
+import (
+	"context"
+	"errors"
+	"io"
+	"math"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+)
+
+// Local is a client connection whose calls go straight to a Handler. A call
+// runs until its status is received or its context ends.
+type Local struct {
+	Handler Handler
+	// Limit is the size of the largest request.
+	Limit int
+}
+
+// Invoke makes a unary call.
+func (l Local) Invoke(ctx context.Context, method string, req, resp any, _ ...grpc.CallOption) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	call := l.start(ctx, method)
+	if err := call.SendMsg(req); err != nil && !errors.Is(err, io.EOF) {
+		return err
+	}
+	_ = call.CloseSend()
+	if err := call.RecvMsg(resp); err != nil {
+		return err
+	}
+	<-call.done
+	return call.status.Err()
+}
+
+// NewStream starts a streaming call.
+func (l Local) NewStream(ctx context.Context, _ *grpc.StreamDesc, method string, _ ...grpc.CallOption) (grpc.ClientStream, error) {
+	return l.start(ctx, method), nil
+}
+
+func (l Local) start(ctx context.Context, method string) *localCall {
+	requestsOut, requestsIn := io.Pipe()
+	responsesOut, responsesIn := io.Pipe()
+	call := &localCall{
+		ctx:       ctx,
+		requests:  requestsIn,
+		responses: frameReader{src: responsesOut, limit: math.MaxInt32},
+		done:      make(chan struct{}),
+	}
+	s := &Stream{method: method, in: frameReader{src: requestsOut, limit: l.Limit}, out: pipeSink{responsesIn}}
+	s.md, _ = metadata.FromOutgoingContext(ctx)
+	s.ctx, s.cancel = context.WithCancelCause(ctx)
+	context.AfterFunc(s.ctx, func() { _ = requestsOut.Close() })
+	stop := context.AfterFunc(ctx, func() { _ = responsesIn.Close() })
+	go func() {
+		defer stop()
+		call.status = s.Status(l.Handler(s))
+		s.cancel(nil)
+		close(call.done)
+		_ = responsesIn.Close()
+	}()
+	return call
+}
+
+type pipeSink struct{ io.Writer }
+
+func (pipeSink) Flush() error { return nil }
+
+type localCall struct {
+	ctx       context.Context
+	requests  *io.PipeWriter
+	responses frameReader
+	// status is set before done is closed.
+	status *status.Status
+	done   chan struct{}
+}
+
+func (c *localCall) Context() context.Context     { return c.ctx }
+func (c *localCall) Header() (metadata.MD, error) { return nil, nil }
+func (c *localCall) Trailer() metadata.MD         { return nil }
+func (c *localCall) CloseSend() error             { return c.requests.Close() }
+
+func (c *localCall) SendMsg(m any) error {
+	framed, err := frame(m.(proto.Message))
+	if err != nil {
+		return err
+	}
+	if _, err := c.requests.Write(framed); err != nil {
+		return io.EOF // As in gRPC, the reason comes from RecvMsg.
+	}
+	return nil
+}
+
+func (c *localCall) RecvMsg(m any) error {
+	msg, err := c.responses.next()
+	if err == nil {
+		return proto.Unmarshal(msg, m.(proto.Message))
+	}
+	<-c.done
+	if failed := c.status.Err(); failed != nil {
+		return failed
+	}
+	return err
+}
+
+var _ grpc.ClientConnInterface = Local{}

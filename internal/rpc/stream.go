@@ -1,0 +1,145 @@
+// Package rpc is the server side of gRPC, on net/http and in process.
+//
+// It exists because grpc.Server.ServeHTTP flushes after every message and reads
+// requests without back-pressure. Here messages are bytes, and the handler says
+// when to read and when to flush.
+package rpc
+
+import (
+	"context"
+	"errors"
+	"io"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+)
+
+// A Handler serves one call. Its error is the call's status. No goroutine may
+// use the stream after it returns.
+type Handler func(*Stream) error
+
+// A Stream is one call. One goroutine may receive while another sends. Both
+// are released when its context ends.
+type Stream struct {
+	ctx    context.Context
+	cancel context.CancelCauseFunc
+	method string
+	md     metadata.MD
+	in     frameReader
+	out    sink
+
+	// Header is sent before the first message, and Trailer with the status.
+	Header, Trailer metadata.MD
+}
+
+type sink interface {
+	io.Writer
+	Flush() error
+}
+
+// Context ends with the call. Its cause is the reason.
+func (s *Stream) Context() context.Context { return s.ctx }
+
+// Abort ends the call from any goroutine. The first cause is its status.
+func (s *Stream) Abort(cause error) { s.cancel(cause) }
+
+// Method is the full name, such as "/etcdserverpb.KV/Range".
+func (s *Stream) Method() string { return s.method }
+
+// Metadata is what the caller sent. It must not be changed.
+func (s *Stream) Metadata() metadata.MD { return s.md }
+
+// Recv returns the next message, which is valid until the following Recv, or
+// io.EOF once the caller has half-closed.
+func (s *Stream) Recv() ([]byte, error) {
+	msg, err := s.in.next()
+	if s.ctx.Err() != nil {
+		return nil, context.Cause(s.ctx)
+	}
+	return msg, err
+}
+
+// RecvOnly returns the request of a method that takes exactly one.
+func (s *Stream) RecvOnly() ([]byte, error) {
+	msg, err := s.Recv()
+	if errors.Is(err, io.EOF) {
+		return nil, status.Error(codes.Internal, "cardinality violation: received no request message from non-client-streaming RPC")
+	}
+	return msg, err
+}
+
+// RecvOnlyInto is RecvOnly and Unmarshal.
+func (s *Stream) RecvOnlyInto(m proto.Message) error {
+	msg, err := s.RecvOnly()
+	if err != nil {
+		return err
+	}
+	return Unmarshal(msg, m)
+}
+
+// Buffered reports whether Recv would return without waiting.
+func (s *Stream) Buffered() bool { return s.in.buffered() }
+
+// Write sends bytes that are already framed; see AppendPrefix. They may wait
+// for Flush, or for the end of the call.
+func (s *Stream) Write(framed []byte) (int, error) { return s.out.Write(framed) }
+
+// Flush sends all that has been written.
+func (s *Stream) Flush() error { return s.out.Flush() }
+
+// Send writes one message.
+func (s *Stream) Send(m proto.Message) error {
+	framed, err := frame(m)
+	if err == nil {
+		_, err = s.Write(framed)
+	}
+	return err
+}
+
+func frame(m proto.Message) ([]byte, error) {
+	size := proto.Size(m)
+	framed := AppendPrefix(make([]byte, 0, prefixSize+size), size)
+	return proto.MarshalOptions{UseCachedSize: true}.MarshalAppend(framed, m)
+}
+
+// Unmarshal decodes a request. Unknown fields are dropped, so that nothing can
+// ride past a check on a field that this build cannot see.
+func Unmarshal(msg []byte, m proto.Message) error {
+	if err := (proto.UnmarshalOptions{DiscardUnknown: true}).Unmarshal(msg, m); err != nil {
+		return status.Errorf(codes.Internal, "grpc: error unmarshalling request: %v", err)
+	}
+	return nil
+}
+
+// Unary serves a call of one request and one response with f.
+func Unary[Req any, PReq interface {
+	*Req
+	proto.Message
+}, Resp proto.Message](s *Stream, f func(context.Context, PReq) (Resp, error)) error {
+	req := PReq(new(Req))
+	if err := s.RecvOnlyInto(req); err != nil {
+		return err
+	}
+	resp, err := f(s.ctx, req)
+	if err != nil {
+		return err
+	}
+	return s.Send(resp)
+}
+
+// Status is the status of a call whose handler returned err. A call that was
+// aborted reports why, and not what the abort broke.
+func (s *Stream) Status(err error) *status.Status {
+	if err == nil {
+		return nil
+	}
+	if s.ctx.Err() != nil {
+		err = context.Cause(s.ctx)
+	}
+	if st, ok := status.FromError(err); ok {
+		return st
+	}
+	return status.FromContextError(err)
+}

@@ -1,0 +1,180 @@
+package upstream
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+)
+
+// ViaKey is the metadata that lists the proxies a request has passed, so that
+// a proxy can refuse its own. A member may well advertise the proxy's address.
+const ViaKey = "caddy-etcd-via"
+
+// Token returns the credential that etcd would read from md, or "".
+func Token(md metadata.MD) string {
+	if v := md[rpctypes.TokenFieldNameGRPC]; len(v) > 0 {
+		return v[0]
+	}
+	// Basic credentials are for Caddy's basic_auth, not for etcd.
+	if v := md[rpctypes.TokenFieldNameSwagger]; len(v) > 0 && !strings.HasPrefix(v[0], "Basic ") {
+		return v[0]
+	}
+	return ""
+}
+
+// WithToken returns a context whose calls carry token, and no other metadata.
+func WithToken(ctx context.Context, token string) context.Context {
+	md := metadata.MD{}
+	if token != "" {
+		md[rpctypes.TokenFieldNameGRPC] = []string{token}
+	}
+	return metadata.NewOutgoingContext(ctx, md)
+}
+
+// OnBehalf returns a context whose calls carry a caller's metadata.
+func OnBehalf(ctx context.Context, caller metadata.MD) context.Context {
+	if len(caller[rpctypes.TokenFieldNameSwagger]) > 0 {
+		token := Token(caller)
+		caller = caller.Copy()
+		delete(caller, rpctypes.TokenFieldNameSwagger)
+		if token != "" {
+			caller[rpctypes.TokenFieldNameGRPC] = []string{token}
+		}
+	}
+	return metadata.NewOutgoingContext(ctx, caller)
+}
+
+// RequiresLeader reports whether a caller wants to be told of a lost leader.
+func RequiresLeader(md metadata.MD) bool {
+	v := md[rpctypes.MetadataRequireLeaderKey]
+	return len(v) > 0 && v[0] == rpctypes.MetadataHasLeader
+}
+
+// Is reports whether err is one of etcd's errors. It compares text, because
+// grpc-proxy loses the code and a watch's cancel reason never had one.
+func Is(err error, targets ...error) bool {
+	return err != nil && slices.ContainsFunc(targets, func(target error) bool {
+		return strings.HasSuffix(err.Error(), status.Convert(target).Message())
+	})
+}
+
+// Denied reports whether err is about who asked, and so proves that etcd
+// answered.
+func Denied(err error) bool {
+	return stale(err) || Is(err, rpctypes.ErrGRPCPermissionDenied, rpctypes.ErrGRPCAuthFailed)
+}
+
+// stale reports whether a new token might help.
+func stale(err error) bool {
+	return Is(err, rpctypes.ErrGRPCInvalidAuthToken, rpctypes.ErrGRPCAuthOldRevision, rpctypes.ErrGRPCUserEmpty)
+}
+
+// A viaStamp adds the proxy's own metadata to each request, after gRPC has
+// picked its connection.
+type viaStamp struct {
+	id string
+	// named is set on callers' connections; see fileCredentials.
+	named *atomic.Bool
+}
+
+func (v viaStamp) GetRequestMetadata(ctx context.Context, _ ...string) (map[string]string, error) {
+	stamp := map[string]string{ViaKey: v.id}
+	if v.named != nil && v.named.Load() {
+		// This stops etcd from taking an anonymous caller for the proxy. etcd
+		// logs each use, so it is sent only when it matters.
+		if md, _ := metadata.FromOutgoingContext(ctx); Token(md) == "" {
+			stamp["grpcgateway-accept"] = "*/*"
+		}
+	}
+	return stamp, nil
+}
+
+func (viaStamp) RequireTransportSecurity() bool { return false }
+
+// An ownConn makes calls as the proxy itself, and logs in when etcd asks.
+type ownConn struct {
+	conn           *grpc.ClientConn
+	user, password string
+
+	token atomic.Pointer[string]
+	// login is held while the token is renewed, which costs etcd a bcrypt.
+	login sync.Mutex
+}
+
+func (c *ownConn) Invoke(ctx context.Context, method string, req, resp any, opts ...grpc.CallOption) error {
+	for retries := 2; ; retries-- {
+		token := c.token.Load()
+		err := c.conn.Invoke(c.sign(ctx, token), method, req, resp, opts...)
+		// A certificate's name can turn "no token" into "permission denied".
+		if c.user == "" || retries == 0 || !stale(err) && (token != nil || !Denied(err)) {
+			return err
+		}
+		if err := c.renew(ctx, token); err != nil {
+			return err
+		}
+	}
+}
+
+// NewStream uses the token that the last unary call left.
+func (c *ownConn) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+	return c.conn.NewStream(c.sign(ctx, c.token.Load()), desc, method, opts...)
+}
+
+// sign replaces the metadata of ctx, which may be a caller's.
+func (c *ownConn) sign(ctx context.Context, token *string) context.Context {
+	md := metadata.MD{rpctypes.MetadataRequireLeaderKey: {rpctypes.MetadataHasLeader}}
+	if token != nil {
+		md[rpctypes.TokenFieldNameGRPC] = []string{*token}
+	}
+	return metadata.NewOutgoingContext(ctx, md)
+}
+
+func (c *ownConn) renew(ctx context.Context, expired *string) error {
+	c.login.Lock()
+	defer c.login.Unlock()
+	if c.token.Load() != expired {
+		return nil
+	}
+	resp, err := pb.NewAuthClient(c.conn).Authenticate(c.sign(ctx, nil), &pb.AuthenticateRequest{Name: c.user, Password: c.password})
+	switch {
+	case err == nil:
+		c.token.Store(&resp.Token)
+	case Is(err, rpctypes.ErrGRPCAuthNotEnabled):
+		c.token.Store(nil)
+	default:
+		return err
+	}
+	return nil
+}
+
+// ErrCredential marks a fault that only a change of credential or role mends.
+var ErrCredential = errors.New("the proxy's credential is not enough")
+
+// Explain turns etcd's refusal to show the proxy the whole keyspace into advice.
+// Other errors are returned as they are.
+func (l *Link) Explain(err error) error {
+	user := l.member.own.user
+	switch {
+	case Is(err, rpctypes.ErrGRPCAuthFailed):
+		return fmt.Errorf("%w: etcd refused the password of user %q", ErrCredential, user)
+	case Is(err, rpctypes.ErrGRPCUserEmpty) && user == "":
+		return fmt.Errorf(`%w: etcd has auth on; set username and password to a user with read on --prefix ""`, ErrCredential)
+	case Is(err, rpctypes.ErrGRPCPermissionDenied):
+		who := fmt.Sprintf("user %q", user)
+		if user == "" {
+			who = "the user that the client certificate names"
+		}
+		return fmt.Errorf(`%w: %s may not read the whole keyspace; grant it a role with read on --prefix ""`, ErrCredential, who)
+	}
+	return err
+}

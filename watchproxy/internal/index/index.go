@@ -1,0 +1,269 @@
+// Package index finds the watches that a key concerns.
+//
+// It is built for tens of millions of them. Records refer to one another by
+// number and hold no pointers, so the garbage collector never scans them, and
+// watches on the same key or range share one copy of it. It does no I/O and no
+// locking.
+package index
+
+import (
+	"bytes"
+	"hash/maphash"
+	"iter"
+)
+
+// A Ref names a watch until it is removed. The zero Ref names none.
+type Ref uint32
+
+// A Target names a watched key or range while it has watches.
+type Target uint32
+
+const isSpan Target = 1 << 31
+
+// A Lane is one of a target's lists of watches. Walking one lane costs nothing
+// for the watches in the other.
+type Lane uint8
+
+// The lanes.
+const (
+	Live Lane = iota
+	Behind
+)
+
+type lanes [2]Ref
+
+// A Watch is one client's interest in a key or range.
+type Watch struct {
+	id int64
+	// Next, Group and Flags are the caller's.
+	Next  int64
+	Group uint32
+
+	// target is 0 once the watch has been retired.
+	target        Target
+	before, after Ref
+	sameID        uint32
+
+	Flags uint8
+	lane  Lane
+}
+
+// ID is the watch's name in its Set.
+func (w *Watch) ID() int64 { return w.id }
+
+// Retired reports whether Retire was called.
+func (w *Watch) Retired() bool { return w.target == 0 }
+
+// A point is a watched key.
+type point struct {
+	lanes              lanes
+	at, size           uint32
+	hash, sameBucketAs uint32
+}
+
+// An Index holds watches. The zero value is empty.
+type Index struct {
+	watches slab[Watch]
+	arena   arena
+
+	points slab[point]
+	byKey  table
+
+	spans slab[span]
+	root  uint32
+}
+
+// A Set is the watches of one stream, by ID. The zero value is empty.
+type Set struct{ byID table }
+
+// Len counts the set's watches, retired ones included.
+func (s *Set) Len() int { return s.byID.count }
+
+// Buckets is the end of the positions that Walk takes.
+func (s *Set) Buckets() int { return len(s.byID.buckets) }
+
+var seed = maphash.MakeSeed()
+
+// hashID keeps neighbouring IDs in neighbouring buckets, without letting a
+// client choose IDs that collide.
+func hashID(id int64) uint32 { return uint32(maphash.Comparable(seed, id>>6)) + uint32(id) }
+
+type watchChain Index
+
+func (c *watchChain) hash(n uint32) uint32  { return hashID(c.watches.at(n).id) }
+func (c *watchChain) link(n uint32) *uint32 { return &c.watches.at(n).sameID }
+
+type pointChain Index
+
+func (c *pointChain) hash(n uint32) uint32  { return c.points.at(n).hash }
+func (c *pointChain) link(n uint32) *uint32 { return &c.points.at(n).sameBucketAs }
+
+// At returns a watch's record, which is zero if the watch has been removed.
+func (ix *Index) At(ref Ref) *Watch { return ix.watches.at(uint32(ref)) }
+
+// Find returns the watch of a set that has this ID.
+func (ix *Index) Find(set *Set, id int64) Ref {
+	n := set.byID.first(hashID(id))
+	for n != 0 && ix.watches.at(n).id != id {
+		n = ix.watches.at(n).sameID
+	}
+	return Ref(n)
+}
+
+// Walk yields a set's watches at the positions from to to. The watch yielded
+// may be removed.
+func (ix *Index) Walk(set *Set, from, to int) iter.Seq2[Ref, *Watch] {
+	return func(yield func(Ref, *Watch) bool) {
+		for n := range set.byID.walk((*watchChain)(ix), from, to) {
+			if !yield(Ref(n), ix.watches.at(n)) {
+				return
+			}
+		}
+	}
+}
+
+// Add puts a watch with an unused ID into a set, and into the live lane. The key
+// is not empty. An end is as on the wire: empty for a single key, and a zero
+// byte for no end.
+func (ix *Index) Add(set *Set, id int64, key, end []byte) (Ref, *Watch) {
+	n, w := ix.watches.take()
+	w.id = id
+	set.byID.add((*watchChain)(ix), n, hashID(id))
+	switch {
+	case len(end) == 0:
+		w.target = Target(ix.addPoint(key))
+	case len(end) == 1 && end[0] == 0:
+		w.target = Target(ix.addSpan(&ix.root, key, nil)) | isSpan
+	default:
+		w.target = Target(ix.addSpan(&ix.root, key, end)) | isSpan
+	}
+	ix.enter(Ref(n), w)
+	return Ref(n), w
+}
+
+func (ix *Index) findPoint(key []byte, hash uint32) uint32 {
+	n := ix.byKey.first(hash)
+	for n != 0 {
+		p := ix.points.at(n)
+		if p.hash == hash && bytes.Equal(ix.arena.at(p.at, int(p.size)), key) {
+			break
+		}
+		n = p.sameBucketAs
+	}
+	return n
+}
+
+func (ix *Index) addPoint(key []byte) uint32 {
+	hash := uint32(maphash.Bytes(seed, key))
+	if n := ix.findPoint(key, hash); n != 0 {
+		return n
+	}
+	n, p := ix.points.take()
+	*p = point{at: ix.arena.add(key, nil), size: uint32(len(key)), hash: hash}
+	ix.byKey.add((*pointChain)(ix), n, hash)
+	return n
+}
+
+func (ix *Index) lanes(t Target) *lanes {
+	if t&isSpan != 0 {
+		return &ix.spans.at(uint32(t &^ isSpan)).lanes
+	}
+	return &ix.points.at(uint32(t)).lanes
+}
+
+// Size is the number of bytes in the key and end of a watch that is not retired.
+func (ix *Index) Size(ref Ref) int {
+	t := ix.At(ref).target
+	if t&isSpan != 0 {
+		s := ix.spans.at(uint32(t &^ isSpan))
+		return int(s.keySize + s.endSize)
+	}
+	return int(ix.points.at(uint32(t)).size)
+}
+
+func (ix *Index) enter(ref Ref, w *Watch) {
+	first := &ix.lanes(w.target)[w.lane]
+	w.before, w.after = 0, *first
+	if *first != 0 {
+		ix.At(*first).before = ref
+	}
+	*first = ref
+}
+
+func (ix *Index) leave(w *Watch) {
+	if w.before != 0 {
+		ix.At(w.before).after = w.after
+	} else {
+		ix.lanes(w.target)[w.lane] = w.after
+	}
+	if w.after != 0 {
+		ix.At(w.after).before = w.before
+	}
+}
+
+// Move puts a watch that is not retired into a lane.
+func (ix *Index) Move(ref Ref, lane Lane) {
+	if w := ix.At(ref); w.lane != lane {
+		ix.leave(w)
+		w.lane = lane
+		ix.enter(ref, w)
+	}
+}
+
+// Retire stops a watch from matching anything. Its ID stays in use.
+func (ix *Index) Retire(ref Ref) {
+	w := ix.At(ref)
+	if w.Retired() {
+		return
+	}
+	ix.leave(w)
+	if n := uint32(w.target &^ isSpan); *ix.lanes(w.target) == (lanes{}) {
+		if size := ix.Size(ref); w.target&isSpan != 0 {
+			ix.removeSpan(&ix.root, n)
+			ix.arena.remove(ix.spans.at(n).at, size)
+			ix.spans.put(n)
+		} else {
+			ix.byKey.remove((*pointChain)(ix), n, ix.points.at(n).hash)
+			ix.arena.remove(ix.points.at(n).at, size)
+			ix.points.put(n)
+		}
+	}
+	w.target = 0
+}
+
+// Remove takes a watch out of its set, and out of the index.
+func (ix *Index) Remove(set *Set, ref Ref) {
+	ix.Retire(ref)
+	set.byID.remove((*watchChain)(ix), uint32(ref), hashID(ix.At(ref).id))
+	ix.watches.put(uint32(ref))
+}
+
+// Trim gives back the memory of an index that has been large and is now empty.
+// No Ref from before may be used after it.
+func (ix *Index) Trim() {
+	if len(ix.watches.chunks) > 1 && len(ix.watches.free) == int(ix.watches.last) {
+		*ix = Index{}
+	}
+}
+
+// Match appends the targets that hold key and have watches in the lane.
+func (ix *Index) Match(found []Target, key []byte, lane Lane) []Target {
+	if n := ix.findPoint(key, uint32(maphash.Bytes(seed, key))); n != 0 && ix.points.at(n).lanes[lane] != 0 {
+		found = append(found, Target(n))
+	}
+	return ix.stab(found, ix.root, key, lane)
+}
+
+// Watches yields a target's watches in one lane. The watch yielded may be moved.
+func (ix *Index) Watches(t Target, lane Lane) iter.Seq2[Ref, *Watch] {
+	return func(yield func(Ref, *Watch) bool) {
+		for ref := ix.lanes(t)[lane]; ref != 0; {
+			w := ix.At(ref)
+			after := w.after
+			if !yield(ref, w) {
+				return
+			}
+			ref = after
+		}
+	}
+}

@@ -1,0 +1,47 @@
+package mirror
+
+import (
+	"context"
+	"errors"
+)
+
+// A round is one linearizable read, shared by all who were waiting when it was
+// sent.
+type round struct {
+	// at and err are set before done is closed.
+	at   head
+	err  error
+	done chan struct{}
+}
+
+func newRound() *round { return &round{done: make(chan struct{})} }
+
+var errInterrupted = errors.New("the mirror's watch was interrupted")
+
+// Barrier returns the store once it holds every write and compaction that was
+// complete before the call. It fails at once if the mirror is not following.
+func (m *Mirror) Barrier(ctx context.Context) (*Store, error) {
+	s := m.live.Load()
+	if s == nil {
+		return nil, errors.Join(errInterrupted, m.Fault())
+	}
+	r := s.waiting.Load()
+	s.asked.Ring()
+	select {
+	case <-r.done:
+	case <-s.ctx.Done():
+		return nil, errInterrupted
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
+	if r.err != nil {
+		return nil, r.err
+	}
+	err := m.changed.Until(ctx, func() bool {
+		return s.ctx.Err() != nil || s.applied.Load() >= r.at.rev && s.store.Compacted() >= r.at.compacted
+	})
+	if err == nil && s.ctx.Err() != nil {
+		err = errInterrupted
+	}
+	return s.store, err
+}

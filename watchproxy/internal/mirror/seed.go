@@ -1,0 +1,264 @@
+package mirror
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/server/v3/storage/backend"
+	"go.etcd.io/etcd/server/v3/storage/mvcc"
+	"go.etcd.io/etcd/server/v3/storage/schema"
+	"go.uber.org/zap"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
+	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+)
+
+const (
+	progressInterval = 2 * time.Second
+	// Pages of a Range grow from firstPage keys towards rangeBytes, as etcd
+	// counts all remaining keys for each page.
+	firstPage  = 16
+	maxPage    = 100_000
+	rangeBytes = 16 << 20
+	// tombstoneWait is how long to wait for deletes that etcd may not have kept.
+	tombstoneWait = 2 * time.Second
+)
+
+var (
+	// ErrNamespaced is how a proxy with a namespace refuses a snapshot, and so
+	// how the proxy behind it learns what it is.
+	ErrNamespaced = status.Error(codes.PermissionDenied, "etcd_proxy: a snapshot cannot be confined to a namespace")
+
+	errUnsuitable = errors.New("the upstream is a proxy with a namespace, whose revisions have gaps; use the cluster, or a proxy without one")
+	errNoSnapshot = errors.New("etcd refused a snapshot")
+)
+
+// A seeder fills a new store with all the history that etcd still has.
+type seeder struct {
+	link     *upstream.Link
+	store    *Store
+	log      *zap.Logger
+	reported time.Time
+}
+
+func seed(ctx context.Context, link *upstream.Link, dir string, at head, log *zap.Logger) (*Store, error) {
+	store, err := createStore(dir)
+	if err != nil {
+		return nil, err
+	}
+	s := seeder{link: link, store: store, log: log, reported: time.Now()}
+	log.Info("seeding the mirror", zap.Int64("revision", at.rev), zap.String("dir", store.scratch.dir))
+	if err = s.fromSnapshot(ctx); errors.Is(err, errNoSnapshot) {
+		log.Info("seeding from a range and a replay", zap.NamedError("reason", err))
+		err = s.fromRange(ctx, at)
+	}
+	if err == nil {
+		err = store.openKV()
+	}
+	if err != nil {
+		return nil, errors.Join(err, store.Close())
+	}
+	return store, nil
+}
+
+func (s *seeder) report(fields ...zap.Field) {
+	if time.Since(s.reported) >= progressInterval {
+		s.reported = time.Now()
+		s.log.Info("seeding", fields...)
+	}
+}
+
+// write runs f in a transaction of the backend, and commits.
+func (s *seeder) write(f func(tx backend.BatchTx) error) error {
+	return s.store.guard(func() error {
+		tx := s.store.backend.BatchTx()
+		defer tx.Commit()
+		tx.LockOutsideApply()
+		defer tx.Unlock()
+		return f(tx)
+	})
+}
+
+// fromSnapshot takes a member's own mvcc file.
+func (s *seeder) fromSnapshot(ctx context.Context) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	stream, err := pb.NewMaintenanceClient(s.link.Own()).Snapshot(ctx, &pb.SnapshotRequest{})
+	if err != nil {
+		return err
+	}
+	first, err := stream.Recv()
+	switch code := status.Code(err); {
+	case upstream.Is(err, ErrNamespaced):
+		return errUnsuitable
+	case upstream.Denied(err), code == codes.PermissionDenied, code == codes.Unimplemented:
+		return fmt.Errorf("%w: %s", errNoSnapshot, status.Convert(err).Message())
+	case err != nil:
+		return err
+	}
+	if err := s.download(stream, first.Blob); err != nil {
+		return err
+	}
+	if err := s.store.openBackend(); err != nil {
+		return err
+	}
+	return s.write(func(tx backend.BatchTx) error {
+		for _, secret := range []backend.Bucket{schema.Auth, schema.AuthUsers, schema.AuthRoles} {
+			tx.UnsafeDeleteBucket(secret)
+		}
+		return nil
+	})
+}
+
+// download writes every blob but the last, which is the others' checksum.
+func (s *seeder) download(stream pb.Maintenance_SnapshotClient, blob []byte) error {
+	file, err := os.OpenFile(s.store.scratch.file(), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return s.store.poison(err)
+	}
+	defer file.Close()
+	sum := sha256.New()
+	out := io.MultiWriter(file, sum)
+	for written := int64(0); ; {
+		resp, err := stream.Recv()
+		if errors.Is(err, io.EOF) {
+			break
+		}
+		if err != nil {
+			return err
+		}
+		if _, err := out.Write(blob); err != nil {
+			return s.store.poison(err)
+		}
+		written += int64(len(blob))
+		blob = resp.Blob
+		s.report(zap.Int64("bytes", written), zap.Uint64("bytes_left", resp.RemainingBytes))
+	}
+	if !bytes.Equal(sum.Sum(nil), blob) {
+		return errors.New("the snapshot does not match its checksum")
+	}
+	if err := file.Close(); err != nil {
+		return s.store.poison(err)
+	}
+	return nil
+}
+
+// fromRange builds the store as it would be just after etcd's last compaction.
+// The feed then replays the rest.
+func (s *seeder) fromRange(ctx context.Context, at head) error {
+	if err := s.store.openBackend(); err != nil || at.compacted <= 1 {
+		return err
+	}
+	err := s.write(func(tx backend.BatchTx) error {
+		tx.UnsafeCreateBucket(schema.Key)
+		schema.UnsafeCreateMetaBucket(tx)
+		mvcc.UnsafeSetScheduledCompact(tx, at.compacted)
+		mvcc.UnsafeSetFinishedCompact(tx, at.compacted)
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	hasPuts, err := s.copyOlderRows(ctx, at.compacted)
+	if err != nil {
+		return err
+	}
+	return s.copyRevision(ctx, at.compacted, hasPuts || at.rev > at.compacted)
+}
+
+// copyOlderRows writes the keys that are alive at rev and were put before it.
+// It reports whether any was put at rev itself.
+func (s *seeder) copyOlderRows(ctx context.Context, rev int64) (hasPuts bool, err error) {
+	key, end := keyspace.Prefix("")
+	// No watch can start before rev, so these rows' order does not matter.
+	var copied int64
+	for limit := int64(firstPage); ; {
+		page, err := pb.NewKVClient(s.link.Own()).Range(ctx, &pb.RangeRequest{Key: key, RangeEnd: end, Revision: rev, Limit: limit})
+		if err != nil {
+			return false, s.link.Explain(err)
+		}
+		// bbolt splits a node only on commit, so inserts out of order are quadratic.
+		byRev := slices.SortedStableFunc(slices.Values(page.Kvs), func(a, b *mvccpb.KeyValue) int {
+			return cmp.Compare(a.ModRevision, b.ModRevision)
+		})
+		err = s.write(func(tx backend.BatchTx) error {
+			for _, kv := range byRev {
+				if kv.ModRevision == rev {
+					hasPuts = true
+				} else if err := putRow(tx, revKey(kv.ModRevision, copied), kv); err != nil {
+					return err
+				}
+				copied++
+			}
+			return nil
+		})
+		if err != nil || !page.More || len(page.Kvs) == 0 {
+			return hasPuts, err
+		}
+		key = append(slices.Clip(page.Kvs[len(page.Kvs)-1].Key), 0)
+		limit = max(1, min(4*limit, maxPage, limit*rangeBytes/int64(proto.Size(page))))
+		s.report(zap.Int64("keys", copied), zap.Int64("keys_left", page.Count-int64(len(page.Kvs))))
+	}
+}
+
+// copyRevision writes rev's own rows from a watch, since a Range has neither
+// its deletes nor their order. etcd before 3.5.16 drops those deletes, so
+// unless an event is certain to come, silence means that there is none.
+func (s *seeder) copyRevision(ctx context.Context, rev int64, certain bool) error {
+	wait, cancel := context.WithCancel(ctx)
+	defer cancel()
+	feed, err := openFeed(wait, s.link, rev)
+	if err != nil {
+		return err
+	}
+	if !certain {
+		defer time.AfterFunc(tombstoneWait, func() {
+			if feed.received.Load() == 1 {
+				cancel()
+			}
+		}).Stop()
+	}
+	events, err := feed.next()
+	if err != nil {
+		if wait.Err() != nil {
+			return ctx.Err()
+		}
+		return err
+	}
+	if events[0].Kv.ModRevision != rev {
+		return nil
+	}
+	return s.write(func(tx backend.BatchTx) error {
+		for sub, ev := range events {
+			at, kv := revKey(rev, int64(sub)), ev.Kv
+			if ev.Type == mvccpb.Event_DELETE {
+				at, kv = append(at, 't'), &mvccpb.KeyValue{Key: kv.Key}
+			}
+			if err := putRow(tx, at, kv); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+func putRow(tx backend.BatchTx, at []byte, kv *mvccpb.KeyValue) error {
+	row, err := proto.Marshal(kv)
+	if err == nil {
+		tx.UnsafePut(schema.Key, at, row)
+	}
+	return err
+}

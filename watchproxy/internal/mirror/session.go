@@ -1,0 +1,272 @@
+package mirror
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+	"github.com/caddyetcd/caddy-etcd/internal/wake"
+)
+
+const (
+	pollInterval = time.Second
+	headTimeout  = 5 * time.Second
+	// minStall is how long the feed may be silent while etcd is ahead. The limit
+	// doubles each time it is hit, in case etcd is just that slow.
+	minStall = 5 * time.Second
+)
+
+var errMoved = errors.New("moving to another member")
+
+// A session is one watch on one member.
+type session struct {
+	*Mirror
+	link  *upstream.Link
+	store *Store
+	feed  *feed
+	ctx   context.Context
+	// start is where etcd was when the session began.
+	start head
+
+	// mu keeps calls to the sink and writes to the store in one sequence.
+	mu sync.Mutex
+	// verified is whether the feed is known to continue the store.
+	verified bool
+	// compactTo is etcd's last compaction, which the store may be too far
+	// behind to apply yet.
+	compactTo int64
+	// applied is the last revision that the sink has been given.
+	applied atomic.Int64
+
+	// waiting is the round that the next read of the head will answer.
+	waiting atomic.Pointer[round]
+	asked   wake.Bell
+}
+
+// follow runs one session, after seeding if there is no store.
+func (m *Mirror) follow(ctx context.Context, link *upstream.Link) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(link.Context(), func() { cancel(errMoved) })()
+	s := &session{Mirror: m, link: link, ctx: ctx, asked: wake.NewBell()}
+	s.waiting.Store(newRound())
+
+	if err := s.prepare(); err != nil {
+		cancel(err)
+		return context.Cause(ctx)
+	}
+	defer context.AfterFunc(s.store.failed, func() { cancel(context.Cause(s.store.failed)) })()
+	m.watches.Add(1)
+	defer m.watches.Add(-1)
+
+	var poller sync.WaitGroup
+	poller.Go(func() { cancel(s.poll()) })
+	cancel(s.receive())
+	poller.Wait()
+	m.setFault(context.Cause(ctx))
+	m.live.Store(nil)
+	m.changed.Broadcast()
+	return context.Cause(ctx)
+}
+
+func (s *session) prepare() (err error) {
+	if s.Mirror.store != nil {
+		s.compactTo = s.Mirror.store.Compacted()
+	}
+	if s.start, err = s.checkHead(s.compactTo); err != nil {
+		return err
+	}
+	s.compactTo = s.start.compacted
+	if s.Mirror.store == nil {
+		s.seededAt = time.Now()
+		if s.Mirror.store, err = seed(s.ctx, s.link, *s.dir.Load(), s.start, s.log); err != nil {
+			return err
+		}
+		s.last = mark{rev: s.Mirror.store.Rev()}
+		s.Observe(s.start.cluster, s.last.rev)
+		if s.last.digest, err = s.Mirror.store.digestAt(s.last.rev); err != nil {
+			return err
+		}
+	}
+	s.store = s.Mirror.store
+	s.applied.Store(s.last.rev)
+
+	// The feed repeats the last revision, to show that it is the same history.
+	// A compacted revision may have lost its deletes, and so proves nothing.
+	from := s.last.rev
+	if s.verified = from <= max(1, s.compactTo, s.store.Compacted()); s.verified {
+		from++
+	}
+	s.feed, err = openFeed(s.ctx, s.link, from)
+	return err
+}
+
+// checkHead reads the head, and holds it against all that was known before.
+func (s *session) checkHead(compacted int64) (head, error) {
+	ctx, cancel := context.WithTimeout(s.ctx, headTimeout)
+	defer cancel()
+	known, least := s.floor.Load(), max(s.Floor(), s.applied.Load())
+	at, err := readHead(ctx, s.link, compacted)
+	switch {
+	case err != nil:
+		return at, err
+	case known == nil:
+		s.floor.Store(&floor{cluster: at.cluster})
+	case at.cluster != known.cluster:
+		return at, divergence{fmt.Errorf("%w: the cluster is now %x, and was %x", errDiverged, at.cluster, known.cluster), at}
+	case at.rev < least:
+		return at, divergence{fmt.Errorf("%w: it is at revision %d, and had reached %d", errDiverged, at.rev, least), at}
+	}
+	s.Observe(at.cluster, at.rev)
+	return at, nil
+}
+
+// A divergence is errDiverged with the head of the history that took over.
+type divergence struct {
+	error
+	at head
+}
+
+func (d divergence) Unwrap() error { return d.error }
+
+func (s *session) receive() error {
+	if err := s.locked(s.settle); err != nil {
+		return err
+	}
+	for {
+		events, err := s.feed.next()
+		if err != nil {
+			return err
+		}
+		err = s.locked(func() error {
+			if !s.verified {
+				changes, err := changesOf(events)
+				if err != nil {
+					return err
+				}
+				if s.verified = digest(changes) == s.last.digest; !s.verified {
+					return divergence{fmt.Errorf("%w: revision %d has changed", errDiverged, s.last.rev), s.start}
+				}
+				return s.settle()
+			}
+			changes, err := s.store.Apply(events)
+			if err != nil {
+				return err
+			}
+			s.last.rev, s.last.digest = changes[0].Rev, digest(changes)
+			s.Observe(s.start.cluster, s.last.rev)
+			if s.adopted {
+				s.served = s.last
+				s.sink.Apply(changes)
+			}
+			s.applied.Store(s.last.rev)
+			s.stallLimit = minStall
+			return errors.Join(s.settle(), s.store.commitIfDue())
+		})
+		if err != nil {
+			return err
+		}
+	}
+}
+
+func (s *session) locked(f func() error) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return f()
+}
+
+// settle does whatever was waiting for the store to get this far.
+func (s *session) settle() error {
+	if !s.verified {
+		return nil
+	}
+	defer s.changed.Broadcast()
+	if s.compactTo > s.store.Compacted() && s.compactTo <= s.last.rev {
+		if s.adopted {
+			s.sink.Compact(s.compactTo)
+		}
+		if err := s.store.Compact(s.compactTo); err != nil {
+			return err
+		}
+	}
+	if s.last.rev < s.start.rev || s.live.Load() == s {
+		return nil
+	}
+	if !s.adopted {
+		if err := s.adopt(); err != nil {
+			return err
+		}
+	}
+	s.logged = ""
+	s.live.Store(s)
+	return nil
+}
+
+// adopt hands the store to the sink, whose watches go on only if the store
+// holds the last revision that they were served.
+func (s *session) adopt() error {
+	if s.served.rev > max(1, s.store.Compacted()) {
+		sum, err := s.store.digestAt(s.served.rev)
+		if err != nil {
+			return err
+		}
+		if sum != s.served.digest {
+			s.sink.Replace(s.last.rev)
+		}
+	}
+	s.served, s.adopted = s.last, true
+	s.sink.Adopt(s.store)
+	s.log.Info("the mirror is ready", zap.Int64("revision", s.last.rev),
+		zap.Int64("compact_revision", s.store.Compacted()), zap.Duration("took", time.Since(s.seededAt)))
+	return nil
+}
+
+// poll reads the head for barriers, and now and then unasked: that is how it
+// learns of a compaction, and of a feed that has gone silent.
+func (s *session) poll() error {
+	compacted, received, heardAt := s.start.compacted, int64(0), time.Now()
+	for s.asked.Wait(s.ctx, pollInterval) {
+		r := s.waiting.Swap(newRound())
+		r.at, r.err = s.checkHead(compacted)
+		close(r.done)
+		if errors.Is(r.err, errDiverged) || errors.Is(r.err, upstream.ErrCredential) {
+			return r.err
+		}
+		if r.err != nil {
+			// The feed outlasts an election, and the link ends with a dead member.
+			heardAt = time.Now()
+			continue
+		}
+		if r.at.compacted > compacted {
+			compacted = r.at.compacted
+			if err := s.locked(func() error { s.compactTo = compacted; return s.settle() }); err != nil {
+				return err
+			}
+		}
+		if s.live.Load() != s {
+			s.log.Info("replaying history", zap.Int64("revision", s.applied.Load()), zap.Int64("target", s.start.rev))
+		}
+		if n := s.feed.received.Load(); n != received || s.applied.Load() >= r.at.rev && s.live.Load() == s {
+			received, heardAt = n, time.Now()
+		} else if silence := time.Since(heardAt); silence >= minStall {
+			if err := s.locked(func() error { return s.stalled(silence) }); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (s *session) stalled(silence time.Duration) error {
+	if silence < s.stallLimit {
+		return nil
+	}
+	s.stallLimit *= 2
+	return fmt.Errorf("etcd is ahead, and its watch has been silent for %s", silence.Round(time.Second))
+}

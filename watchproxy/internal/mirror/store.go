@@ -1,0 +1,233 @@
+package mirror
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"runtime/debug"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	bolt "go.etcd.io/bbolt"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/pkg/v3/traceutil"
+	"go.etcd.io/etcd/server/v3/lease"
+	"go.etcd.io/etcd/server/v3/storage/backend"
+	"go.etcd.io/etcd/server/v3/storage/mvcc"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
+)
+
+const (
+	// mmapSize is address space, not memory. A larger file is mapped again,
+	// which waits for readers.
+	mmapSize = 1 << 30
+	// Uncommitted rows are in memory twice, and every reader copies their list.
+	commitInterval = 100 * time.Millisecond
+	commitBytes    = 4 << 20
+	// closeTimeout bounds the wait for a store whose failure left a lock held.
+	closeTimeout = 2 * time.Second
+)
+
+var (
+	// ErrStore marks a failure of the store or its disk. Nothing read from a
+	// store after that can be trusted, so every method then returns it.
+	ErrStore = errors.New("the mirror's store failed")
+	// errDiverged marks an upstream whose history is not the mirror's.
+	errDiverged = errors.New("etcd's history is not the one mirrored")
+	errClosed   = errors.New("it is closed")
+)
+
+// A Store is etcd's mvcc store at etcd's own revisions. One goroutine may write
+// while any number read.
+type Store struct {
+	scratch *scratch
+	backend backend.Backend
+	kv      mvcc.WatchableKV
+
+	// failed ends, with ErrStore as its cause, when the store fails or closes.
+	failed context.Context
+	fail   context.CancelCauseFunc
+	// users is held for reading by each call into mvcc, and for writing by Close.
+	users sync.RWMutex
+
+	rev, compacted atomic.Int64
+
+	uncommitted int
+	committedAt time.Time
+}
+
+// NewStore returns an empty store in a new directory under dir.
+func NewStore(dir string) (*Store, error) {
+	s, err := createStore(dir)
+	if err != nil {
+		return nil, err
+	}
+	if err := errors.Join(s.openBackend(), s.openKV()); err != nil {
+		return nil, errors.Join(err, s.Close())
+	}
+	return s, nil
+}
+
+// createStore returns a store with no file. Seeding fills the file or the
+// backend before it opens the next layer.
+func createStore(dir string) (*Store, error) {
+	scratch, err := newScratch(dir)
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrStore, err)
+	}
+	s := &Store{scratch: scratch}
+	s.failed, s.fail = context.WithCancelCause(context.Background())
+	return s, nil
+}
+
+func (s *Store) poison(cause error) error {
+	s.fail(fmt.Errorf("%w: %w", ErrStore, cause))
+	return context.Cause(s.failed)
+}
+
+// A poisonHook stands in for the exit or panic with which mvcc meets a bad disk.
+type poisonHook struct{ store *Store }
+
+func (h poisonHook) OnWrite(entry *zapcore.CheckedEntry, fields []zapcore.Field) {
+	cause := errors.New(entry.Message)
+	for _, f := range fields {
+		if err, ok := f.Interface.(error); ok {
+			cause = fmt.Errorf("%s: %w", entry.Message, err)
+		}
+	}
+	_ = h.store.poison(cause)
+}
+
+func (s *Store) logger() *zap.Logger {
+	return zap.New(zapcore.NewNopCore(), zap.WithFatalHook(poisonHook{s}), zap.WithPanicHook(poisonHook{s}))
+}
+
+// guard is the only way into mvcc. It discards a result that was read while the
+// store failed, and turns a panic or a fault in the mapped file into an error.
+func (s *Store) guard(f func() error) (err error) {
+	if !s.users.TryRLock() {
+		return context.Cause(s.failed)
+	}
+	defer s.users.RUnlock()
+	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
+	defer func() {
+		if p := recover(); p != nil {
+			_ = s.poison(fmt.Errorf("%v", p))
+		}
+		if s.failed.Err() != nil {
+			err = context.Cause(s.failed)
+		}
+	}()
+	if s.failed.Err() != nil {
+		return nil
+	}
+	return f()
+}
+
+func (s *Store) openBackend() error {
+	return s.guard(func() error {
+		cfg := backend.DefaultBackendConfig(s.logger())
+		cfg.Path = s.scratch.file()
+		cfg.MmapSize = mmapSize
+		cfg.UnsafeNoFsync = true
+		cfg.BackendFreelistType = bolt.FreelistMapType
+		// The backend's own goroutine cannot be guarded, so writers commit.
+		cfg.BatchInterval = math.MaxInt64
+		s.backend = backend.New(cfg)
+		return nil
+	})
+}
+
+func (s *Store) openKV() error {
+	return s.guard(func() error {
+		// Rows keep their lease IDs, but only etcd expires leases.
+		s.kv = mvcc.New(s.logger(), s.backend, &lease.FakeLessor{}, mvcc.StoreConfig{})
+		s.rev.Store(s.kv.Rev())
+		s.compacted.Store(max(0, s.kv.FirstRev()))
+		return nil
+	})
+}
+
+// Rev is the last revision applied.
+func (s *Store) Rev() int64 { return s.rev.Load() }
+
+// Compacted is the first revision that can still be read, or 0.
+func (s *Store) Compacted() int64 { return s.compacted.Load() }
+
+// Apply writes the events of the next revision, and checks that mvcc numbers
+// them as etcd did.
+func (s *Store) Apply(events []*mvccpb.Event) ([]Change, error) {
+	rev := events[0].Kv.ModRevision
+	if want := s.Rev() + 1; rev != want {
+		return nil, fmt.Errorf("%w: revision %d came where %d was due; a proxy with a namespace leaves such gaps, and cannot be an upstream", errDiverged, rev, want)
+	}
+	err := s.guard(func() error {
+		txn := s.kv.Write(traceutil.TODO())
+		defer txn.End()
+		for i, ev := range events {
+			if ev.Type == mvccpb.Event_DELETE {
+				txn.DeleteRange(ev.Kv.Key, nil)
+			} else {
+				txn.Put(ev.Kv.Key, ev.Kv.Value, lease.LeaseID(ev.Kv.Lease))
+			}
+			s.uncommitted += len(ev.Kv.Key) + len(ev.Kv.Value)
+			got := txn.Changes()
+			if len(got) != i+1 || got[i].CreateRevision != ev.Kv.CreateRevision || got[i].Version != ev.Kv.Version {
+				// Part of the revision is written, and must not be read.
+				return s.poison(fmt.Errorf("%w: event %d of revision %d does not follow from the key's past", errDiverged, i, rev))
+			}
+		}
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	s.rev.Store(rev)
+	return changesOf(events)
+}
+
+// commitIfDue moves recent writes from memory to the file.
+func (s *Store) commitIfDue() error {
+	if s.uncommitted < commitBytes && time.Since(s.committedAt) < commitInterval {
+		return nil
+	}
+	s.uncommitted, s.committedAt = 0, time.Now()
+	return s.guard(func() error { s.backend.ForceCommit(); return nil })
+}
+
+// Compact drops the history before rev.
+func (s *Store) Compact(rev int64) error {
+	return s.guard(func() error {
+		if _, err := s.kv.Compact(traceutil.TODO(), rev); err != nil {
+			return s.poison(err)
+		}
+		s.compacted.Store(rev)
+		return nil
+	})
+}
+
+// Close waits for readers, and removes the store's files.
+func (s *Store) Close() error {
+	_ = s.poison(errClosed)
+	closed := make(chan struct{})
+	go func() {
+		defer close(closed)
+		defer func() { _ = recover() }() // The file is about to be removed.
+		s.users.Lock()
+		defer s.users.Unlock()
+		if s.kv != nil {
+			_ = s.kv.Close()
+		}
+		if s.backend != nil {
+			_ = s.backend.Close()
+		}
+	}()
+	select {
+	case <-closed:
+	case <-time.After(closeTimeout):
+	}
+	return s.scratch.remove()
+}

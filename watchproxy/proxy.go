@@ -1,0 +1,125 @@
+// Package watchproxy serves etcd's Watch service, and reads, from a mirror that
+// one watch on the cluster keeps current.
+//
+// Its methods are for this module's own packages. Other Caddy modules follow a
+// prefix through the etcd app; see the caddymodule package.
+package watchproxy
+
+import (
+	"context"
+	"errors"
+	"sync"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"go.etcd.io/etcd/server/v3/storage/mvcc"
+	"go.uber.org/zap"
+
+	"github.com/caddyetcd/caddy-etcd/internal/authz"
+	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/mirror"
+)
+
+// ErrNamespaced is the refusal of a snapshot by a handler with a namespace. A
+// proxy that gets it from its upstream says why that upstream is of no use.
+var ErrNamespaced = mirror.ErrNamespaced
+
+// A Proxy is one cluster's mirror and the watches on it.
+type Proxy struct {
+	up     *upstream.Upstream
+	auth   *authz.Authorizer
+	mirror *mirror.Mirror
+	hub    *hub
+}
+
+// New returns a Proxy that does nothing until Run.
+func New(up *upstream.Upstream, auth *authz.Authorizer, log *zap.Logger) *Proxy {
+	p := &Proxy{up: up, auth: auth}
+	p.hub = newHub(func() int64 { return p.mirror.Floor() })
+	p.mirror = mirror.New(up, p.hub, log)
+	return p
+}
+
+// SetDir says where the next seeding puts its file. It must come before Run.
+func (p *Proxy) SetDir(dir string) { p.mirror.SetDir(dir) }
+
+// Run follows the cluster until ctx ends.
+func (p *Proxy) Run(ctx context.Context) {
+	var wg sync.WaitGroup
+	wg.Go(func() { p.hub.catchUp(ctx) })
+	p.mirror.Run(ctx)
+	wg.Wait()
+}
+
+// Fault says why the mirror is not following the cluster, or is nil.
+func (p *Proxy) Fault() error { return p.mirror.Fault() }
+
+// Observe must be told the header of every reply before a client gets it. No
+// watch "from now" then shows that client a write that it has already seen.
+func (p *Proxy) Observe(cluster uint64, rev int64, term uint64) {
+	p.mirror.Observe(cluster, rev)
+	p.up.ObserveTerm(cluster, term)
+}
+
+// Sync returns once the mirror holds every write and compaction that was
+// complete before the call. It fails if the mirror is not following the cluster.
+func (p *Proxy) Sync(ctx context.Context) error {
+	_, err := p.mirror.Barrier(ctx)
+	return err
+}
+
+// ErrNoAnswer marks a read that the mirror cannot answer now, and etcd might.
+var ErrNoAnswer = errors.New("the mirror cannot answer")
+
+// Range answers a valid request linearizably, whether or not it asks for that.
+// It checks no permission.
+func (p *Proxy) Range(ctx context.Context, req *pb.RangeRequest) (*pb.RangeResponse, error) {
+	store, err := p.mirror.Barrier(ctx)
+	if err != nil {
+		return nil, errors.Join(ErrNoAnswer, err)
+	}
+	resp, err := store.Range(ctx, req)
+	switch {
+	case errors.Is(err, mvcc.ErrCompacted):
+		return nil, rpctypes.ErrGRPCCompacted
+	case errors.Is(err, mvcc.ErrFutureRev):
+		return nil, rpctypes.ErrGRPCFutureRev
+	case err != nil:
+		return nil, errors.Join(ErrNoAnswer, err)
+	}
+	origin := p.up.Origin()
+	resp.Header.ClusterId, resp.Header.MemberId, resp.Header.RaftTerm = origin.Cluster, origin.Member, origin.Term
+	// The store is a moment ahead of the watches.
+	p.mirror.Observe(origin.Cluster, resp.Header.Revision)
+	return resp, nil
+}
+
+// Stats is a Proxy's state at one moment.
+type Stats struct {
+	// Revision is the mirror's; UpstreamRevision is the highest known to exist.
+	Revision, UpstreamRevision, CompactRevision int64
+	// CatchingUp counts those of Watches that are being served from history.
+	Watches, CatchingUp, Streams int64
+	UpstreamWatches              int64
+	// Reseeds and the rest count since the start.
+	Reseeds int64
+	// Cancels counts ended and refused watches by reason.
+	Cancels map[string]int64
+}
+
+// Stats returns the current state.
+func (p *Proxy) Stats() Stats {
+	h := p.hub
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	stats := Stats{
+		Revision: h.rev, UpstreamRevision: max(h.rev, h.floor()), CompactRevision: h.compacted,
+		Watches: h.watches, CatchingUp: h.behind, Streams: int64(len(h.streams)),
+		UpstreamWatches: p.mirror.Watches(), Reseeds: p.mirror.Reseeds(),
+		Cancels: make(map[string]int64, len(reasonNames)),
+	}
+	for reason, name := range reasonNames {
+		stats.Cancels[name] = h.cancels[reason]
+	}
+	return stats
+}
