@@ -55,6 +55,18 @@ func changesOf(events []*mvccpb.Event) ([]Change, error) {
 type mark struct {
 	rev    int64
 	digest uint64
+	// key is the last that is known to have been put, which may be before rev.
+	key []byte
+}
+
+// advance moves the mark to a revision with these changes.
+func (m *mark) advance(rev int64, changes []Change) {
+	m.rev, m.digest = rev, digest(changes)
+	for _, c := range changes {
+		if !c.Deleted {
+			m.key = c.Key
+		}
+	}
 }
 
 var digestSeed = maphash.MakeSeed()

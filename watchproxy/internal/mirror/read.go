@@ -61,11 +61,12 @@ func revKey(main, sub int64) []byte {
 	return mvcc.RevToBytes(mvcc.Revision{Main: main, Sub: sub}, mvcc.NewRevBytes())
 }
 
-// digestAt is the digest of one revision's changes.
-func (s *Store) digestAt(rev int64) (uint64, error) {
+// markAt is the mark of the history up to rev.
+func (s *Store) markAt(rev int64) (m mark, err error) {
 	var page Page
-	err := s.ReadPage(&page, rev, rev+1)
-	return digest(page.Changes), err
+	err = s.ReadPage(&page, rev, rev+1)
+	m.advance(rev, page.Changes)
+	return m, err
 }
 
 // Previous returns key as it was before rev. As on etcd, that is nil if the key

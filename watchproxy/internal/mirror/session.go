@@ -38,6 +38,9 @@ type session struct {
 	mu sync.Mutex
 	// verified is whether the feed is known to continue the store.
 	verified bool
+	// expected is etcd's keys at its last compaction, until the store has got
+	// there and been compared.
+	expected *sample
 	// compactTo is etcd's last compaction, which the store may be too far
 	// behind to apply yet.
 	compactTo int64
@@ -59,19 +62,35 @@ func (m *Mirror) follow(ctx context.Context, link *upstream.Link) error {
 
 	if err := s.prepare(); err != nil {
 		cancel(err)
-		return context.Cause(ctx)
+		return verdict(ctx, err)
 	}
 	defer context.AfterFunc(s.store.failed, func() { cancel(context.Cause(s.store.failed)) })()
 	m.watches.Add(1)
 	defer m.watches.Add(-1)
 
 	var poller sync.WaitGroup
-	poller.Go(func() { cancel(s.poll()) })
-	cancel(s.receive())
+	var polled error
+	poller.Go(func() { polled = s.poll(); cancel(polled) })
+	received := s.receive()
+	cancel(received)
 	poller.Wait()
-	m.setFault(context.Cause(ctx))
+	err := verdict(ctx, received, polled, context.Cause(s.store.failed))
+	m.setFault(err)
 	m.live.Store(nil)
 	m.changed.Broadcast()
+	return err
+}
+
+// verdict is why a session ended. That is the first cause, unless one that
+// condemns the store came just after: it would not be found a second time.
+func verdict(ctx context.Context, outcomes ...error) error {
+	for _, kind := range []error{errDiverged, ErrStore} {
+		for _, err := range outcomes {
+			if errors.Is(err, kind) {
+				return err
+			}
+		}
+	}
 	return context.Cause(ctx)
 }
 
@@ -88,14 +107,21 @@ func (s *session) prepare() (err error) {
 		if s.Mirror.store, err = seed(s.ctx, s.link, *s.dir.Load(), s.start, s.log); err != nil {
 			return err
 		}
-		s.last = mark{rev: s.Mirror.store.Rev()}
+		if s.last, err = s.Mirror.store.markAt(s.Mirror.store.Rev()); err != nil {
+			return err
+		}
 		s.Observe(s.start.cluster, s.last.rev)
-		if s.last.digest, err = s.Mirror.store.digestAt(s.last.rev); err != nil {
+	} else if s.compactTo == s.last.rev || s.compactTo == s.last.rev+1 {
+		// The feed can go on from here, but cannot repeat the last revision.
+		if s.expected, err = sampleEtcd(s.ctx, s.link, s.compactTo, s.last.key); err != nil {
 			return err
 		}
 	}
 	s.store = s.Mirror.store
 	s.applied.Store(s.last.rev)
+	if err := s.checkSample(); err != nil {
+		return err
+	}
 
 	// The feed repeats the last revision, to show that it is the same history.
 	// A compacted revision may have lost its deletes, and so proves nothing.
@@ -104,6 +130,20 @@ func (s *session) prepare() (err error) {
 		from++
 	}
 	s.feed, err = openFeed(s.ctx, s.link, from)
+	return err
+}
+
+// checkSample must follow each write to the store, before the sink hears of it.
+func (s *session) checkSample() error {
+	expected := s.expected
+	if expected == nil || expected.rev != s.store.Rev() {
+		return nil
+	}
+	s.expected = nil
+	err := expected.compare(s.store)
+	if errors.Is(err, errDiverged) {
+		return divergence{err, s.start}
+	}
 	return err
 }
 
@@ -159,7 +199,10 @@ func (s *session) receive() error {
 			if err != nil {
 				return err
 			}
-			s.last.rev, s.last.digest = changes[0].Rev, digest(changes)
+			if err := s.checkSample(); err != nil {
+				return err
+			}
+			s.last.advance(changes[0].Rev, changes)
 			s.Observe(s.start.cluster, s.last.rev)
 			if s.adopted {
 				s.served = s.last
@@ -212,11 +255,11 @@ func (s *session) settle() error {
 // holds the last revision that they were served.
 func (s *session) adopt() error {
 	if s.served.rev > max(1, s.store.Compacted()) {
-		sum, err := s.store.digestAt(s.served.rev)
+		held, err := s.store.markAt(s.served.rev)
 		if err != nil {
 			return err
 		}
-		if sum != s.served.digest {
+		if held.digest != s.served.digest {
 			s.sink.Replace(s.last.rev)
 		}
 	}
