@@ -68,12 +68,22 @@ func (t *tracker) close() {
 }
 
 func (t *tracker) reset(cfg *Config) {
+	// The given endpoints may be long gone, so what was learned from them lasts
+	// as long as they do. Other endpoints may mean another cluster.
+	sameCluster := t.cfg != nil && cfg.MemberSync != 0 && slices.Equal(t.cfg.Endpoints, cfg.Endpoints)
 	t.cfg, t.nextSync = cfg, time.Time{}
-	for e := range t.known {
+	var learned []Endpoint
+	for e, m := range t.known {
+		if m.learned && sameCluster {
+			learned = append(learned, e)
+		}
 		t.forget(e)
 	}
 	for _, e := range cfg.Endpoints {
 		t.learn(e, false)
+	}
+	for _, e := range learned {
+		t.learn(e, true)
 	}
 }
 
