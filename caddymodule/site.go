@@ -75,7 +75,7 @@ func newSite(ctx caddy.Context, policy string) (*site, error) {
 		return nil, errors.New("the handler is not in an HTTP server")
 	}
 	s := &site{server: server}
-	hosts, guards := describeRoute(server)
+	hosts, guards := describeRoute(ctx, server)
 	if s.hosts = hosts; len(hosts) == 0 {
 		s.hosts = []string{""}
 	}
