@@ -1,0 +1,96 @@
+package faults
+
+import (
+	"encoding/json"
+	"flag"
+	"fmt"
+	"io"
+	"net/http"
+	"runtime"
+	"strconv"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/caddyetcd/caddy-etcd/internal/cluster"
+	"github.com/caddyetcd/caddy-etcd/tests/rig"
+)
+
+func TestMain(m *testing.M) {
+	// The tests mostly wait for timeouts. The command line still overrides this.
+	if err := flag.Set("test.parallel", strconv.Itoa(min(2*runtime.GOMAXPROCS(0), 8))); err != nil {
+		panic(err)
+	}
+	m.Run()
+}
+
+// proxied starts one member and a proxy of it, and returns the member's client.
+func proxied(t *testing.T, options rig.ProxyOptions) (*rig.Proxy, *clientv3.Client) {
+	t.Helper()
+	etcd := rig.StartEtcd(t)
+	options.Endpoints = []string{etcd.Addr}
+	return rig.StartProxy(t, options), etcd.Client()
+}
+
+// reconfigure reloads the proxy with a change to its options.
+func reconfigure(t *testing.T, proxy *rig.Proxy, change func(*rig.ProxyOptions)) {
+	t.Helper()
+	options := proxy.Options
+	change(&options)
+	require.NoError(t, proxy.Reconfigure(options))
+}
+
+func statusOf(t *testing.T, proxy *rig.Proxy) cluster.Status {
+	t.Helper()
+	code, body := proxy.Get("/etcd/status")
+	require.Equal(t, http.StatusOK, code, body)
+	var report struct{ Clusters map[string]cluster.Status }
+	require.NoError(t, json.Unmarshal([]byte(body), &report))
+	require.Contains(t, report.Clusters, "default")
+	return report.Clusters["default"]
+}
+
+func awaitStatus(t *testing.T, proxy *rig.Proxy, what string, cond func(cluster.Status) bool) {
+	t.Helper()
+	rig.Eventually(t, what, func() bool { return cond(statusOf(t, proxy)) })
+}
+
+// inUse returns the member that the proxy is following.
+func inUse(t *testing.T, proxy *rig.Proxy, etcd *rig.EtcdCluster) (member *rig.Etcd) {
+	t.Helper()
+	awaitStatus(t, proxy, "a member to be in use", func(s cluster.Status) bool {
+		for _, listed := range s.Members {
+			for _, m := range etcd.Members {
+				if listed.Current && listed.Name == m.Name {
+					member = m
+				}
+			}
+		}
+		return member != nil
+	})
+	return member
+}
+
+// other returns a member that is not m.
+func other(etcd *rig.EtcdCluster, m *rig.Etcd) *rig.Etcd {
+	if etcd.Members[0] == m {
+		return etcd.Members[1]
+	}
+	return etcd.Members[0]
+}
+
+func siteSaying(addr, text string) string {
+	return fmt.Sprintf("http://%s {\nrespond %s\n}\n", addr, text)
+}
+
+func requireSays(t *testing.T, addr, text string) {
+	t.Helper()
+	client := http.Client{Timeout: patience, Transport: &http.Transport{DisableKeepAlives: true}}
+	resp, err := client.Get("http://" + addr)
+	require.NoError(t, err)
+	body, err := io.ReadAll(resp.Body)
+	require.NoError(t, err)
+	require.NoError(t, resp.Body.Close())
+	require.Equal(t, text, string(body))
+}
