@@ -77,15 +77,17 @@ func (h *hub) step(page *mirror.Page) bool {
 	if store == nil || store.ReadPage(page, from, to) != nil {
 		return false // A store that failed is replaced, and Adopt rings.
 	}
+	h.offer(store, page, from)
+	return true
+}
+
+// offer serves a page, unless its store was replaced or compacted during the read.
+func (h *hub) offer(store *mirror.Store, page *mirror.Page, from int64) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.store != store {
-		return true
-	}
-	if h.compacted <= from {
+	if h.store == store && h.compacted <= from {
 		h.serve(page, from)
 	}
-	return true
 }
 
 // plan gives the turn to the first group that can take it.
@@ -134,8 +136,14 @@ func (h *hub) serve(page *mirror.Page, from int64) {
 		changes = changes[n:]
 	}
 
+	for _, g := range taking {
+		if !g.stepping {
+			// It stopped short, for a full stream or a failed store, so is not current.
+			queuedBefore[g.stream] = g.stream.queued()
+		}
+	}
 	for s, before := range queuedBefore {
-		if reached > h.rev && !s.full() {
+		if reached > h.rev {
 			s.markCurrent(before)
 		}
 		s.kick()

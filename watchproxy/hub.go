@@ -137,6 +137,7 @@ func (h *hub) Replace(rev int64) {
 		s.progress.forget()
 		s.kick()
 	}
+	clear(h.awaiting)
 }
 
 // A reason is why a watch ended, or never began.

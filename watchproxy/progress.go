@@ -83,26 +83,34 @@ func (s *stream) advance(w *index.Watch, next int64) {
 	w.Next = next
 }
 
-// startsAfter reports whether a watch asked to start after rev.
-func (p *progress) startsAfter(rev int64) bool {
-	for start := range p.future {
+// startsAfter reports whether a watch asked to start after rev, which is not
+// before the hub's. It forgets the starts that it finds to have come.
+func (s *stream) startsAfter(rev int64) bool {
+	for start := range s.progress.future {
 		if start > rev {
 			return true
+		}
+		if start <= s.hub.rev {
+			delete(s.progress.future, start)
 		}
 	}
 	return false
 }
 
-// requestProgress asks for one reply for the whole stream.
+// requestProgress asks for one reply for the whole stream. Like etcd, it drops
+// the request if the stream has no watch, or has one that has yet to start.
 func (s *stream) requestProgress() {
-	p := &s.progress
-	p.asked, p.askedAt = min(p.asked+1, maxAsked), s.hub.now()
+	p, now := &s.progress, s.hub.now()
+	if s.active == 0 || s.startsAfter(now) {
+		return
+	}
+	p.asked, p.askedAt = min(p.asked+1, maxAsked), now
 	s.answerProgress()
 }
 
-// answerProgress replies once it truthfully can. Like etcd, it drops requests
-// on a stream with no watch, or with one that has yet to start. Unlike etcd, it
-// keeps them while a watch catches up.
+// answerProgress replies once it truthfully can: unlike etcd, it keeps requests
+// while a watch catches up. A watch created in the meantime voids them only if
+// the reply would make it resume before its start.
 func (s *stream) answerProgress() {
 	h, p := s.hub, &s.progress
 	if p.asked == 0 || s.closed {
@@ -116,14 +124,7 @@ func (s *stream) answerProgress() {
 	if s.behind > 0 {
 		return
 	}
-	for start := range p.future {
-		if start > h.rev {
-			p.asked = 0
-			break
-		}
-		delete(p.future, start)
-	}
-	if s.active > 0 {
+	if s.active > 0 && !s.startsAfter(h.rev+1) {
 		reply := &payload{rev: h.rev}
 		for range p.asked {
 			s.queue(clientv3.InvalidWatchID, reply)
@@ -139,7 +140,7 @@ func (s *stream) bookmark() {
 	h := s.hub
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if p := &s.progress; s.active > 0 && s.behind == 0 && h.rev >= p.floor && !p.startsAfter(h.rev+1) {
+	if p := &s.progress; s.active > 0 && s.behind == 0 && h.rev >= p.floor && !s.startsAfter(h.rev+1) {
 		s.queue(clientv3.InvalidWatchID, &payload{rev: h.rev})
 	}
 }

@@ -70,7 +70,7 @@ type create struct {
 // create adds a watch or queues its refusal. The hub must have a store.
 func (s *stream) create(c *create) {
 	h := s.hub
-	cost := int64(1 + (len(c.key)+len(c.end))/bytesPerCharge)
+	cost := int64(1 + index.SizeOf(c.key, c.end)/bytesPerCharge)
 	if keyspace.Inverted(c.key, c.end) {
 		s.refuse(mvcc.ErrEmptyWatcherRange.Error(), reasonInvalid)
 		return

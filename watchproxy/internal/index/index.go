@@ -132,7 +132,7 @@ func (ix *Index) Add(set *Set, id int64, key, end []byte) (Ref, *Watch) {
 	switch {
 	case len(end) == 0:
 		w.target = Target(ix.addPoint(key))
-	case len(end) == 1 && end[0] == 0:
+	case unbounded(end):
 		w.target = Target(ix.addSpan(&ix.root, key, nil)) | isSpan
 	default:
 		w.target = Target(ix.addSpan(&ix.root, key, end)) | isSpan
@@ -171,7 +171,17 @@ func (ix *Index) lanes(t Target) *lanes {
 	return &ix.points.at(uint32(t)).lanes
 }
 
-// Size is the number of bytes in the key and end of a watch that is not retired.
+// SizeOf is the number of bytes that Add keeps of a key and an end.
+func SizeOf(key, end []byte) int {
+	if unbounded(end) {
+		return len(key)
+	}
+	return len(key) + len(end)
+}
+
+func unbounded(end []byte) bool { return len(end) == 1 && end[0] == 0 }
+
+// Size is SizeOf the key and end of a watch that is not retired.
 func (ix *Index) Size(ref Ref) int {
 	t := ix.At(ref).target
 	if t&isSpan != 0 {

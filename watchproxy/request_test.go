@@ -1,0 +1,58 @@
+package watchproxy
+
+import (
+	"math"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/protobuf/proto"
+)
+
+func marshalCreate(t testing.TB, c *pb.WatchCreateRequest) []byte {
+	msg, err := proto.Marshal(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: c}})
+	require.NoError(t, err)
+	return msg
+}
+
+var usualCreate = &pb.WatchCreateRequest{
+	Key: []byte("a"), RangeEnd: []byte("b"), StartRevision: math.MaxInt64, WatchId: -2,
+	ProgressNotify: true, PrevKv: true, Fragment: true,
+}
+
+func TestUsualCreateDecodesWithoutAllocating(t *testing.T) {
+	msg := marshalCreate(t, usualCreate)
+	var (
+		got request
+		err error
+	)
+	require.Zero(t, testing.AllocsPerRun(100, func() { got, err = decodeRequest(msg) }))
+	require.NoError(t, err)
+	want := create{key: []byte("a"), end: []byte("b"), start: math.MaxInt64, id: -2, flags: flagNotify | flagPrevKV | flagFragment}
+	require.Equal(t, request{requestCreate, want}, got)
+}
+
+func FuzzPlainCreateAgreesWithProtobuf(f *testing.F) {
+	usual := marshalCreate(f, usualCreate)
+	for n := range len(usual) + 1 {
+		f.Add(usual[:n])
+	}
+	f.Add(marshalCreate(f, &pb.WatchCreateRequest{}))
+	f.Add(marshalCreate(f, &pb.WatchCreateRequest{Filters: []pb.WatchCreateRequest_FilterType{pb.WatchCreateRequest_NODELETE}}))
+	f.Add([]byte("\x0a\x09\x0a\x01a\x0a\x00\x30\x01\x30\x00")) // Fields that come twice.
+	f.Add([]byte("\x0a\x02\x28\x01"))                          // A filter that is not packed.
+	f.Add([]byte("\x0a\x03\x0a\x01a\x1a\x00"))                 // A create, overridden by a progress request.
+	f.Fuzz(func(t *testing.T, msg []byte) {
+		got, ok := decodePlainCreate(msg)
+		if !ok {
+			return
+		}
+		want, err := decodeAnyRequest(msg)
+		require.NoError(t, err)
+		require.Equal(t, requestCreate, want.kind)
+		require.Equal(t, string(want.key), string(got.key))
+		require.Equal(t, string(want.end), string(got.end))
+		want.key, want.end = got.key, got.end
+		require.Equal(t, want.create, got)
+	})
+}

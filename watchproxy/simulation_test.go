@@ -1,0 +1,318 @@
+package watchproxy
+
+import (
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/server/v3/lease"
+	"go.etcd.io/etcd/server/v3/storage/mvcc"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/mirror"
+)
+
+var simulations = flag.Uint64("simulations", 16, "number of seeds with which to simulate the hub")
+
+var simKeys = []string{"a", "a/1", "a/2", "b", "b/1", "c", "d", "e"}
+
+// A simWatch is what a client knows of one watch.
+type simWatch struct {
+	create
+	// from is the first revision that it is owed, and told the last that a
+	// response has vouched for.
+	from, told   int64
+	events       []*mvccpb.Event
+	acknowledged bool
+	// cancelling is set by the client's request, and ended by any cancellation.
+	cancelling, ended bool
+}
+
+type simClient struct {
+	*puppet
+	watches []*simWatch
+	// askedAt holds the cluster's known revision at each unanswered progress request.
+	askedAt []int64
+}
+
+// A simulation interleaves everything that can happen to a hub.
+type simulation struct {
+	*world
+	*rand.Rand
+	clients     []*simClient
+	compactions []int64
+	// finish ends a step whose page has been read.
+	finish func()
+}
+
+func TestHubDeliversWhatMVCCWould(t *testing.T) {
+	for seed := range *simulations {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			t.Parallel()
+			s := &simulation{world: newWorld(t), Rand: rand.New(rand.NewPCG(seed, 0)), compactions: []int64{0}}
+			for range 3 {
+				s.clients = append(s.clients, &simClient{puppet: s.connect()})
+			}
+			for range 600 {
+				s.act()
+			}
+			s.settle()
+			s.compare()
+			for _, c := range s.clients {
+				c.close()
+			}
+			s.requireEmpty()
+		})
+	}
+}
+
+func (s *simulation) act() {
+	i := s.IntN(len(s.clients))
+	c := s.clients[i]
+	switch n := s.IntN(100); {
+	case n < 20:
+		s.write()
+	case n < 42:
+		s.follow()
+	case n < 50:
+		s.create(c)
+	case n < 53 && len(c.watches) > 0:
+		w := c.watches[s.IntN(len(c.watches))]
+		w.cancelling = true
+		c.do(func() { c.cancel(w.id) })
+	case n < 57:
+		s.askProgress(c)
+	case n < 59:
+		c.do(func() { c.progress.notifying, c.progress.cursor = true, 0 })
+	case n < 61:
+		if last := s.compacted(); last < s.store.Rev() {
+			s.compactions = append(s.compactions, last+1+s.Int64N(s.store.Rev()-last))
+			s.compact(s.compacted())
+		}
+	case n < 62 && s.IntN(3) == 0:
+		s.hub.Suspend(nil)
+		require.NoError(s.t, s.store.Close())
+		s.write()
+		s.seed(s.compacted())
+	case n < 68:
+		s.hub.admit()
+	case n < 82:
+		s.halfStep()
+	case s.IntN(1+i*i*2) == 0: // Later clients are slower.
+		s.receive(c, c.read())
+	}
+}
+
+func (s *simulation) compacted() int64 { return s.compactions[len(s.compactions)-1] }
+
+func (s *simulation) span() (key, end []byte) {
+	i := s.IntN(len(simKeys) - 1)
+	ends := []string{"", "\x00", simKeys[i+1+s.IntN(len(simKeys)-i-1)]}
+	return []byte(simKeys[i]), []byte(ends[s.IntN(len(ends))])
+}
+
+// mvccEnd turns a range end on the wire into mvcc's.
+func mvccEnd(end []byte) []byte {
+	switch string(end) {
+	case "":
+		return nil
+	case "\x00":
+		return []byte{}
+	}
+	return end
+}
+
+func (s *simulation) write() {
+	s.commit(func(txn mvcc.TxnWrite) {
+		if s.IntN(6) == 0 {
+			key, end := s.span()
+			txn.DeleteRange(key, mvccEnd(end))
+			return
+		}
+		for _, i := range s.Perm(len(simKeys))[:1+s.IntN(3)] {
+			switch n := s.IntN(20); {
+			case n < 4:
+				txn.DeleteRange([]byte(simKeys[i]), nil)
+			case n == 4:
+				txn.Put([]byte(simKeys[i]), make([]byte, bufferLimit/6), lease.NoLease)
+			default:
+				txn.Put([]byte(simKeys[i]), fmt.Append(nil, s.Uint32()), lease.LeaseID(s.IntN(3)))
+			}
+		}
+	})
+	if s.IntN(2) == 0 {
+		s.floor.Store(s.etcd.Rev())
+	}
+}
+
+func (s *simulation) known() int64 { return max(s.store.Rev(), s.floor.Load()) }
+
+func (s *simulation) create(c *simClient) {
+	w := &simWatch{create: create{id: int64(len(c.watches) + 1)}, from: s.known() + 1}
+	w.key, w.end = s.span()
+	w.set(flagPrevKV, s.IntN(2) == 0)
+	w.set(flagNotify, s.IntN(2) == 0)
+	w.set(flagNoPut, s.IntN(6) == 0)
+	w.set(flagNoDelete, s.IntN(6) == 0)
+	if s.IntN(3) > 0 {
+		oldest := max(1, s.compacted()-2)
+		w.start = oldest + s.Int64N(s.known()+4-oldest)
+		w.from = w.start
+	}
+	c.watches = append(c.watches, w)
+	c.watch(w.create)
+}
+
+func (s *simulation) askProgress(c *simClient) {
+	c.askedAt = append(c.askedAt, s.known())
+	c.do(c.requestProgress)
+}
+
+// halfStep lets other things happen while a step does not hold the lock.
+func (s *simulation) halfStep() {
+	if s.finish != nil {
+		s.finish()
+		s.finish = nil
+		return
+	}
+	store, from, to := s.hub.plan()
+	if store == nil {
+		return
+	}
+	// Short pages stand for a long history.
+	page := new(mirror.Page)
+	require.NoError(s.t, store.ReadPage(page, from, min(to, from+1+s.Int64N(40))))
+	s.finish = func() { s.hub.offer(store, page, from) }
+}
+
+func (s *simulation) receive(c *simClient, responses []*pb.WatchResponse) {
+	for _, resp := range responses {
+		rev := resp.Header.Revision
+		if resp.WatchId == clientv3.InvalidWatchID {
+			// Requests can be dropped, so this answers the oldest or a later one.
+			require.NotEmpty(s.t, c.askedAt, "a progress reply that nobody asked for")
+			require.GreaterOrEqual(s.t, rev, c.askedAt[0])
+			c.askedAt = c.askedAt[1:]
+			for _, w := range c.watches {
+				if w.acknowledged && !w.ended {
+					w.vouch(s.t, rev)
+				}
+			}
+			continue
+		}
+		w := c.watches[resp.WatchId-1]
+		require.NotEqual(s.t, w.acknowledged, resp.Created, "the acknowledgement comes first, and once")
+		switch {
+		case resp.Created:
+			w.acknowledged = true
+			require.True(s.t, w.start != 0 || w.from == rev+1, "a watch from now starts after its header")
+		case resp.CompactRevision != 0:
+			require.False(s.t, w.ended)
+			require.Contains(s.t, s.compactions, resp.CompactRevision)
+			require.Less(s.t, max(w.from, w.told+1), resp.CompactRevision, "the watch needed nothing that was compacted")
+			w.ended = true
+		case resp.Canceled:
+			require.True(s.t, w.cancelling)
+			w.ended = true
+		default:
+			require.False(s.t, w.ended)
+			require.True(s.t, len(resp.Events) > 0 || w.flags&flagNotify != 0, "a notification that nobody asked for")
+			for _, ev := range resp.Events {
+				require.Greater(s.t, ev.Kv.ModRevision, w.told, "an earlier response vouched for this revision")
+				require.LessOrEqual(s.t, ev.Kv.ModRevision, rev)
+			}
+			w.events = append(w.events, resp.Events...)
+			w.vouch(s.t, rev)
+		}
+	}
+}
+
+// vouch takes a revision after which the client would resume.
+func (w *simWatch) vouch(t *testing.T, rev int64) {
+	require.GreaterOrEqual(t, rev, max(w.told, w.from-1), "a resume from here would repeat events")
+	w.told = rev
+}
+
+// settle runs until every watch has started and has had everything.
+func (s *simulation) settle() {
+	if s.finish != nil {
+		s.finish()
+	}
+	for range 4 {
+		s.commit(func(txn mvcc.TxnWrite) { txn.Put([]byte("a"), nil, lease.NoLease) })
+	}
+	for s.follow() {
+		s.halfStep()
+	}
+	for _, c := range s.clients {
+		s.askProgress(c)
+	}
+	for moved := true; moved; {
+		s.catchUp()
+		moved = slices.ContainsFunc(s.clients, func(c *simClient) bool { return c.woken.Load() })
+		for _, c := range s.clients {
+			s.receive(c, c.drain())
+		}
+	}
+	require.Zero(s.t, s.hub.behind)
+}
+
+// compare replays every watch on mvcc's own stream.
+func (s *simulation) compare() {
+	var watches []*simWatch
+	oracle := s.etcd.NewWatchStream()
+	defer oracle.Close()
+	for _, c := range s.clients {
+		for _, w := range c.watches {
+			_, err := oracle.Watch(s.t.Context(), clientv3.AutoWatchID, w.key, mvccEnd(w.end), w.from, func(ev *mvccpb.Event) bool {
+				return w.flags&map[bool]watchFlags{true: flagNoPut, false: flagNoDelete}[ev.Type == mvccpb.Event_PUT] != 0
+			})
+			require.NoError(s.t, err)
+			watches = append(watches, w)
+		}
+	}
+	owed := make([][]*mvccpb.Event, len(watches))
+	poll := time.NewTicker(10 * time.Millisecond)
+	defer poll.Stop()
+	for synced := false; !synced; {
+		select {
+		case resp := <-oracle.Chan():
+			if synced = resp.WatchID == clientv3.InvalidWatchID; !synced {
+				owed[resp.WatchID] = append(owed[resp.WatchID], resp.Events...)
+			}
+		case <-poll.C:
+			oracle.RequestProgressAll()
+		}
+	}
+
+	for i, w := range watches {
+		require.True(s.t, w.ended || w.told == s.etcd.Rev(), "watch %d: the last progress request had no answer", i)
+		require.True(s.t, w.ended || !w.cancelling, "watch %d: the cancel had no answer", i)
+		want := slices.DeleteFunc(owed[i], func(ev *mvccpb.Event) bool { return ev.Kv.ModRevision > w.told })
+		require.Equal(s.t, len(want), len(w.events), "watch %d: events", i)
+		for j, got := range w.events {
+			ev := &mvccpb.Event{Type: want[j].Type, Kv: want[j].Kv}
+			// As on etcd, what came before a compaction's own revision may be gone.
+			if w.flags&flagPrevKV != 0 && (got.PrevKv != nil || !slices.Contains(s.compactions, ev.Kv.ModRevision)) {
+				ev.PrevKv = s.before(ev.Kv)
+			}
+			require.True(s.t, proto.Equal(ev, got), "watch %d: %q at revision %d differs", i, ev.Kv.Key, ev.Kv.ModRevision)
+		}
+	}
+}
+
+func (s *simulation) before(kv *mvccpb.KeyValue) *mvccpb.KeyValue {
+	result, err := s.etcd.Range(s.t.Context(), kv.Key, nil, mvcc.RangeOptions{Rev: kv.ModRevision - 1})
+	require.NoError(s.t, err)
+	if len(result.KVs) == 0 {
+		return nil
+	}
+	return result.KVs[0]
+}
