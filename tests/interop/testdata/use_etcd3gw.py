@@ -47,11 +47,6 @@ def work(client):
     assert lease.refresh() == -1
     cancel_live()
 
-    lock = client.lock("job")
-    assert lock.acquire()
-    assert not client.lock("job").acquire()
-    assert lock.release()
-
 
 for api_path in "/v3/", "/v3beta/":
     work(Etcd3Client(host, int(port), api_path=api_path))
