@@ -111,7 +111,7 @@ func (c *watchCall) create(req *create) error {
 	if req.start < 0 {
 		return s.request(ctx, func() { s.refuse(rpctypes.ErrCompacted.Error(), reasonInvalid) })
 	}
-	if !c.auth.Unrestricted(c.token) {
+	if !c.auth.Unrestricted(c.token) || keyspace.Inverted(req.key, req.end) {
 		s.flush()
 		switch err := c.auth.Check(ctx, c.token, req.key, req.end); {
 		case upstream.Denied(err):
