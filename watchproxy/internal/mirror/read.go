@@ -1,6 +1,7 @@
 package mirror
 
 import (
+	"bytes"
 	"context"
 	"errors"
 
@@ -26,20 +27,27 @@ type Page struct {
 }
 
 // ReadPage reads at least the revision from, and none from to onwards.
-func (s *Store) ReadPage(p *Page, from, to int64) error {
+func (s *Store) ReadPage(into *Page, from, to int64) (err error) {
+	p := Page{Changes: into.Changes[:0], Next: to, buf: into.buf[:0]}
 	if cap(p.buf) > 4*pageBytes {
-		*p = Page{}
+		p = Page{Next: to}
 	}
-	p.Changes, p.buf, p.Next = p.Changes[:0], p.buf[:0], to
-	return s.guard(func() error {
+	*into, err = guarded(s, func() (Page, error) {
 		tx := s.backend.ConcurrentReadTx()
 		tx.RLock()
 		defer tx.RUnlock()
 		// With a limit, UnsafeRange would prefer buffered rows to older ones.
 		revs, rows := tx.UnsafeRange(schema.Key, revKey(from, 0), revKey(to, 0), 0)
+		var last []byte
 		for i, row := range rows {
+			// The backend's cached copy of its write buffer outlives a commit, and
+			// then repeats the file's last rows.
+			if bytes.Compare(revs[i], last) <= 0 {
+				continue
+			}
+			last = revs[i]
 			c := Change{Rev: mvcc.BytesToRev(revs[i]).Main, Deleted: mvcc.IsTombstone(revs[i])}
-			if len(p.buf) >= pageBytes && c.Rev != p.Changes[i-1].Rev {
+			if len(p.buf) >= pageBytes && c.Rev != p.Changes[len(p.Changes)-1].Rev {
 				p.Next = c.Rev
 				break
 			}
@@ -53,8 +61,9 @@ func (s *Store) ReadPage(p *Page, from, to int64) error {
 			c.Key, _ = SplitRow(c.Row)
 			p.Changes = append(p.Changes, c)
 		}
-		return nil
+		return p, nil
 	})
+	return err
 }
 
 func revKey(main, sub int64) []byte {
@@ -71,26 +80,24 @@ func (s *Store) markAt(rev int64) (m mark, err error) {
 
 // Previous returns key as it was before rev. As on etcd, that is nil if the key
 // did not exist or the revision before is compacted.
-func (s *Store) Previous(key []byte, rev int64) (kv *mvccpb.KeyValue, err error) {
-	err = s.guard(func() error {
+func (s *Store) Previous(key []byte, rev int64) (*mvccpb.KeyValue, error) {
+	return guarded(s, func() (*mvccpb.KeyValue, error) {
 		result, err := s.kv.Range(context.Background(), key, nil, mvcc.RangeOptions{Rev: rev - 1})
 		if errors.Is(err, mvcc.ErrCompacted) {
-			return nil
+			return nil, nil
 		}
-		if err == nil && len(result.KVs) > 0 {
-			kv = result.KVs[0]
+		if err != nil || len(result.KVs) == 0 {
+			return nil, err
 		}
-		return err
+		return result.KVs[0], nil
 	})
-	return kv, err
 }
 
 // Range answers a valid request with etcd's own code. The header holds only the
 // revision, and errors are mvcc's.
-func (s *Store) Range(ctx context.Context, req *pb.RangeRequest) (resp *pb.RangeResponse, err error) {
-	err = s.guard(func() error {
-		resp, _, err = txn.Range(ctx, zap.NewNop(), s.kv, req, true)
-		return err
+func (s *Store) Range(ctx context.Context, req *pb.RangeRequest) (*pb.RangeResponse, error) {
+	return guarded(s, func() (*pb.RangeResponse, error) {
+		resp, _, err := txn.Range(ctx, zap.NewNop(), s.kv, req, true)
+		return resp, err
 	})
-	return resp, err
 }

@@ -14,6 +14,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/server/v3/auth"
 	"go.etcd.io/etcd/server/v3/storage/backend"
 	"go.etcd.io/etcd/server/v3/storage/mvcc"
 	"go.etcd.io/etcd/server/v3/storage/schema"
@@ -44,6 +45,8 @@ var (
 
 	errUnsuitable = errors.New("the upstream is a proxy with a namespace, whose revisions have gaps; use the cluster, or a proxy without one")
 	errNoSnapshot = errors.New("etcd refused a snapshot")
+	// rawDenials are how etcd 3.4 refuses a snapshot.
+	rawDenials = []error{auth.ErrPermissionDenied, auth.ErrUserEmpty, auth.ErrInvalidAuthToken, auth.ErrAuthOldRevision}
 )
 
 // A seeder fills a new store with all the history that etcd still has.
@@ -104,7 +107,7 @@ func (s *seeder) fromSnapshot(ctx context.Context) error {
 	switch code := status.Code(err); {
 	case upstream.Is(err, ErrNamespaced):
 		return errUnsuitable
-	case upstream.Denied(err), code == codes.PermissionDenied, code == codes.Unimplemented:
+	case upstream.Denied(err), upstream.Is(err, rawDenials...), code == codes.PermissionDenied, code == codes.Unimplemented:
 		return fmt.Errorf("%w: %s", errNoSnapshot, status.Convert(err).Message())
 	case err != nil:
 		return err
@@ -194,17 +197,20 @@ func (s *seeder) copyOlderRows(ctx context.Context, rev int64) (hasPuts bool, er
 		byRev := slices.SortedStableFunc(slices.Values(page.Kvs), func(a, b *mvccpb.KeyValue) int {
 			return cmp.Compare(a.ModRevision, b.ModRevision)
 		})
+		first := copied
 		err = s.write(func(tx backend.BatchTx) error {
-			for _, kv := range byRev {
+			for i, kv := range byRev {
 				if kv.ModRevision == rev {
-					hasPuts = true
-				} else if err := putRow(tx, revKey(kv.ModRevision, copied), kv); err != nil {
+					break
+				}
+				if err := putRow(tx, revKey(kv.ModRevision, first+int64(i)), kv); err != nil {
 					return err
 				}
-				copied++
 			}
 			return nil
 		})
+		copied += int64(len(byRev))
+		hasPuts = hasPuts || len(byRev) > 0 && byRev[len(byRev)-1].ModRevision == rev
 		if err != nil || !page.More || len(page.Kvs) == 0 {
 			return hasPuts, err
 		}

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"runtime/debug"
+	"os"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -16,8 +16,7 @@ import (
 	"go.etcd.io/etcd/server/v3/lease"
 	"go.etcd.io/etcd/server/v3/storage/backend"
 	"go.etcd.io/etcd/server/v3/storage/mvcc"
-	"go.uber.org/zap"
-	"go.uber.org/zap/zapcore"
+	"go.etcd.io/etcd/server/v3/storage/schema"
 )
 
 const (
@@ -27,8 +26,6 @@ const (
 	// Uncommitted rows are in memory twice, and every reader copies their list.
 	commitInterval = 100 * time.Millisecond
 	commitBytes    = 4 << 20
-	// closeTimeout bounds the wait for a store whose failure left a lock held.
-	closeTimeout = 2 * time.Second
 )
 
 var (
@@ -50,6 +47,8 @@ type Store struct {
 	// failed ends, with ErrStore as its cause, when the store fails or closes.
 	failed context.Context
 	fail   context.CancelCauseFunc
+	// wrecked is set by a panic, after which the backend cannot even be closed.
+	wrecked atomic.Bool
 	// users is held for reading by each call into mvcc, and for writing by Close.
 	users sync.RWMutex
 
@@ -83,50 +82,6 @@ func createStore(dir string) (*Store, error) {
 	return s, nil
 }
 
-func (s *Store) poison(cause error) error {
-	s.fail(fmt.Errorf("%w: %w", ErrStore, cause))
-	return context.Cause(s.failed)
-}
-
-// A poisonHook stands in for the exit or panic with which mvcc meets a bad disk.
-type poisonHook struct{ store *Store }
-
-func (h poisonHook) OnWrite(entry *zapcore.CheckedEntry, fields []zapcore.Field) {
-	cause := errors.New(entry.Message)
-	for _, f := range fields {
-		if err, ok := f.Interface.(error); ok {
-			cause = fmt.Errorf("%s: %w", entry.Message, err)
-		}
-	}
-	_ = h.store.poison(cause)
-}
-
-func (s *Store) logger() *zap.Logger {
-	return zap.New(zapcore.NewNopCore(), zap.WithFatalHook(poisonHook{s}), zap.WithPanicHook(poisonHook{s}))
-}
-
-// guard is the only way into mvcc. It discards a result that was read while the
-// store failed, and turns a panic or a fault in the mapped file into an error.
-func (s *Store) guard(f func() error) (err error) {
-	if !s.users.TryRLock() {
-		return context.Cause(s.failed)
-	}
-	defer s.users.RUnlock()
-	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
-	defer func() {
-		if p := recover(); p != nil {
-			_ = s.poison(fmt.Errorf("%v", p))
-		}
-		if s.failed.Err() != nil {
-			err = context.Cause(s.failed)
-		}
-	}()
-	if s.failed.Err() != nil {
-		return nil
-	}
-	return f()
-}
-
 func (s *Store) openBackend() error {
 	return s.guard(func() error {
 		cfg := backend.DefaultBackendConfig(s.logger())
@@ -144,7 +99,7 @@ func (s *Store) openBackend() error {
 func (s *Store) openKV() error {
 	return s.guard(func() error {
 		// Rows keep their lease IDs, but only etcd expires leases.
-		s.kv = mvcc.New(s.logger(), s.backend, &lease.FakeLessor{}, mvcc.StoreConfig{})
+		s.kv = mvcc.New(s.logger(), faultableBackend{s.backend}, &lease.FakeLessor{}, mvcc.StoreConfig{})
 		s.rev.Store(s.kv.Rev())
 		s.compacted.Store(max(0, s.kv.FirstRev()))
 		return nil
@@ -173,7 +128,6 @@ func (s *Store) Apply(events []*mvccpb.Event) ([]Change, error) {
 			} else {
 				txn.Put(ev.Kv.Key, ev.Kv.Value, lease.LeaseID(ev.Kv.Lease))
 			}
-			s.uncommitted += len(ev.Kv.Key) + len(ev.Kv.Value)
 			got := txn.Changes()
 			if len(got) != i+1 || got[i].CreateRevision != ev.Kv.CreateRevision || got[i].Version != ev.Kv.Version {
 				// Part of the revision is written, and must not be read.
@@ -184,6 +138,9 @@ func (s *Store) Apply(events []*mvccpb.Event) ([]Change, error) {
 	})
 	if err != nil {
 		return nil, err
+	}
+	for _, ev := range events {
+		s.uncommitted += len(ev.Kv.Key) + len(ev.Kv.Value)
 	}
 	s.rev.Store(rev)
 	return changesOf(events)
@@ -215,19 +172,35 @@ func (s *Store) Close() error {
 	closed := make(chan struct{})
 	go func() {
 		defer close(closed)
-		defer func() { _ = recover() }() // The file is about to be removed.
-		s.users.Lock()
-		defer s.users.Unlock()
-		if s.kv != nil {
-			_ = s.kv.Close()
-		}
-		if s.backend != nil {
-			_ = s.backend.Close()
-		}
+		s.contain(s.release)
 	}()
 	select {
 	case <-closed:
-	case <-time.After(closeTimeout):
+	case <-time.After(lockTimeout):
+	}
+	if s.wrecked.Load() {
+		// The file stays open for good, so only this frees its space.
+		_ = os.Truncate(s.scratch.file(), 0)
 	}
 	return s.scratch.remove()
+}
+
+// release ignores errors, as the file is about to be removed.
+func (s *Store) release() {
+	s.users.Lock()
+	defer s.users.Unlock()
+	if s.kv != nil {
+		_ = s.kv.Close()
+	}
+	if s.backend == nil || s.wrecked.Load() {
+		return
+	}
+	// Closing commits on a goroutine where a fault would end the process. A
+	// commit here meets that fault first.
+	tx := s.backend.BatchTx()
+	tx.LockOutsideApply()
+	tx.UnsafeCreateBucket(schema.Meta)
+	tx.Unlock()
+	tx.Commit()
+	_ = s.backend.Close()
 }
