@@ -131,7 +131,8 @@ func jsonGuards(config json.RawMessage) (guards []string) {
 	}
 	for _, name := range slices.Sorted(maps.Keys(object)) {
 		if slices.Contains(guardFields, name) {
-			guards = append(guards, name, string(object[name]))
+			// A password may be in a file, and change while the config does not.
+			guards = append(guards, name, caddy.NewReplacer().ReplaceKnown(string(object[name]), ""))
 		} else {
 			guards = append(guards, jsonGuards(object[name])...)
 		}

@@ -2,6 +2,7 @@ package caddymodule
 
 import (
 	"context"
+	"maps"
 	"math"
 	"net"
 	"net/http"
@@ -53,10 +54,9 @@ func (s *site) serveGRPC(log *zap.Logger) {
 	})
 }
 
-type hiddenToken struct {
-	header string
-	values []string
-}
+// gatewayTokenHeaders are where a caller of the JSON gateway may put a token,
+// apart from Authorization, which Caddy redacts itself.
+var gatewayTokenHeaders = []string{"Grpc-Metadata-Token", "Grpc-Metadata-Authorization"}
 
 type hiddenTokenKey struct{}
 
@@ -66,25 +66,41 @@ func (s *site) hideTokens() {
 	s.beforeServing(func(server *http.Server) {
 		next := server.Handler
 		server.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			header := "Grpc-Metadata-Token"
-			if len(r.Header["Token"]) > 0 && rpc.IsGRPC(r) {
-				if _, ours := api.Classify(r); ours {
-					header = "Token"
+			if hidden := tokensOf(r); hidden != nil && s.hostOf(r) >= 0 {
+				for name := range hidden {
+					delete(r.Header, name)
 				}
-			}
-			if values := r.Header[header]; len(values) > 0 && s.hostOf(r) >= 0 {
-				delete(r.Header, header)
-				r = r.WithContext(context.WithValue(r.Context(), hiddenTokenKey{}, hiddenToken{header, values}))
+				r = r.WithContext(context.WithValue(r.Context(), hiddenTokenKey{}, hidden))
 			}
 			next.ServeHTTP(w, r)
 		})
 	})
 }
 
-func restoreTokens(r *http.Request) *http.Request {
-	if hidden, ok := r.Context().Value(hiddenTokenKey{}).(hiddenToken); ok {
-		r.Header[hidden.header] = hidden.values
+// tokensOf returns the headers of r that hold an etcd token, or nil.
+func tokensOf(r *http.Request) (tokens http.Header) {
+	take := func(name string) {
+		if values := r.Header[name]; len(values) > 0 {
+			if tokens == nil {
+				tokens = http.Header{}
+			}
+			tokens[name] = values
+		}
 	}
+	for _, name := range gatewayTokenHeaders {
+		take(name)
+	}
+	if len(r.Header["Token"]) > 0 && rpc.IsGRPC(r) {
+		if _, ours := api.Classify(r); ours {
+			take("Token")
+		}
+	}
+	return tokens
+}
+
+func restoreTokens(r *http.Request) *http.Request {
+	hidden, _ := r.Context().Value(hiddenTokenKey{}).(http.Header)
+	maps.Copy(r.Header, hidden)
 	return r
 }
 
