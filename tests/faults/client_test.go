@@ -100,6 +100,29 @@ func TestCreatesWaitForAClientThatDoesNotRead(t *testing.T) {
 	neighbour.requireAll(direct)
 }
 
+func TestSilenceOutlastsCaddysIdleTimeouts(t *testing.T) {
+	t.Parallel()
+	proxy, direct := proxied(t, rig.ProxyOptions{
+		Site:   wrapped,
+		Global: "grace_period 100ms\nservers {\nprotocols h1 h2 h2c\ntimeouts {\nread_body_idle 500ms\nwrite_idle 500ms\n}\n}",
+	})
+	silent, stalled := follow(t, proxy.Addr), open(t.Context(), t, narrowConn(t, proxy.Addr), wholePrefix(0))
+	lock := waitForLock(t, proxy, direct)
+	stall(t, proxy, direct)
+	require.NoError(t, proxy.Reconfigure(proxy.Options))
+	// These are a hundred paced writes, which take at least twice the timeouts.
+	w := write(t, direct)
+	for range 10 {
+		w.advance()
+	}
+
+	silent.requireAll(direct)
+	stalled.read().requireAll(direct)
+	_, err := direct.Delete(bounded(t), "/lock/held")
+	require.NoError(t, err)
+	require.NoError(t, <-lock)
+}
+
 func TestOneConnectionCarriesAThousandStreams(t *testing.T) {
 	t.Parallel()
 	proxy, direct := proxied(t, rig.ProxyOptions{})

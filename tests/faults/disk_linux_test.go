@@ -3,6 +3,7 @@ package faults
 import (
 	"net/http"
 	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -61,6 +62,31 @@ func TestAFullDiskSparesOtherSitesAndLosesNothing(t *testing.T) {
 			open(t.Context(), t, rig.Conn(t, proxy.Addr), wholePrefix(f.from)).read().requireEvents(want)
 			require.Len(t, entries(t, dir), 1, "failed stores are removed")
 			require.NoError(t, proxy.Stop())
+		})
+	}
+}
+
+func TestAMirrorFileThatCannotBeReadIsReplacedUnnoticed(t *testing.T) {
+	t.Parallel()
+	for name, compacting := range map[string]bool{"while applying": false, "while compacting": true} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			dir := t.TempDir()
+			proxy, direct := proxied(t, rig.ProxyOptions{Cluster: "mirror_dir " + dir})
+			rev := fill(t, rig.Client(t, proxy.Addr), 50, 8<<10)
+			f := follow(t, proxy.Addr)
+			f.reach(fill(t, direct, 1, 0))
+
+			// Reading the lost pages faults, as it does on a disk that has failed.
+			require.NoError(t, os.Truncate(filepath.Join(dir, entries(t, dir)[0], "mirror.db"), 0))
+			if compacting {
+				compact(t, rig.Client(t, proxy.Addr), rev)
+			}
+			write(t, direct)
+			awaitStatus(t, proxy, "a new store", func(s cluster.Status) bool { return s.Ready && s.Reseeds == 1 })
+			f.requireAll(direct)
+			require.Len(t, entries(t, dir), 1)
+			requirePromptExit(t, proxy)
 		})
 	}
 }

@@ -2,6 +2,9 @@ package faults
 
 import (
 	"fmt"
+	"io"
+	"net/http"
+	"strings"
 	"testing"
 	"time"
 
@@ -9,6 +12,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -23,7 +27,7 @@ func requirePromptExit(t *testing.T, proxy *rig.Proxy) {
 	require.Less(t, time.Since(began), 5*time.Second)
 }
 
-// waitForLock has the proxy wait for a lock that is never released.
+// waitForLock has the proxy wait for a lock that is held by the key /lock/held.
 func waitForLock(t *testing.T, proxy *rig.Proxy, etcd *clientv3.Client) <-chan error {
 	t.Helper()
 	_, err := etcd.Put(bounded(t), "/lock/held", "")
@@ -42,6 +46,49 @@ func waitForLock(t *testing.T, proxy *rig.Proxy, etcd *clientv3.Client) <-chan e
 	return result
 }
 
+// freezeWatcher leaves a client that has stopped reading its socket. Its windows
+// are so wide that the proxy blocks in the kernel, and not in HTTP/2.
+func freezeWatcher(t *testing.T, proxy *rig.Proxy) {
+	t.Helper()
+	link := rig.NewLink(t, proxy.Addr)
+	conn := rig.Conn(t, link.Addr, grpc.WithStaticStreamWindowSize(1<<30), grpc.WithStaticConnWindowSize(1<<30))
+	open(t.Context(), t, conn, wholePrefix(0))
+	link.Cut()
+}
+
+// jam writes more than the kernel buffers for a connection.
+func jam(t *testing.T, etcd *clientv3.Client) int64 {
+	t.Helper()
+	return fill(t, etcd, 48, 256<<10)
+}
+
+func TestExitIsPromptAfterAFrozenClientLostItsAccess(t *testing.T) {
+	t.Parallel()
+	proxy, direct := proxied(t, rig.ProxyOptions{})
+	freezeWatcher(t, proxy)
+	jam(t, direct)
+	reconfigure(t, proxy, func(o *rig.ProxyOptions) { o.Handler = "read_only" })
+	awaitStatus(t, proxy, "the stream to end", func(s cluster.Status) bool { return s.Streams == 0 })
+	requirePromptExit(t, proxy)
+}
+
+func TestExitEndsAWatchOverHTTP1(t *testing.T) {
+	t.Parallel()
+	proxy, direct := proxied(t, rig.ProxyOptions{Site: wrapped})
+	req, err := http.NewRequestWithContext(bounded(t), http.MethodPost, "http://"+proxy.Addr+"/v3/watch", strings.NewReader(`{"create_request":{"key":"cQ=="}}`))
+	require.NoError(t, err)
+	resp, err := new(http.Transport).RoundTrip(req)
+	require.NoError(t, err)
+	defer func() { _ = resp.Body.Close() }()
+	write(t, direct)
+	require.NoError(t, proxy.Reconfigure(proxy.Options))
+
+	requirePromptExit(t, proxy)
+	body, err := io.ReadAll(resp.Body)
+	require.NoError(t, err)
+	require.Regexp(t, `(?s)"created":true.*"code":14.*shutting down`, string(body))
+}
+
 func TestExitIsPromptAndSaysWhereToResume(t *testing.T) {
 	t.Parallel()
 	for _, reloads := range []int{0, 3} {
@@ -50,12 +97,9 @@ func TestExitIsPromptAndSaysWhereToResume(t *testing.T) {
 			proxy, direct := proxied(t, rig.ProxyOptions{Site: wrapped})
 			write(t, direct)
 			lock := waitForLock(t, proxy, direct)
-			frozen := rig.NewLink(t, proxy.Addr)
-			follow(t, frozen.Addr)
-			frozen.Cut()
+			freezeWatcher(t, proxy)
 			open(t.Context(), t, narrowConn(t, proxy.Addr), wholePrefix(0))
-			// This is more than the kernel buffers for the frozen client.
-			filled := fill(t, direct, 48, 256<<10)
+			filled := jam(t, direct)
 
 			followers := []*follower{follow(t, proxy.Addr)}
 			quiet := open(t.Context(), t, rig.Conn(t, proxy.Addr), &pb.WatchCreateRequest{Key: []byte("/quiet")}).read()
