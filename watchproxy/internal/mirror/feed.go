@@ -28,8 +28,10 @@ type feed struct {
 	received atomic.Int64
 }
 
-// openFeed watches the whole keyspace from a revision until ctx ends.
-func openFeed(ctx context.Context, link *upstream.Link, from int64) (*feed, error) {
+// openFeed watches the whole keyspace from a revision until ctx ends. Fragments
+// are a last resort: etcd's time to make one is quadratic in its events, which
+// is minutes for the revoke of a lease with 100,000 keys.
+func openFeed(ctx context.Context, link *upstream.Link, from int64, fragment bool) (*feed, error) {
 	stream, err := pb.NewWatchClient(link.Own()).Watch(ctx)
 	if err != nil {
 		return nil, err
@@ -37,7 +39,7 @@ func openFeed(ctx context.Context, link *upstream.Link, from int64) (*feed, erro
 	key, end := keyspace.Prefix("")
 	// If Send fails, Recv has the reason.
 	_ = stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{
-		CreateRequest: &pb.WatchCreateRequest{Key: key, RangeEnd: end, StartRevision: from, Fragment: true},
+		CreateRequest: &pb.WatchCreateRequest{Key: key, RangeEnd: end, StartRevision: from, Fragment: fragment},
 	}})
 	f := &feed{stream: stream, link: link}
 	_, err = f.receive()

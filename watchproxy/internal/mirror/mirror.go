@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
@@ -63,6 +65,8 @@ type Mirror struct {
 	adopted      bool
 	seededAt     time.Time
 	stallLimit   time.Duration
+	// oversized is whether the last session ended on a response over 2 GiB.
+	oversized bool
 	// logged is the last fault in the log.
 	logged string
 }
@@ -152,6 +156,7 @@ func (m *Mirror) Run(ctx context.Context) {
 // must seed because of it.
 func (m *Mirror) recover(err error) (costly bool) {
 	m.setFault(err)
+	m.oversized = status.Code(err) == codes.ResourceExhausted
 	repeated := m.logged == err.Error()
 	m.logged = err.Error()
 

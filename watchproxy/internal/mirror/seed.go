@@ -53,20 +53,21 @@ var (
 type seeder struct {
 	link     *upstream.Link
 	store    *Store
+	fragment bool
 	log      *zap.Logger
 	reported time.Time
 }
 
-func seed(ctx context.Context, link *upstream.Link, dir string, at head, log *zap.Logger) (*Store, error) {
-	store, err := createStore(dir)
+func (s *session) seed() (*Store, error) {
+	store, err := createStore(*s.dir.Load())
 	if err != nil {
 		return nil, err
 	}
-	s := seeder{link: link, store: store, log: log, reported: time.Now()}
-	log.Info("seeding the mirror", zap.Int64("revision", at.rev), zap.String("dir", store.scratch.dir))
-	if err = s.fromSnapshot(ctx); errors.Is(err, errNoSnapshot) {
-		log.Info("seeding from a range and a replay", zap.NamedError("reason", err))
-		err = s.fromRange(ctx, at)
+	fill := seeder{link: s.link, store: store, fragment: s.oversized, log: s.log, reported: time.Now()}
+	s.log.Info("seeding the mirror", zap.Int64("revision", s.start.rev), zap.String("dir", store.scratch.dir))
+	if err = fill.fromSnapshot(s.ctx); errors.Is(err, errNoSnapshot) {
+		s.log.Info("seeding from a range and a replay", zap.NamedError("reason", err))
+		err = fill.fromRange(s.ctx, s.start)
 	}
 	if err == nil {
 		err = store.openKV()
@@ -226,7 +227,7 @@ func (s *seeder) copyOlderRows(ctx context.Context, rev int64) (hasPuts bool, er
 func (s *seeder) copyRevision(ctx context.Context, rev int64, certain bool) error {
 	wait, cancel := context.WithCancel(ctx)
 	defer cancel()
-	feed, err := openFeed(wait, s.link, rev)
+	feed, err := openFeed(wait, s.link, rev, s.fragment)
 	if err != nil {
 		return err
 	}

@@ -104,7 +104,7 @@ func (s *session) prepare() (err error) {
 	s.compactTo = s.start.compacted
 	if s.Mirror.store == nil {
 		s.seededAt = time.Now()
-		if s.Mirror.store, err = seed(s.ctx, s.link, *s.dir.Load(), s.start, s.log); err != nil {
+		if s.Mirror.store, err = s.seed(); err != nil {
 			return err
 		}
 		if s.last, err = s.Mirror.store.markAt(s.Mirror.store.Rev()); err != nil {
@@ -129,7 +129,7 @@ func (s *session) prepare() (err error) {
 	if s.verified = from <= max(1, s.compactTo, s.store.Compacted()); s.verified {
 		from++
 	}
-	s.feed, err = openFeed(s.ctx, s.link, from)
+	s.feed, err = openFeed(s.ctx, s.link, from, s.oversized)
 	return err
 }
 
