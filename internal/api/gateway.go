@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/base64"
 	"errors"
-	"fmt"
 	"io"
 	"net/http"
 	"strings"
@@ -16,7 +15,11 @@ import (
 	electiongw "go.etcd.io/etcd/server/v3/etcdserver/api/v3election/v3electionpb/gw"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb"
 	lockgw "go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb/gw"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 )
@@ -49,10 +52,10 @@ func (h *Handler) newGateway() (http.Handler, error) {
 		runtime.WithIncomingHeaderMatcher(func(name string) (string, bool) {
 			return strings.CutPrefix(name, runtime.MetadataHeaderPrefix)
 		}),
+		runtime.WithErrorHandler(writeError),
+		runtime.WithForwardResponseOption(keepChunks),
 	)
-	conn := rpc.Local{Limit: h.opts.MaxRequestSize, Handler: func(call *rpc.Stream) error {
-		return h.serve(call, call.Context().Value(requestKey{}).(*http.Request))
-	}}
+	conn := gatewayConn{rpc.Local{Limit: h.opts.MaxRequestSize, Handler: h.serveLocal}}
 	ctx := context.Background()
 	return mux, errors.Join(
 		gw.RegisterKVHandlerClient(ctx, mux, pb.NewKVClient(conn)),
@@ -66,42 +69,73 @@ func (h *Handler) newGateway() (http.Handler, error) {
 	)
 }
 
+// serveLocal runs in a goroutine of its own, out of reach of net/http's recover.
+func (h *Handler) serveLocal(call *rpc.Stream) (err error) {
+	defer func() {
+		if fault := recover(); fault != nil {
+			err = status.Errorf(codes.Internal, "etcd_proxy: panic: %v", fault)
+		}
+	}()
+	return h.serve(call, call.Context().Value(requestKey{}).(*http.Request))
+}
+
 func (h *Handler) serveGateway(w http.ResponseWriter, r *http.Request) {
 	mux, err := h.gateway()
 	if err != nil {
 		http.Error(w, err.Error(), http.StatusInternalServerError)
 		return
 	}
-	if shape, _ := Classify(r); shape == Duplex {
+	shape, _ := Classify(r)
+	if shape == Duplex {
 		// HTTP/1 would otherwise discard the request at the first reply.
 		_ = http.NewResponseController(w).EnableFullDuplex()
-		// Some clients take each chunk for one message, which compression breaks.
-		w.Header().Set("Cache-Control", "no-transform")
 	}
 	defer rpc.Interrupt(r.Context(), w, r)()
 
-	inner := r.WithContext(context.WithValue(r.Context(), requestKey{}, r))
+	ctx, refuse := context.WithCancelCause(context.WithValue(r.Context(), requestKey{}, r))
+	defer refuse(nil)
+	body := newGatewayBody(r.Body, shape == Duplex, refuse)
+	defer body.detach(w, r)
+
+	inner := r.WithContext(ctx)
 	url := *r.URL
 	url.Path, _ = gatewayPath(url.Path)
-	inner.URL, url.RawPath = &url, ""
+	inner.URL, url.RawPath, inner.Body = &url, "", body
 	mux.ServeHTTP(w, inner)
 }
 
-// boundedJSON limits the size of each message of a request.
-type boundedJSON struct {
-	*runtime.JSONPb
-	limit int
+// writeError keeps the status of an oversized request, which the generated code
+// would report as malformed.
+func writeError(ctx context.Context, mux *runtime.ServeMux, m runtime.Marshaler, w http.ResponseWriter, r *http.Request, err error) {
+	if cause := context.Cause(r.Context()); status.Code(cause) == codes.ResourceExhausted {
+		err = cause
+	}
+	runtime.DefaultHTTPErrorHandler(ctx, mux, m, w, r, err)
 }
 
-func (j boundedJSON) NewDecoder(r io.Reader) runtime.Decoder {
-	body := &io.LimitedReader{R: r}
-	decoder := j.JSONPb.NewDecoder(body)
-	return runtime.DecoderFunc(func(v any) error {
-		body.N = int64(j.limit)
-		err := decoder.Decode(v)
-		if err != nil && body.N == 0 {
-			return fmt.Errorf("etcd_proxy: the request is larger than max_request_size allows (%d bytes of JSON)", j.limit)
-		}
+// keepChunks is called with no message as a streamed reply starts. Some clients
+// take each chunk for one message, which compression would break.
+func keepChunks(_ context.Context, w http.ResponseWriter, msg proto.Message) error {
+	if msg == nil {
+		w.Header().Set("Cache-Control", "no-transform")
+	}
+	return nil
+}
+
+// A gatewayConn leaves it to RecvMsg to say why a call has ended. The generated
+// code would report a refusal that came before its request was read as "EOF".
+type gatewayConn struct{ rpc.Local }
+
+func (c gatewayConn) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+	stream, err := c.Local.NewStream(ctx, desc, method, opts...)
+	return gatewayStream{stream}, err
+}
+
+type gatewayStream struct{ grpc.ClientStream }
+
+func (s gatewayStream) SendMsg(m any) error {
+	if err := s.ClientStream.SendMsg(m); !errors.Is(err, io.EOF) {
 		return err
-	})
+	}
+	return nil
 }

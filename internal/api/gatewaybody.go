@@ -1,0 +1,79 @@
+package api
+
+import (
+	"context"
+	"io"
+	"net/http"
+	"time"
+
+	"github.com/caddyetcd/caddy-etcd/internal/rpc"
+)
+
+const (
+	// readGrace is how long a read of the body may go on after its call has
+	// ended. Interrupting one costs an HTTP/1 client its connection.
+	readGrace = 500 * time.Millisecond
+	// maxDrain is how much of the body is read then, to keep that connection.
+	maxDrain = 1 << 20
+)
+
+// A gatewayBody is the body of a JSON request. For a stream, the generated code
+// reads it in a goroutine that it never waits for. Reading after the handler
+// has returned can panic in net/http, where nothing would recover.
+type gatewayBody struct {
+	src    io.Reader
+	duplex bool
+	// refuse ends the call with a status.
+	refuse context.CancelCauseFunc
+
+	// turn is held during a read, and for good once detach has it.
+	turn     chan struct{}
+	detached chan struct{}
+}
+
+func newGatewayBody(src io.Reader, duplex bool, refuse context.CancelCauseFunc) *gatewayBody {
+	return &gatewayBody{src: src, duplex: duplex, refuse: refuse, turn: make(chan struct{}, 1), detached: make(chan struct{})}
+}
+
+func (b *gatewayBody) Read(p []byte) (int, error) {
+	select {
+	case b.turn <- struct{}{}:
+		defer func() { <-b.turn }()
+		return b.src.Read(p)
+	case <-b.detached:
+		return 0, io.EOF
+	}
+}
+
+// Close leaves the body to the server.
+func (*gatewayBody) Close() error { return nil }
+
+// detach returns once no read of r's body is in progress, and none can start.
+func (b *gatewayBody) detach(w http.ResponseWriter, r *http.Request) {
+	if !b.duplex {
+		return
+	}
+	go func() {
+		defer close(b.detached)
+		b.turn <- struct{}{}
+		if r.ProtoMajor == 1 {
+			// In full duplex, net/http drops the connection under the client's
+			// next request if it has to finish reading this one itself.
+			_, _ = io.CopyN(io.Discard, b.src, maxDrain)
+		}
+	}()
+	if r.ProtoMajor > 1 {
+		_ = r.Body.Close() // That ends a read, at no cost to the connection.
+	}
+	ended, end := context.WithCancel(context.Background())
+	end()
+	for {
+		select {
+		case <-b.detached:
+			return
+		case <-time.After(readGrace):
+			// This repeats because Caddy moves the deadline as a read starts.
+			rpc.Interrupt(ended, w, r)()
+		}
+	}
+}

@@ -1,0 +1,50 @@
+package api
+
+import (
+	"errors"
+	"io"
+
+	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+)
+
+// boundedJSON limits the size of each message of a request.
+type boundedJSON struct {
+	*runtime.JSONPb
+	limit int
+}
+
+// Marshal ends a streamed message, which comes wrapped in a map, with its own
+// newline. Written apart, that could become an HTTP chunk that holds no message.
+func (j boundedJSON) Marshal(v any) ([]byte, error) {
+	text, err := j.JSONPb.Marshal(v)
+	if _, unary := v.(proto.Message); !unary {
+		text = append(text, '\n')
+	}
+	return text, err
+}
+
+func (boundedJSON) Delimiter() []byte { return nil }
+
+func (j boundedJSON) NewDecoder(r io.Reader) runtime.Decoder {
+	body := r.(*gatewayBody)
+	limited := &io.LimitedReader{R: body}
+	decoder := j.JSONPb.NewDecoder(limited)
+	return runtime.DecoderFunc(func(v any) error {
+		limited.N = int64(j.limit)
+		err := decoder.Decode(v)
+		if err != nil && limited.N == 0 {
+			err = status.Errorf(codes.ResourceExhausted, "etcd_proxy: the request is larger than max_request_size allows (%d bytes of JSON)", j.limit)
+			body.refuse(err)
+		}
+		if err == nil || errors.Is(err, io.EOF) || !body.duplex {
+			return err
+		}
+		// As on etcd, a stream ignores all from a malformed message on. It must
+		// still be read: HTTP/1 notices a client leaving only after the body.
+		_, _ = io.Copy(io.Discard, body)
+		return io.EOF
+	})
+}
