@@ -8,6 +8,8 @@ import (
 	"strconv"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/version"
 	"google.golang.org/grpc/codes"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/status"
@@ -17,8 +19,11 @@ import (
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
 
-// healthInterval is how often a watch of the health service looks.
-const healthInterval = 250 * time.Millisecond
+const (
+	// healthInterval is how often a watch of the health service looks.
+	healthInterval = 250 * time.Millisecond
+	statusWait     = 2 * time.Second
+)
 
 type page func(*Handler, http.ResponseWriter, *http.Request)
 
@@ -69,12 +74,27 @@ func (h *Handler) serveVersion(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	body, err := h.cluster.Upstream.Version(r.Context(), via)
+	if err != nil && h.cluster.Upstream.Fault() == nil {
+		body, err = h.versionFromStatus(r.Context())
+	}
 	if err != nil {
 		http.Error(w, fmt.Sprintf("etcd_proxy: cannot get etcd's version: %s", status.Convert(err).Message()), http.StatusServiceUnavailable)
 		return
 	}
 	w.Header().Set("Content-Type", "application/json")
 	_, _ = w.Write(body)
+}
+
+// versionFromStatus is for an upstream with no /version, such as grpc-proxy.
+// Vault and Patroni do not start without one.
+func (h *Handler) versionFromStatus(ctx context.Context) ([]byte, error) {
+	ctx, cancel := context.WithTimeout(ctx, statusWait)
+	defer cancel()
+	resp, err := pb.NewMaintenanceClient(h.cluster.Upstream.Own()).Status(ctx, &pb.StatusRequest{})
+	if err != nil {
+		return nil, err
+	}
+	return json.Marshal(version.Versions{Server: resp.Version, Cluster: version.Cluster(resp.Version) + ".0", Storage: resp.StorageVersion})
 }
 
 // health is gRPC's health service. Like etcd's, it knows only the service "".
