@@ -62,7 +62,8 @@ func (a *Authorizer) Forget() {
 }
 
 // Unrestricted reports, without asking, whether the holder of token is known to
-// be allowed every range. While auth is off that is so for everyone.
+// be allowed every range that is not inverted. While auth is off that is so for
+// everyone.
 func (a *Authorizer) Unrestricted(token string) bool {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -97,8 +98,11 @@ func (a *Authorizer) Check(ctx context.Context, token string, key, end []byte) e
 
 // Try is Check with one attempt.
 func (a *Authorizer) Try(ctx context.Context, token string, key, end []byte) error {
-	if err := a.cached(ctx, everything(token), true); !upstream.Denied(err) {
-		return err
+	// etcd does not count an inverted range as part of the whole keyspace.
+	if !keyspace.Inverted(key, end) {
+		if err := a.cached(ctx, everything(token), true); !upstream.Denied(err) {
+			return err
+		}
 	}
 	// A refusal is never taken from the cache: a role may just have been granted.
 	return a.cached(ctx, question{token, string(key), string(end)}, false)

@@ -36,9 +36,18 @@ func Token(md metadata.MD) string {
 func WithToken(ctx context.Context, token string) context.Context {
 	md := metadata.MD{}
 	if token != "" {
-		md[rpctypes.TokenFieldNameGRPC] = []string{token}
+		md[rpctypes.TokenFieldNameGRPC] = []string{strings.Map(printable, token)}
 	}
 	return metadata.NewOutgoingContext(ctx, md)
+}
+
+// printable replaces what gRPC would refuse to send with a character that is in
+// no token, so that etcd gets to judge.
+func printable(r rune) rune {
+	if r < ' ' || r > '~' {
+		return '?'
+	}
+	return r
 }
 
 // OnBehalf returns a context whose calls carry a caller's metadata.
