@@ -3,7 +3,6 @@ package member
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net/url"
 	"os"
@@ -56,8 +55,19 @@ func Start(dir *Dir, cfg Config, log *zap.Logger) (*Member, error) {
 	}
 	ec, err := m.configure(dir, cfg, log)
 	if err == nil {
-		m.isolate(func() { m.etcd, err = embed.StartEtcd(ec) })
-		err = errors.Join(err, context.Cause(m.failed))
+		started := make(chan *embed.Etcd, 1)
+		m.isolate(func() {
+			if etcd, err := embed.StartEtcd(ec); err != nil {
+				m.fail(err)
+			} else {
+				started <- etcd
+			}
+		})
+		select {
+		case m.etcd = <-started:
+		case <-m.failed.Done():
+			err = context.Cause(m.failed)
+		}
 	}
 	if err != nil {
 		m.Close()
@@ -102,8 +112,9 @@ func (h stopHook) OnWrite(entry *zapcore.CheckedEntry, _ []zapcore.Field) {
 	runtime.Goexit()
 }
 
-// isolate runs f where stopHook or a panic can end it, and waits.
-func (m *Member) isolate(f func()) {
+// isolate starts f where stopHook or a panic can end it. f may also wait forever
+// for another goroutine that stopHook has ended.
+func (m *Member) isolate(f func()) <-chan struct{} {
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
@@ -114,7 +125,7 @@ func (m *Member) isolate(f func()) {
 		}()
 		f()
 	}()
-	<-done
+	return done
 }
 
 // Endpoint is a socket that only this user can reach.
@@ -125,10 +136,8 @@ func (m *Member) Endpoint() upstream.Endpoint {
 // Close stops the member. One that has failed may never stop, and is left.
 func (m *Member) Close() {
 	if m.etcd != nil {
-		stopped := make(chan struct{})
-		go func() { m.isolate(m.etcd.Close); close(stopped) }()
 		select {
-		case <-stopped:
+		case <-m.isolate(m.etcd.Close):
 		case <-time.After(stopTimeout):
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"math"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
@@ -54,7 +55,7 @@ func (l Local) start(ctx context.Context, method string) *localCall {
 	s.md, _ = metadata.FromOutgoingContext(ctx)
 	s.ctx, s.cancel = context.WithCancelCause(ctx)
 	context.AfterFunc(s.ctx, func() { _ = requestsOut.Close() })
-	stop := context.AfterFunc(ctx, func() { _ = responsesIn.Close() })
+	stop := context.AfterFunc(ctx, func() { time.AfterFunc(writeGrace, func() { _ = responsesIn.Close() }) })
 	go func() {
 		defer stop()
 		call.status = s.Status(l.Handler(s))
