@@ -67,6 +67,7 @@ func (c *Cluster) syntax() options {
 		"password":    text(&c.Password),
 		"tls":         block(&c.TLS, (*TLS).syntax),
 		"mirror_dir":  text(&c.MirrorDir),
+		"leases":      choice(&c.Leases, leasesStrict),
 	}
 }
 

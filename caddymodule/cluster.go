@@ -42,6 +42,11 @@ type Cluster struct {
 	// data directory.
 	MirrorDir string `json:"mirror_dir,omitempty"`
 
+	// Leases is "strict" for deadlines that survive a change of etcd's leader.
+	// It is for leases that are renewed only through strict proxies. Default:
+	// etcd's behaviour.
+	Leases string `json:"leases,omitempty"`
+
 	name   string
 	log    *zap.Logger
 	config cluster.Config
@@ -64,6 +69,8 @@ type TLS struct {
 	// endpoint's host.
 	ServerName string `json:"server_name,omitempty"`
 }
+
+const leasesStrict = "strict"
 
 var (
 	errNoSource = errors.New("say where the cluster is, with exactly one of endpoints, discover and embedded")
@@ -104,7 +111,7 @@ func (c *Cluster) provision(name string, ctx caddy.Context) error {
 		Username: c.Username, Password: c.Password,
 		MemberSync: max(0, cmp.Or(time.Duration(c.MemberSync), upstream.DefaultMemberSync)),
 	}
-	err := errors.Join(expandAll("endpoints", c.Endpoints), expand("mirror_dir", &c.MirrorDir))
+	err := errors.Join(expandAll("endpoints", c.Endpoints), expand("mirror_dir", &c.MirrorDir), expandChoice("leases", &c.Leases, leasesStrict))
 	if err == nil {
 		up.TLS, err = c.TLS.files("tls")
 	}
@@ -118,7 +125,9 @@ func (c *Cluster) provision(name string, ctx caddy.Context) error {
 		return err
 	}
 	home := filepath.Join(caddy.AppDataDir(), "etcd", name)
-	c.config = cluster.Config{Upstream: up, MirrorDir: cmp.Or(c.MirrorDir, filepath.Join(home, "mirror"))}
+	c.config = cluster.Config{
+		Upstream: up, MirrorDir: cmp.Or(c.MirrorDir, filepath.Join(home, "mirror")), StrictLeases: c.Leases == leasesStrict,
+	}
 	if c.Embedded != nil {
 		if c.dataDir, err = c.Embedded.provision(home); err != nil {
 			return fmt.Errorf("embedded: %w", err)

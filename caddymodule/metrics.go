@@ -67,6 +67,18 @@ var statusMetrics = []struct {
 		func(s cluster.Status) int64 { return int64(len(s.Members)) }},
 	{describe("reseeds_total", "Times that the mirror was given up and seeded again."), prometheus.CounterValue,
 		func(s cluster.Status) int64 { return s.Reseeds }},
+	{describe("leases", "Leases granted or renewed here within their TTL."), prometheus.GaugeValue,
+		func(s cluster.Status) int64 { return s.Leases }},
+	{describe("strict_leases", "Leases whose deadline this proxy keeps."), prometheus.GaugeValue,
+		func(s cluster.Status) int64 { return s.StrictLeases }},
+	{describe("lease_backlog", "Strict leases that are past their deadline and not yet dealt with."), prometheus.GaugeValue,
+		func(s cluster.Status) int64 { return s.LeaseBacklog }},
+	{describe("leases_revoked_total", "Leases that strict mode has ended."), prometheus.CounterValue,
+		func(s cluster.Status) int64 { return s.LeasesRevoked }},
+	{describe("lease_takeovers_total", "Deadlines taken over from another proxy."), prometheus.CounterValue,
+		func(s cluster.Status) int64 { return s.LeaseTakeovers }},
+	{describe("upstream_keepalive_streams", "Keep-alive streams open to etcd."), prometheus.GaugeValue,
+		func(s cluster.Status) int64 { return s.KeepAliveStreams }},
 }
 
 var (

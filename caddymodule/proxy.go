@@ -102,12 +102,9 @@ func (p *Proxy) check() error {
 
 // Provision sets the handler up.
 func (p *Proxy) Provision(ctx caddy.Context) error {
-	err := errors.Join(expand("namespace", &p.Namespace), expand("reads", &p.Reads), expandAll("advertise", p.Advertise), p.check())
+	err := errors.Join(expand("namespace", &p.Namespace), expandChoice("reads", &p.Reads, readsMirror, readsUpstream), expandAll("advertise", p.Advertise), p.check())
 	if err != nil {
 		return err
-	}
-	if err := checkChoice(p.Reads, readsMirror, readsUpstream); err != nil {
-		return fmt.Errorf("reads: %w", err)
 	}
 	cluster, err := clusterOf(ctx, p.Cluster)
 	if err != nil {

@@ -73,6 +73,16 @@ func expandAll(option string, values []string) error {
 	return nil
 }
 
+func expandChoice(option string, value *string, words ...string) error {
+	if err := expand(option, value); err != nil {
+		return err
+	}
+	if err := checkChoice(*value, words...); err != nil {
+		return fmt.Errorf("%s: %w", option, err)
+	}
+	return nil
+}
+
 // expandURL also puts an address into the form in which etcd advertises it.
 func expandURL(option string, value *string) error {
 	if err := expand(option, value); err != nil || *value == "" {

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
@@ -81,6 +82,10 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
+// keepAliveHearing is how long a keep-alive stream is read before it is refused
+// for want of a leader, so that strict leases learn which holders are trying.
+const keepAliveHearing = 200 * time.Millisecond
+
 var errLoop = status.Error(codes.FailedPrecondition, "etcd_proxy: the request came from this proxy; one of its endpoints is its own address")
 
 // serve answers a call, whichever protocol r brought it in.
@@ -100,17 +105,23 @@ func (h *Handler) serve(call *rpc.Stream, r *http.Request) (err error) {
 			return status.Errorf(codes.ResourceExhausted, "etcd_proxy: the proxy has reached max_streams (%d)", h.opts.MaxStreams)
 		}
 		if upstream.RequiresLeader(call.Metadata()) {
-			leader := h.cluster.Upstream.Leader()
-			if leader.Err() != nil {
+			leader, delay := h.cluster.Upstream.Leader(), time.Duration(0)
+			if call.Method() == pb.Lease_LeaseKeepAlive_FullMethodName {
+				delay = keepAliveHearing
+			} else if leader.Err() != nil {
 				return rpctypes.ErrGRPCNoLeader
 			}
-			defer context.AfterFunc(leader, func() { call.Abort(rpctypes.ErrGRPCNoLeader) })()
+			defer context.AfterFunc(leader, func() {
+				time.AfterFunc(delay, func() { call.Abort(rpctypes.ErrGRPCNoLeader) })
+			})()
 		}
 	}
 
 	switch name := call.Method(); {
 	case name == pb.Watch_Watch_FullMethodName:
 		return h.cluster.Watches.Watch(call, h.opts.WatchOptions)
+	case name == pb.Lease_LeaseKeepAlive_FullMethodName:
+		return h.cluster.Leases.KeepAlive(call)
 	case name == pb.KV_Range_FullMethodName && h.opts.MirrorReads:
 		return h.rangeFromMirror(call)
 	case name == pb.Cluster_MemberList_FullMethodName && !h.opts.AdvertiseMembers:
@@ -118,7 +129,7 @@ func (h *Handler) serve(call *rpc.Stream, r *http.Request) (err error) {
 	case strings.HasPrefix(name, healthService):
 		return h.health(call)
 	case h.opts.Namespace != "" || h.opts.ReadOnly:
-		return h.confine(call, m)
+		return h.forward(call, m, h.confine(call, m).around(h.leaseFilter(call)))
 	}
-	return h.forward(call, m, filter{})
+	return h.forward(call, m, h.leaseFilter(call))
 }

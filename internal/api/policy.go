@@ -83,9 +83,9 @@ func (h *Handler) permit(method string) error {
 	return nil
 }
 
-// confine forwards a permitted call of a restricted handler. etcd gets the
+// confine filters a permitted call of a restricted handler. etcd gets the
 // request as it was decoded and checked here, never the caller's own bytes.
-func (h *Handler) confine(call *rpc.Stream, m method) error {
+func (h *Handler) confine(call *rpc.Stream, m method) filter {
 	ns := namespace{h.opts.Namespace}
 	f := filter{request: func(msg []byte) ([]byte, error) {
 		req := m.request.New().Interface()
@@ -113,7 +113,7 @@ func (h *Handler) confine(call *rpc.Stream, m method) error {
 			return proto.Marshal(resp)
 		}
 	}
-	return h.forward(call, m, f)
+	return f
 }
 
 // check refuses the requests whose method alone does not tell.

@@ -11,6 +11,7 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/internal/authz"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+	"github.com/caddyetcd/caddy-etcd/lease"
 	"github.com/caddyetcd/caddy-etcd/watchproxy"
 )
 
@@ -19,7 +20,8 @@ type Config struct {
 	Upstream  upstream.Config
 	MirrorDir string
 	// Embedded is whether the endpoint is a member in this process.
-	Embedded bool
+	Embedded     bool
+	StrictLeases bool
 }
 
 // A Cluster touches neither network nor disk before its first Configure.
@@ -27,6 +29,7 @@ type Cluster struct {
 	Upstream *upstream.Upstream
 	Auth     *authz.Authorizer
 	Watches  *watchproxy.Proxy
+	Leases   *lease.Service
 
 	embedded atomic.Bool
 
@@ -41,6 +44,7 @@ func New(log *zap.Logger) *Cluster {
 	c := &Cluster{Upstream: upstream.New(log)}
 	c.Auth = authz.New(c.Upstream)
 	c.Watches = watchproxy.New(c.Upstream, c.Auth, log)
+	c.Leases = lease.New(c.Upstream, c.Watches, log)
 	c.ctx, c.stop = context.WithCancel(context.Background())
 	return c
 }
@@ -50,7 +54,9 @@ func (c *Cluster) Configure(cfg Config) {
 	c.embedded.Store(cfg.Embedded)
 	c.Watches.SetDir(cfg.MirrorDir)
 	c.Upstream.Configure(cfg.Upstream)
+	c.Leases.SetStrict(cfg.StrictLeases)
 	c.start.Do(func() {
+		c.running.Go(func() { c.Leases.Run(c.ctx) })
 		c.running.Go(func() { c.Upstream.Run(c.ctx) })
 		c.running.Go(func() { c.Watches.Run(c.ctx) })
 	})

@@ -21,7 +21,12 @@ type Status struct {
 	Reseeds         int64            `json:"reseeds"`
 	Cancels         map[string]int64 `json:"cancels"`
 
-	Leases int64 `json:"leases"`
+	Leases           int64 `json:"leases"`
+	StrictLeases     int64 `json:"strict_leases"`
+	LeaseBacklog     int64 `json:"lease_backlog"`
+	LeasesRevoked    int64 `json:"leases_revoked"`
+	LeaseTakeovers   int64 `json:"lease_takeovers"`
+	KeepAliveStreams int64 `json:"upstream_keepalive_streams"`
 
 	Members []Member `json:"members"`
 }
@@ -40,12 +45,14 @@ type Member struct {
 
 // Status returns the present state.
 func (c *Cluster) Status() Status {
-	w := c.Watches.Stats()
+	w, l := c.Watches.Stats(), c.Leases.Stats()
 	s := Status{
 		Ready: true, Role: c.role(),
 		Revision: w.Revision, UpstreamRevision: w.UpstreamRevision, CompactRevision: w.CompactRevision,
 		Watches: w.Watches, CatchingUp: w.CatchingUp, Streams: w.Streams,
 		UpstreamWatches: w.UpstreamWatches, Reseeds: w.Reseeds, Cancels: w.Cancels,
+		Leases: l.Leases, StrictLeases: l.Owned, LeaseBacklog: l.Backlog,
+		LeasesRevoked: l.Revoked, LeaseTakeovers: l.Takeovers, KeepAliveStreams: l.UpstreamStreams,
 		Members: []Member{},
 	}
 	if fault := c.Fault(); fault != nil {

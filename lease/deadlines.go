@@ -1,0 +1,236 @@
+package lease
+
+import (
+	"container/heap"
+	"math"
+	"sync"
+	"time"
+)
+
+// A claim is this proxy's ownership of a lease's deadline.
+type claim struct {
+	// rev is the owner key's revision. It is 0 for a lease that is only listed
+	// here so that its key gets a look.
+	rev int64
+	// deadline is ttl after the last acknowledgement, or after the last attempt
+	// that etcd was not there to answer. term is the raft term of the former.
+	deadline time.Time
+	ttl      time.Duration
+	term     uint64
+	// fenced says that a swap to "expired" has been sent for rev. It may land at
+	// any later time, so nothing is acknowledged at rev again.
+	fenced bool
+}
+
+type entry struct {
+	id int64
+	claim
+	// waiting counts renewals that have arrived and have no reply yet.
+	waiting int
+	// reported is the least time to live that has been given out since the last
+	// renewal.
+	reported int64
+
+	// due is when to look at the lease. slot is its place in the schedule, or -1
+	// while it is being looked at.
+	due  time.Time
+	slot int
+}
+
+// A table holds the deadlines of one proxy. It does no I/O.
+type table struct {
+	mu       sync.Mutex
+	entries  map[int64]*entry
+	schedule schedule
+}
+
+func (t *table) entry(id int64, due time.Time) *entry {
+	e := t.entries[id]
+	if e == nil {
+		if t.entries == nil {
+			t.entries = map[int64]*entry{}
+		}
+		e = &entry{id: id, due: due}
+		t.entries[id] = e
+		heap.Push(&t.schedule, e)
+	}
+	return e
+}
+
+// own starts a countdown, after a write of the owner key that made it rev.
+func (t *table) own(id, rev int64, ttl time.Duration, term uint64) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	e := t.entry(id, time.Now().Add(ttl))
+	if rev > e.rev {
+		e.rev, e.fenced = rev, false
+	}
+	e.restart(ttl, term)
+}
+
+func (e *entry) restart(ttl time.Duration, term uint64) {
+	e.deadline, e.ttl, e.term, e.reported = time.Now().Add(ttl), ttl, term, math.MaxInt64
+}
+
+// extend restarts a countdown if the owner key, read at rev, is this proxy's.
+func (t *table) extend(id, rev int64, ttl time.Duration, term uint64) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	e := t.entries[id]
+	if e == nil || e.rev != rev || e.fenced {
+		return false
+	}
+	e.restart(ttl, term)
+	return true
+}
+
+// begin holds off a lease's expiry until end is called with the result.
+func (t *table) begin(id int64) *entry {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	e := t.entries[id]
+	if e != nil {
+		e.waiting++
+	}
+	return e
+}
+
+// end takes an unanswered renewal as a sign of life: its holder did its part.
+func (t *table) end(e *entry, unanswered bool) {
+	if e == nil {
+		return
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if e.waiting--; unanswered {
+		e.restart(e.ttl, e.term)
+	}
+}
+
+// inspect gives up any claim on a lease, and has its key looked at now.
+func (t *table) inspect(id int64) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.remove(t.entries[id])
+	t.entry(id, time.Now())
+}
+
+// notice has a lease's key looked at, unless that is soon to happen anyway.
+func (t *table) notice(id int64) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if e := t.entry(id, time.Now()); e.deadline.After(time.Now().Add(sweepInterval)) {
+		t.remove(e)
+		t.entry(id, time.Now())
+	}
+}
+
+func (t *table) remove(e *entry) {
+	if e != nil && t.entries[e.id] == e {
+		delete(t.entries, e.id)
+		if e.slot >= 0 {
+			heap.Remove(&t.schedule, e.slot)
+		}
+	}
+}
+
+func (t *table) clear() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.entries, t.schedule = nil, nil
+}
+
+// overdue takes from the schedule a lease whose deadline has passed, with its
+// claim as it is now. The caller must pass it to release.
+func (t *table) overdue() (*entry, claim) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for now := time.Now(); len(t.schedule) > 0 && !t.schedule[0].due.After(now); {
+		e := t.schedule[0]
+		if !e.deadline.After(now) {
+			heap.Pop(&t.schedule)
+			return e, e.claim
+		}
+		e.due = e.deadline
+		heap.Fix(&t.schedule, 0)
+	}
+	return nil, claim{}
+}
+
+// fence reports whether the swap to "expired" may be sent, and notes that it is.
+func (t *table) fence(e *entry, seen claim) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.entries[e.id] != e || e.claim != seen || e.waiting > 0 {
+		return false
+	}
+	e.fenced = true
+	return true
+}
+
+// release schedules another look after again. If that is 0 it forgets the lease,
+// unless it has been renewed in the meantime.
+func (t *table) release(e *entry, seen claim, again time.Duration) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	switch {
+	case t.entries[e.id] != e:
+	case again == 0 && e.deadline.Equal(seen.deadline):
+		t.remove(e)
+	default:
+		e.due = time.Now().Add(again)
+		heap.Push(&t.schedule, e)
+	}
+}
+
+// remaining corrects etcd's time to live for a lease whose owner key is at rev.
+// Within one term etcd is right, and also knows of renewals made elsewhere.
+func (t *table) remaining(id, rev int64, term uint64, etcds int64) int64 {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	e := t.entries[id]
+	if e == nil || e.rev != rev {
+		return etcds
+	}
+	if term != e.term {
+		etcds = min(etcds, e.reported, max(0, int64(time.Until(e.deadline)/time.Second)))
+	}
+	e.reported = etcds
+	return etcds
+}
+
+// count returns how many leases are listed, and how many of them are overdue.
+func (t *table) count() (listed, overdue int64) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	now := time.Now()
+	for _, e := range t.entries {
+		if !e.deadline.After(now) {
+			overdue++
+		}
+	}
+	return int64(len(t.entries)), overdue
+}
+
+// A schedule is a heap of entries by due time.
+type schedule []*entry
+
+func (s schedule) Len() int           { return len(s) }
+func (s schedule) Less(i, j int) bool { return s[i].due.Before(s[j].due) }
+
+func (s schedule) Swap(i, j int) {
+	s[i], s[j] = s[j], s[i]
+	s[i].slot, s[j].slot = i, j
+}
+
+func (s *schedule) Push(x any) {
+	e := x.(*entry)
+	e.slot, *s = len(*s), append(*s, e)
+}
+
+func (s *schedule) Pop() any {
+	last := len(*s) - 1
+	e := (*s)[last]
+	(*s)[last], *s, e.slot = nil, (*s)[:last], -1
+	return e
+}

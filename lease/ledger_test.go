@@ -1,0 +1,21 @@
+package lease
+
+import (
+	"encoding/json"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+)
+
+func TestOwnerKeysOfFormat1KeepTheirMeaning(t *testing.T) {
+	const stored = `{"format":1,"owner":"host/ABCD2345","expired":true}`
+	written, err := json.Marshal(ownerValue{ownerFormat, "host/ABCD2345", true})
+	require.NoError(t, err)
+	require.Equal(t, stored, string(written))
+	require.Equal(t, "/_etcd/leases/00000000000000ff", ownerKey(255))
+
+	require.True(t, expired(&mvccpb.KeyValue{Value: []byte(stored)}))
+	require.False(t, expired(&mvccpb.KeyValue{Value: []byte(`{"format":1,"owner":"host/ABCD2345"}`)}))
+	require.False(t, expired(&mvccpb.KeyValue{Value: []byte("something else")}))
+}
