@@ -2,7 +2,6 @@ package access
 
 import (
 	"fmt"
-	"net/http"
 	"strings"
 	"testing"
 
@@ -59,11 +58,7 @@ func TestAChainServesHistoryWatchesAndRecipesFromOneWatchOnEtcd(t *testing.T) {
 			ok(t)(client.Compact(ctx, last))
 			require.Equal(t, last, (<-rig.Client(t, addr).Watch(ctx, "k0", clientv3.WithRev(first))).CompactRevision)
 			requireRecipesWork(t, addr)
-			_, want := fetch(t, http.MethodGet, etcd.Addr, "/version", "")
-			_, version := proxy.GetSite("/version")
-			// etcd learns its storage version some time after it starts.
-			want, _, _ = strings.Cut(want, `"storage"`)
-			require.Contains(t, version, want)
+			requireVersionOf(t, etcd, proxy)
 			require.Zero(t, proxy.Metric("caddy_etcd_reseeds_total"))
 		})
 	}

@@ -190,10 +190,11 @@ func TestNothingEscapesANamespaceOrReadOnly(t *testing.T) {
 
 			proxy := startProxy(t, etcd.Addr, "", c.handler)
 			f := filler{
-				rng: rand.New(rand.NewPCG(2, 0)), keys: append([]string{"", "../out/1"}, outside...), names: []string{"root", "alice", "new"},
+				keys: append([]string{"", "../out/1"}, outside...), names: []string{"root", "alice", "new"},
 				leases: []int64{int64(foreign), int64(own), 77}, numbers: []int64{1, 2, 5, 9},
 			}
 			for protocol, send := range map[string]route{"gRPC": overGRPC(rig.Conn(t, proxy.Addr)), "JSON": overJSON(httpClient(t), proxy.Addr)} {
+				f.rng = rand.New(rand.NewPCG(2, 0))
 				for _, method := range everyMethod() {
 					offered := slices.Contains(strings.Fields(c.offered), string(method.Name()))
 					var calls errgroup.Group

@@ -41,7 +41,6 @@ func TestTheGatewayAnswersAsEtcdsDoes(t *testing.T) {
 		return `{"key":"Yg==","value":"` + base64.StdEncoding.EncodeToString(make([]byte, size)) + `"}`
 	}
 	for _, step := range []struct{ request, body string }{
-		{"GET /version", ""},
 		{"POST /version", ""},
 		{"POST /v3/kv/put", `{"key":"YQ==","value":"MQ=="}`},
 		{"POST /v3beta/kv/put", `{"key":"YQ==","value":"Mg==","prev_kv":true,"retry":{"unknown":1}}`},
@@ -90,6 +89,23 @@ func TestTheGatewayAnswersAsEtcdsDoes(t *testing.T) {
 		require.Equal(t, normalized(want), normalized(got), "%s %.80s", step.request, step.body)
 		require.Equal(t, wantCode, code, "%s %.80s", step.request, step.body)
 	}
+}
+
+func TestVersionIsEtcds(t *testing.T) {
+	t.Parallel()
+	etcd := startEtcd(t)
+	requireVersionOf(t, etcd, startProxy(t, etcd.Addr, "", ""))
+}
+
+// requireVersionOf waits, because a new cluster raises its versions in steps.
+func requireVersionOf(t *testing.T, etcd *rig.Etcd, proxy *rig.Proxy) {
+	t.Helper()
+	rig.Eventually(t, "/version to be etcd's", func() bool {
+		_, want := fetch(t, http.MethodGet, etcd.Addr, "/version", "")
+		code, got := proxy.GetSite("/version")
+		require.Equal(t, http.StatusOK, code, got)
+		return got == want
+	})
 }
 
 // streamed posts to a streaming route, and returns a function that reads its
