@@ -123,7 +123,7 @@ func receive[T any](w *lazyFlusher, from <-chan T) (v T, err error) {
 func (s *Service) renew(ctx context.Context, token string, id int64, o *outcome) {
 	attempt := s.keeper.table.begin(id)
 	settle := func(resp *pb.LeaseKeepAliveResponse, err error) {
-		s.keeper.table.end(attempt, err != nil && !upstream.Denied(err))
+		s.keeper.table.end(attempt, err != nil && refusal(err) == nil)
 		if err == nil {
 			s.census.note(id, resp.TTL)
 		}

@@ -28,10 +28,13 @@ const (
 	// revokeRate is etcd's own limit, in leases a second.
 	revokeRate    = 1000
 	revokeWorkers = 32
-	// deniedDelay is between tries at a lease that the credential may not revoke.
+	// deniedDelay is between tries at a lease that etcd will not let the proxy end.
 	deniedDelay = 10 * time.Second
 	stepTimeout = 2 * time.Second
 )
+
+// errFull is what a swap returns while etcd takes no more writes.
+var errFull = errors.New("etcd is out of space; compact, defragment and disarm its alarm")
 
 // A record is a lease's owner key. rev is 0 if there is none.
 type record struct {
@@ -118,6 +121,11 @@ func (k *keeper) tryConfirm(ctx context.Context, id int64, ttl time.Duration, te
 		return true, true, nil
 	}
 	rev, err := k.ledger.swap(ctx, id, rec.rev, false)
+	if errors.Is(err, errFull) {
+		// A full etcd still renews and deletes. Removing the key fences its owner as
+		// a swap would, and leaves the lease to etcd.
+		return false, false, k.ledger.remove(ctx, id, rec.rev)
+	}
 	if rev == 0 {
 		return false, false, err
 	}
@@ -176,7 +184,7 @@ func (k *keeper) run(ctx context.Context, enabled func() bool) {
 				step, cancel := context.WithTimeout(ctx, stepTimeout)
 				defer cancel()
 				again, err := k.expire(step, e, seen, calm)
-				if errors.Is(err, upstream.ErrCredential) {
+				if errors.Is(err, upstream.ErrCredential) || errors.Is(err, errFull) {
 					k.log.Error("cannot end a lease, which is left to etcd meanwhile", zap.Error(err))
 					again = deniedDelay
 				} else if err != nil {

@@ -77,6 +77,9 @@ func (l etcdLedger) remove(ctx context.Context, id, rev int64) error {
 
 func (l etcdLedger) change(ctx context.Context, id, rev int64, op clientv3.Op) (int64, error) {
 	resp, err := l.up.KV().Txn(ctx).If(clientv3.Compare(clientv3.ModRevision(ownerKey(id)), "=", rev)).Then(op).Commit()
+	if upstream.Is(err, rpctypes.ErrGRPCNoSpace) {
+		return 0, errFull
+	}
 	if err != nil || !resp.Succeeded {
 		return 0, needs(err, "readwrite on --prefix "+ownerPrefix)
 	}

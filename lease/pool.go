@@ -8,6 +8,8 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/caddyetcd/caddy-etcd/internal/authz"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
@@ -25,12 +27,14 @@ const (
 	// lanePatience is how long a lane waits for any reply before it starts over. A
 	// member would go on trying a dead leader for longer than a short lease lasts.
 	lanePatience = 2 * time.Second
-	retryDelay   = 100 * time.Millisecond
+	// laneHitch is the wait for a reply after which a lane is the last choice.
+	laneHitch  = 100 * time.Millisecond
+	retryDelay = 100 * time.Millisecond
 )
 
 // A renewal is one keep-alive request on its way to etcd.
 type renewal struct {
-	// ctx is its client's. Once that has ended, the request is not sent again.
+	// ctx is its client stream's. Once that has ended, the request is not sent again.
 	ctx context.Context
 	id  int64
 	// finish is called once, and must not block.
@@ -48,13 +52,21 @@ type pool struct {
 
 	// mu guards lanes, and each lane's queue.
 	mu    sync.Mutex
-	lanes map[string][]*lane
+	lanes map[route][]*lane
+}
+
+// A route says whose renewals a lane carries.
+type route struct {
+	token string
+	// client is nil if the lane is shared. Otherwise the lane is that stream's
+	// alone, and lasts only while it has work.
+	client context.Context
 }
 
 type lane struct {
-	pool  *pool
-	token string
-	work  wake.Bell
+	route
+	pool *pool
+	work wake.Bell
 	// queue is in the order of sending. The first sent of it await replies.
 	queue []renewal
 	sent  int
@@ -63,7 +75,7 @@ type lane struct {
 }
 
 func newPool(up *upstream.Upstream) *pool {
-	p := &pool{up: up, lanes: map[string][]*lane{}}
+	p := &pool{up: up, lanes: map[route][]*lane{}}
 	p.ctx, p.stop = context.WithCancel(context.Background())
 	return p
 }
@@ -83,24 +95,54 @@ func (p *pool) renew(token string, r renewal) {
 		r.finish(nil, upstream.ErrUnreachable)
 		return
 	}
-	var l *lane
-	if lanes := p.lanes[token]; len(lanes) > 0 {
-		l = slices.MinFunc(lanes, func(a, b *lane) int { return len(a.queue) - len(b.queue) })
+	to := route{token, r.ctx}
+	if len(p.lanes[to]) == 0 {
+		to.client = nil
 	}
-	if l == nil || len(l.queue) >= 2 && len(p.lanes[token]) < maxLanes {
-		l = &lane{pool: p, token: token, work: wake.NewBell()}
-		p.lanes[token] = append(p.lanes[token], l)
+	p.enqueue(to, r)
+}
+
+// enqueue needs p.mu.
+func (p *pool) enqueue(to route, r renewal) {
+	var l *lane
+	now, lanes := time.Now(), p.lanes[to]
+	if len(lanes) > 0 {
+		l = slices.MinFunc(lanes, func(a, b *lane) int { return a.load(now) - b.load(now) })
+	}
+	if l == nil || to.client == nil && l.load(now) >= 2 && len(lanes) < maxLanes {
+		l = &lane{route: to, pool: p, work: wake.NewBell()}
+		p.lanes[to] = append(lanes, l)
 		p.running.Go(l.run)
 	}
 	if l.queue = append(l.queue, r); len(l.queue) == 1 {
-		l.heardAt = time.Now()
+		l.heardAt = now
 	}
 	l.work.Ring()
 }
 
+func (l *lane) load(now time.Time) int {
+	if len(l.queue) > 0 && now.Sub(l.heardAt) > laneHitch {
+		return len(l.queue) + laneWindow
+	}
+	return len(l.queue)
+}
+
+// refusal returns the error for a client if err is a verdict on its request,
+// which a retry would only repeat, and otherwise nil. The codes are those of an
+// upstream that is itself a proxy.
+func refusal(err error) error {
+	if upstream.Denied(err) {
+		return authz.Refusal(err)
+	}
+	if code := status.Code(err); code == codes.PermissionDenied || code == codes.Unauthenticated || code == codes.Unimplemented {
+		return err
+	}
+	return nil
+}
+
 func (l *lane) run() {
 	for !l.settle() {
-		if err := l.stream(); err != nil && !upstream.Denied(err) {
+		if err := l.stream(); err != nil && refusal(err) == nil {
 			l.pool.up.Recheck()
 			wake.Sleep(l.pool.ctx, retryDelay)
 		}
@@ -113,6 +155,10 @@ func (l *lane) settle() bool {
 	p := l.pool
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	// etcd answers for a lease that has run out only once it has revoked it, which
+	// can take minutes, and its stream stands still meanwhile. Only that lease's
+	// client may be kept waiting, and there is no telling which is next.
+	split := l.client == nil && l.sent > 0 && time.Since(l.heardAt) > lanePatience && p.up.Fault() == nil
 	l.sent, l.heardAt = 0, time.Now()
 	l.queue = slices.DeleteFunc(l.queue, func(r renewal) bool {
 		if p.ctx.Err() == nil && r.ctx.Err() == nil {
@@ -121,11 +167,15 @@ func (l *lane) settle() bool {
 		r.finish(nil, upstream.ErrUnreachable)
 		return true
 	})
-	if len(l.queue) > 0 {
+	if split {
+		for _, r := range l.queue {
+			p.enqueue(route{l.token, r.ctx}, r)
+		}
+	} else if len(l.queue) > 0 {
 		return false
 	}
-	if p.lanes[l.token] = slices.DeleteFunc(p.lanes[l.token], func(other *lane) bool { return other == l }); len(p.lanes[l.token]) == 0 {
-		delete(p.lanes, l.token)
+	if p.lanes[l.route] = slices.DeleteFunc(p.lanes[l.route], func(other *lane) bool { return other == l }); len(p.lanes[l.route]) == 0 {
+		delete(p.lanes, l.route)
 	}
 	return true
 }
@@ -155,13 +205,12 @@ func (l *lane) stream() error {
 	helpers.Go(func() { l.send(ctx, stream) })
 	for {
 		resp, err := stream.Recv()
-		switch {
-		case upstream.Denied(err):
+		if err != nil {
 			// etcd ends the stream at the request that it refuses, and has not
 			// looked at those behind it.
-			l.reply(nil, authz.Refusal(err))
-			return err
-		case err != nil:
+			if refused := refusal(err); refused != nil {
+				l.reply(nil, refused)
+			}
 			return err
 		}
 		l.reply(resp, nil)
@@ -173,7 +222,7 @@ func (l *lane) watch(ctx context.Context) {
 		l.pool.mu.Lock()
 		quiet, waiting := time.Since(l.heardAt), len(l.queue) > 0
 		l.pool.mu.Unlock()
-		if quiet > laneIdle || waiting && quiet > lanePatience {
+		if quiet > laneIdle || waiting && quiet > lanePatience || !waiting && l.client != nil {
 			return
 		}
 	}

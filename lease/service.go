@@ -15,6 +15,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -27,6 +28,10 @@ const (
 	sweepInterval = 30 * time.Second
 	// ledgerTimeout bounds what strict mode adds to a call of the Lease service.
 	ledgerTimeout = 5 * time.Second
+	// A fault is met once for each lease, so each message is logged at most
+	// logBurst times in a logPeriod.
+	logBurst  = 5
+	logPeriod = 10 * time.Second
 )
 
 // A Service is one cluster's leases, as far as they pass through this proxy.
@@ -46,6 +51,9 @@ type Service struct {
 // New returns a Service that leaves deadlines to etcd.
 func New(up *upstream.Upstream, watches *watchproxy.Proxy, log *zap.Logger) *Service {
 	host, _ := os.Hostname()
+	log = log.WithOptions(zap.WrapCore(func(core zapcore.Core) zapcore.Core {
+		return zapcore.NewSamplerWithOptions(core, logPeriod, logBurst, 0)
+	}))
 	s := &Service{watches: watches, log: log, pool: newPool(up), sweepNow: wake.NewBell()}
 	s.ledger = etcdLedger{up: up, watches: watches, owner: host + "/" + rand.Text()[:8]}
 	s.keeper = &keeper{ledger: s.ledger, log: log}
