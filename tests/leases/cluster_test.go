@@ -1,0 +1,115 @@
+package leases
+
+import (
+	"context"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/caddyetcd/caddy-etcd/tests/rig"
+)
+
+// A trio is a cluster of three, with a client of each member.
+type trio struct {
+	*rig.EtcdCluster
+	clients map[*rig.Etcd]*clientv3.Client
+	ids     map[*rig.Etcd]uint64
+}
+
+func startTrio(t *testing.T, flags ...string) *trio {
+	t.Helper()
+	c := &trio{rig.Cluster(t, 3, rig.EtcdOptions{Flags: flags}), map[*rig.Etcd]*clientv3.Client{}, map[*rig.Etcd]uint64{}}
+	for _, m := range c.Members {
+		c.clients[m] = m.Client()
+		resp, err := c.clients[m].Status(bounded(t), m.Addr)
+		require.NoError(t, err)
+		c.ids[m] = resp.Header.MemberId
+	}
+	return c
+}
+
+func (c *trio) besides(m *rig.Etcd) []*rig.Etcd {
+	return slices.DeleteFunc(slices.Clone(c.Members), func(other *rig.Etcd) bool { return other == m })
+}
+
+// moveLeader returns once another member leads, which restarts etcd's countdowns.
+func (c *trio) moveLeader(t *testing.T) {
+	t.Helper()
+	from := c.Leader()
+	rig.Eventually(t, "the leader to move", func() bool {
+		ctx, cancel := context.WithTimeout(t.Context(), 2*time.Second)
+		defer cancel()
+		_, err := c.clients[from].MoveLeader(ctx, c.ids[c.besides(from)[0]])
+		return err == nil || c.Leader() != from
+	})
+}
+
+// moveLeaderUntil moves the leader at every interval until done holds.
+func (c *trio) moveLeaderUntil(t *testing.T, interval time.Duration, what string, done func() bool) {
+	t.Helper()
+	next := time.Now().Add(interval)
+	rig.Eventually(t, what, func() bool {
+		if time.Now().After(next) {
+			next = time.Now().Add(interval)
+			c.moveLeader(t)
+		}
+		return done()
+	})
+}
+
+func past(moment time.Time) func() bool {
+	return func() bool { return time.Now().After(moment) }
+}
+
+const (
+	read      = clientv3.PermissionType(clientv3.PermRead)
+	readWrite = clientv3.PermissionType(clientv3.PermReadWrite)
+	// cheapLogins keeps bcrypt from using up a lease's time.
+	cheapLogins = "--bcrypt-cost=4"
+	password    = "secret"
+	// asProxy logs a proxy in as the user that enableAuth makes for it.
+	asProxy = "username proxy\npassword " + password + "\n"
+)
+
+// enableAuth adds root; alice and bob, who may each write under their name; and
+// proxy, who may read everything and write under the given prefixes.
+func enableAuth(t *testing.T, admin *clientv3.Client, proxyWrites ...string) {
+	t.Helper()
+	ctx := bounded(t)
+	for user, prefixes := range map[string][]string{"root": nil, "alice": {"alice/"}, "bob": {"bob/"}, "proxy": proxyWrites} {
+		ok(t)(admin.RoleAdd(ctx, user))
+		ok(t)(admin.UserAdd(ctx, user, password))
+		ok(t)(admin.UserGrantRole(ctx, user, user))
+		for _, prefix := range prefixes {
+			allowWrites(t, admin, user, prefix)
+		}
+	}
+	ok(t)(admin.RoleGrantPermission(ctx, "proxy", "\x00", "\x00", read))
+	ok(t)(admin.AuthEnable(ctx))
+}
+
+func allowWrites(t *testing.T, admin *clientv3.Client, role, prefix string) {
+	t.Helper()
+	ok(t)(admin.RoleGrantPermission(bounded(t), role, prefix, clientv3.GetPrefixRangeEnd(prefix), readWrite))
+}
+
+func clientAs(t *testing.T, user, addr string) *clientv3.Client {
+	t.Helper()
+	return rig.ClientWith(t, clientv3.Config{Endpoints: []string{addr}, Username: user, Password: password})
+}
+
+// enableAuth is the function of that name, after which c's clients are root's.
+func (c *trio) enableAuth(t *testing.T, proxyWrites ...string) {
+	t.Helper()
+	enableAuth(t, c.clients[c.Leader()], proxyWrites...)
+	for _, m := range c.Members {
+		rig.Eventually(t, "auth to be on", func() bool {
+			_, err := c.clients[m].Get(bounded(t), "any")
+			return err != nil
+		})
+		c.clients[m] = clientAs(t, "root", m.Addr)
+	}
+}

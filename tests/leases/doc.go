@@ -1,0 +1,3 @@
+// Package leases tests keep-alive multiplexing and strict deadlines on real
+// processes.
+package leases
