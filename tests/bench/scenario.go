@@ -15,6 +15,10 @@ var scenarios = []scenario{
 	seedScenario,
 	stalledScenario,
 	recoveryScenario,
+	keepAlivesScenario(false),
+	keepAlivesScenario(true),
+	leasesHeldScenario(false),
+	leasesHeldScenario(true),
 }
 
 // A peer is a server that clients can be pointed at.
