@@ -208,3 +208,27 @@ func TestACredentialThatMayNotRevokeLeavesABacklogAndSaysWhatToGrant(t *testing.
 	rig.Eventually(t, "the backlog to clear", func() bool { return statusOf(t, p).Backlog == 0 })
 	require.False(t, exists(t, root, ownerKey(l.id)))
 }
+
+func TestManyOverdueLeasesAreRevokedAtALimitedRate(t *testing.T) {
+	t.Parallel()
+	const leases, seconds = 3000, 15
+	c := startTrio(t)
+	p, direct := startProxy(t, strict, c.Endpoints()...), c.Client()
+	last := grantMany(t, rig.Client(t, p.Addr), leases, seconds)
+	p.Freeze()
+	c.moveLeaderUntil(t, 3*time.Second, "every deadline to pass", past(last.deadline()))
+	c.moveLeader(t)
+	thawed := time.Now()
+	p.Thaw()
+
+	require.Greater(t, statusOf(t, p).Backlog, int64(leases/2))
+	rig.Eventually(t, "the backlog to clear", func() bool { return statusOf(t, p).Strict == 0 })
+	require.Greater(t, time.Since(thawed), (leases-100)*time.Millisecond, "at most 1,000 a second")
+	require.EqualValues(t, leases, statusOf(t, p).Revoked)
+	left, err := direct.Leases(bounded(t))
+	require.NoError(t, err)
+	require.Empty(t, left.Leases)
+	keys, err := direct.Get(bounded(t), ownerPrefix, clientv3.WithPrefix(), clientv3.WithCountOnly())
+	require.NoError(t, err)
+	require.Zero(t, keys.Count)
+}

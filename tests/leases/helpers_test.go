@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
@@ -96,6 +97,19 @@ func grant(t *testing.T, c *clientv3.Client, seconds int64, keys ...string) *lea
 		ok(t)(c.Put(bounded(t), key, "held", clientv3.WithLease(resp.ID)))
 	}
 	return l
+}
+
+// grantMany returns the last of n leases.
+func grantMany(t *testing.T, c *clientv3.Client, n int, seconds int64) *lease {
+	t.Helper()
+	var grants errgroup.Group
+	grants.SetLimit(200)
+	ctx := bounded(t)
+	for range n - 1 {
+		grants.Go(func() error { _, err := c.Grant(ctx, seconds); return err })
+	}
+	require.NoError(t, grants.Wait())
+	return grant(t, c, seconds)
 }
 
 func (l *lease) earliest() time.Time { return l.asked.Add(l.ttl) }

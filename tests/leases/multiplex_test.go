@@ -10,7 +10,6 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc/metadata"
 
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
@@ -158,14 +157,7 @@ func TestALeaseAwaitingRevocationHoldsUpNoOtherClient(t *testing.T) {
 	etcd := rig.StartEtcd(t)
 	p, direct := startProxy(t, "", etcd.Addr), etcd.Client()
 	live := grant(t, direct, longTTL)
-	var grants errgroup.Group
-	grants.SetLimit(200)
-	ctx := bounded(t)
-	for range pile {
-		grants.Go(func() error { _, err := direct.Grant(ctx, seconds); return err })
-	}
-	require.NoError(t, grants.Wait())
-	last := grant(t, direct, seconds)
+	last := grantMany(t, direct, pile, seconds)
 	etcd.Freeze()
 	time.Sleep(time.Until(last.deadline()))
 	etcd.Thaw()
@@ -178,7 +170,7 @@ func TestALeaseAwaitingRevocationHoldsUpNoOtherClient(t *testing.T) {
 	}
 	rig.Eventually(t, "the shared streams to open", func() bool { return statusOf(t, p).Streams >= 16 })
 	renew(t, punctual, live)
-	left, err := direct.TimeToLive(ctx, clientv3.LeaseID(last.id))
+	left, err := direct.TimeToLive(bounded(t), clientv3.LeaseID(last.id))
 	require.NoError(t, err)
 	require.Positive(t, left.GrantedTTL, "the live lease had to wait for the other's revocation")
 	for range pending {
