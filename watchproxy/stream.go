@@ -66,13 +66,16 @@ type stream struct {
 func (h *hub) open(s *stream) error {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.fault != nil {
-		return h.fault
+	if h.fault == nil {
+		h.add(s)
 	}
+	return h.fault
+}
+
+func (h *hub) add(s *stream) {
 	s.hub = h
 	s.live = h.newGroup(s)
 	h.streams[s] = struct{}{}
-	return nil
 }
 
 func (s *stream) all() iter.Seq2[index.Ref, *index.Watch] {

@@ -1,0 +1,259 @@
+package watchproxy
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/server/v3/storage/mvcc"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/caddyetcd/caddy-etcd/internal/wake"
+	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/mirror"
+)
+
+const (
+	// syncPatience is how long a snapshot waits to be linearizable. After that, or
+	// while etcd is away, it is the mirror's last known state.
+	syncPatience = time.Second
+	// A snapshot is read in pages that grow, so that one over its limit is found
+	// to be so before much more than the limit has been read.
+	firstSnapshotPage = 16
+	// itemCost is charged for each item on top of its key and value.
+	itemCost = 64
+)
+
+var (
+	// ErrTooLarge is a snapshot over Selection.MaxSnapshot.
+	ErrTooLarge = errors.New("the snapshot is too large")
+	// ErrBroken marks a mirror that may not be back soon. The Follower stays valid.
+	ErrBroken = errors.New("the mirror is out of order")
+)
+
+// An Update is a snapshot, or all the changes of one revision.
+type Update struct {
+	// Snapshot says that Items is every key as of Revision, in order. It replaces
+	// all that was known before.
+	Snapshot bool
+	Revision int64
+	Items    []Item
+}
+
+// An Item is a key's new state.
+type Item struct {
+	Key, Value []byte
+	// Revision is the one that last changed the key.
+	Revision int64
+	Deleted  bool
+}
+
+// Size is the item's charge against a limit in bytes.
+func (i Item) Size() int { return itemCost + len(i.Key) + len(i.Value) }
+
+// A Selection is what to follow.
+type Selection struct {
+	// Key and End are a range as on the wire. Key is not empty.
+	Key, End []byte
+	// Resume says to go on with the changes after the revision After, and not to
+	// begin with a snapshot.
+	Resume bool
+	After  int64
+	// MaxSnapshot bounds the Size of a snapshot's items. 0 is no limit.
+	MaxSnapshot int
+}
+
+// A Follower yields a snapshot, then every change, and a fresh snapshot whenever
+// the history that it needs is gone. It is a watch like any other, so it can be
+// as slow as it likes. It checks no permission, and is for one goroutine.
+type Follower struct {
+	proxy *Proxy
+	// sel.After is the last revision yielded, and sel.Resume whether there is one.
+	sel    Selection
+	stream stream
+	bell   wake.Bell
+	// watching is whether the stream has its one watch.
+	watching bool
+	// taken is the stream's last batch, and unread the part not yet yielded.
+	taken  *[]entry
+	unread []entry
+}
+
+// followID is the ID of a Follower's watch.
+const followID = 1
+
+// Follow returns a Follower, which must be closed.
+func (p *Proxy) Follow(sel Selection) *Follower {
+	f := &Follower{proxy: p, sel: sel, bell: wake.NewBell()}
+	f.stream.wake, f.stream.abort = f.bell.Ring, func(error) { f.bell.Ring() }
+	p.hub.mu.Lock()
+	defer p.hub.mu.Unlock()
+	p.hub.add(&f.stream)
+	return f
+}
+
+// Next waits for the next update. After an error it may be called again.
+func (f *Follower) Next(ctx context.Context) (Update, error) {
+	for {
+		if snapshot, err := f.Start(ctx); err != nil || snapshot.Snapshot {
+			return snapshot, err
+		}
+		if len(f.unread) == 0 {
+			if f.taken = f.stream.take(f.taken); f.taken == nil {
+				if err := f.wait(ctx, f.bell); err != nil {
+					return Update{}, err
+				}
+				continue
+			}
+			f.unread = *f.taken
+		}
+		p := f.unread[0].payload
+		f.unread = f.unread[1:]
+		var resp pb.WatchResponse
+		if err := proto.Unmarshal(p.data, &resp); err != nil {
+			return Update{}, err
+		}
+		if resp.CompactRevision != 0 {
+			f.watching, f.sel.Resume = false, false
+		} else if len(resp.Events) > 0 {
+			f.sel.After = resp.Events[0].Kv.ModRevision
+			update := Update{Revision: f.sel.After, Items: make([]Item, len(resp.Events))}
+			for i, ev := range resp.Events {
+				update.Items[i] = Item{ev.Kv.Key, ev.Kv.Value, ev.Kv.ModRevision, ev.Type == mvccpb.Event_DELETE}
+			}
+			return update, nil
+		}
+	}
+}
+
+func (f *Follower) wait(ctx context.Context, until <-chan struct{}) error {
+	h := f.proxy.hub
+	h.mu.Lock()
+	fault := h.fault
+	h.mu.Unlock()
+	if fault != nil {
+		return errors.Join(ErrBroken, f.proxy.Fault())
+	}
+	select {
+	case <-until:
+	case <-f.bell:
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+	return nil
+}
+
+// Start is the part of Next that waits for the mirror rather than for a change.
+// It returns the snapshot if one is due, and otherwise the zero Update.
+func (f *Follower) Start(ctx context.Context) (snapshot Update, err error) {
+	h, s := f.proxy.hub, &f.stream
+	for !f.watching {
+		adopted := h.adopted.Next()
+		h.mu.Lock()
+		store, ahead := h.store, f.sel.After > h.now()
+		h.mu.Unlock()
+		if store == nil {
+			if err := f.wait(ctx, adopted); err != nil {
+				return Update{}, err
+			}
+			continue
+		}
+		if !f.sel.Resume || ahead {
+			patient, cancel := context.WithTimeout(ctx, syncPatience)
+			synced := f.proxy.Sync(patient) == nil
+			cancel()
+			// A cursor beyond etcd's own revision is from another history.
+			f.sel.Resume = f.sel.Resume && (!synced || f.sel.After <= store.Rev())
+		}
+		after := f.sel.After
+		if snapshot = (Update{}); !f.sel.Resume {
+			snapshot, err = f.snapshot(ctx, store)
+			if errors.Is(err, mvcc.ErrCompacted) || errors.Is(err, mirror.ErrStore) {
+				wake.Sleep(ctx, time.Millisecond)
+				continue
+			} else if err != nil {
+				return Update{}, err
+			}
+			after = snapshot.Revision
+		}
+		h.mu.Lock()
+		if f.watching = h.store == store; f.watching {
+			s.cancel(followID)
+			s.create(&create{key: f.sel.Key, end: f.sel.End, start: after + 1, id: followID})
+			f.sel.Resume, f.sel.After = true, after
+		}
+		h.mu.Unlock()
+	}
+	return snapshot, nil
+}
+
+func (f *Follower) snapshot(ctx context.Context, store *mirror.Store) (Update, error) {
+	update, size := Update{Snapshot: true, Revision: store.Rev()}, 0
+	req := &pb.RangeRequest{Key: f.sel.Key, RangeEnd: f.sel.End, Revision: update.Revision, Limit: firstSnapshotPage}
+	for {
+		if ctx.Err() != nil {
+			return Update{}, context.Cause(ctx)
+		}
+		page, err := store.Range(ctx, req)
+		if err != nil {
+			return Update{}, err
+		}
+		for _, kv := range page.Kvs {
+			item := Item{Key: kv.Key, Value: kv.Value, Revision: kv.ModRevision}
+			update.Items, size = append(update.Items, item), size+item.Size()
+		}
+		if f.sel.MaxSnapshot > 0 && size > f.sel.MaxSnapshot {
+			return Update{}, ErrTooLarge
+		}
+		if !page.More {
+			return update, nil
+		}
+		req.Key, req.Limit = append(slices.Clip(page.Kvs[len(page.Kvs)-1].Key), 0), 2*req.Limit
+	}
+}
+
+// Position returns a revision up to which every change has been yielded, and
+// whether that is all that the mirror has.
+func (f *Follower) Position() (rev int64, current bool) {
+	h, s := f.proxy.hub, &f.stream
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	news := func(e entry) bool { return e.payload.events }
+	if !f.watching || s.active == 0 || s.behind > 0 || slices.ContainsFunc(f.unread, news) ||
+		s.entries != nil && slices.ContainsFunc(*s.entries, news) {
+		return f.sel.After, false
+	}
+	return max(f.sel.After, h.rev), true
+}
+
+// Close ends the watch.
+func (f *Follower) Close() {
+	h, s := f.proxy.hub, &f.stream
+	h.mu.Lock()
+	s.closed, s.entries, s.draining = true, nil, false
+	h.mu.Unlock()
+	s.close()
+}
+
+// FollowEach calls f with each update of sel, until f fails or ctx ends. It
+// waits out a mirror that is broken.
+func (p *Proxy) FollowEach(ctx context.Context, sel Selection, f func(Update) error) error {
+	follower := p.Follow(sel)
+	defer follower.Close()
+	for {
+		update, err := follower.Next(ctx)
+		switch {
+		case err == nil:
+			err = f(update)
+		case errors.Is(err, ErrBroken):
+			wake.Sleep(ctx, syncPatience/10)
+			err = nil
+		}
+		if err = cmp.Or(err, context.Cause(ctx)); err != nil {
+			return err
+		}
+	}
+}
