@@ -17,6 +17,8 @@ import (
 type TLS struct {
 	CA, Cert, Key string
 	ServerName    string
+	// systemRoots makes CA an addition to the system's authorities.
+	systemRoots bool
 }
 
 // Load reads the files.
@@ -27,7 +29,11 @@ func (t TLS) Load() (*tls.Config, error) {
 		if err != nil {
 			return nil, fmt.Errorf("tls ca: %w", err)
 		}
-		cfg.RootCAs = x509.NewCertPool()
+		if cfg.RootCAs = x509.NewCertPool(); t.systemRoots {
+			if system, err := x509.SystemCertPool(); err == nil {
+				cfg.RootCAs = system
+			}
+		}
 		if !cfg.RootCAs.AppendCertsFromPEM(pem) {
 			return nil, fmt.Errorf("tls ca: %s holds no PEM certificate", t.CA)
 		}

@@ -249,7 +249,7 @@ func (t *tracker) report(fault error) {
 // sync reads the member list when that is due. With MemberSync off the list is
 // still read, for the status, but its URLs are not used.
 func (t *tracker) sync(ctx context.Context) {
-	if time.Now().Before(t.nextSync) {
+	if !t.resync.Swap(false) && time.Now().Before(t.nextSync) {
 		return
 	}
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)

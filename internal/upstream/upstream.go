@@ -47,6 +47,7 @@ type Upstream struct {
 	recheck wake.Bell
 	changed wake.Signal
 
+	resync  atomic.Bool
 	wanted  atomic.Pointer[Config]
 	link    atomic.Pointer[Link]
 	origin  atomic.Pointer[Origin]
@@ -71,13 +72,21 @@ func New(log *zap.Logger) *Upstream {
 // Configure moves to cfg. Calls in progress finish where they are.
 func (u *Upstream) Configure(cfg Config) {
 	if !reflect.DeepEqual(*u.wanted.Load(), cfg) {
-		u.wanted.Store(&cfg)
+		if old := u.wanted.Swap(&cfg); !slices.Equal(old.Endpoints, cfg.Endpoints) {
+			u.members.Store(nil)
+		}
 		u.recheck.Ring()
 	}
 }
 
 // Recheck has the current member probed now.
 func (u *Upstream) Recheck() { u.recheck.Ring() }
+
+// Resync has the member list read again soon, after a change to it.
+func (u *Upstream) Resync() {
+	u.resync.Store(true)
+	u.Recheck()
+}
 
 // Looped reports whether a request with these ViaKey values came from here.
 func (u *Upstream) Looped(via []string) bool { return slices.Contains(via, u.id) }
@@ -235,5 +244,5 @@ func (u *Upstream) Version(ctx context.Context, via []string) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	return link.member.version(ctx, append(slices.Clip(via), u.id))
+	return link.member.get(ctx, "/version", append(slices.Clip(via), u.id))
 }

@@ -1,0 +1,146 @@
+package upstream
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"math"
+	"net"
+	"net/http"
+	"sync/atomic"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/keepalive"
+)
+
+// maxPage bounds what is read of an HTTP answer.
+const maxPage = 1 << 20
+
+// A target is an endpoint, and how to secure connections to it.
+type target struct {
+	endpoint Endpoint
+	tls      TLS
+}
+
+func (t target) authority() string {
+	switch {
+	case t.endpoint.TLS && t.tls.ServerName != "":
+		return t.tls.ServerName
+	case t.endpoint.Network == "unix":
+		return "localhost"
+	}
+	return t.endpoint.Address
+}
+
+func (t target) dial(ctx context.Context, _ string) (net.Conn, error) {
+	return new(net.Dialer).DialContext(ctx, t.endpoint.Network, t.endpoint.Address)
+}
+
+// connect returns a connection that is made on first use; see fileCredentials
+// for named.
+func (t target) connect(named *atomic.Bool, opts ...grpc.DialOption) (*grpc.ClientConn, error) {
+	transport := insecure.NewCredentials()
+	if t.endpoint.TLS {
+		transport = fileCredentials{credentials.NewTLS(nil), t.tls, named}
+	}
+	return grpc.NewClient("passthrough:///etcd", append(opts,
+		grpc.WithAuthority(t.authority()),
+		grpc.WithContextDialer(t.dial),
+		grpc.WithTransportCredentials(transport),
+		grpc.WithIdleTimeout(0),
+		grpc.WithStaticStreamWindowSize(1<<20),
+		grpc.WithStaticConnWindowSize(16<<20),
+		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 10 * time.Second, Timeout: 5 * time.Second}),
+		grpc.WithConnectParams(grpc.ConnectParams{
+			Backoff:           backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: 500 * time.Millisecond},
+			MinConnectTimeout: 5 * time.Second,
+		}),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)),
+	)...)
+}
+
+// get fetches a page that has no gRPC equivalent.
+func (t target) get(ctx context.Context, path string, via []string) ([]byte, error) {
+	transport := &http.Transport{
+		DisableKeepAlives: true,
+		DialContext:       func(ctx context.Context, _, addr string) (net.Conn, error) { return t.dial(ctx, addr) },
+	}
+	scheme := "http"
+	if t.endpoint.TLS {
+		scheme = "https"
+		var err error
+		if transport.TLSClientConfig, err = t.tls.Load(); err != nil {
+			return nil, err
+		}
+	}
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, scheme+"://"+t.authority()+path, nil)
+	if err != nil {
+		return nil, err
+	}
+	req.Header[http.CanonicalHeaderKey(ViaKey)] = via
+	resp, err := transport.RoundTrip(req)
+	if err != nil {
+		return nil, err
+	}
+	defer resp.Body.Close()
+	if resp.StatusCode != http.StatusOK {
+		return nil, fmt.Errorf("etcd answered %s with %s", path, resp.Status)
+	}
+	return io.ReadAll(io.LimitReader(resp.Body, maxPage))
+}
+
+// DialService connects to a server that is not one of the cluster's members,
+// and so may have a public certificate, under its own name.
+func DialService(e Endpoint, files TLS) (*grpc.ClientConn, error) {
+	files.ServerName, files.systemRoots = "", true
+	return target{e, files}.connect(new(atomic.Bool))
+}
+
+// A Peer is an entry of the member list that etcd shows at its peer URLs.
+type Peer struct {
+	PeerURLs   []string `json:"peerURLs"`
+	ClientURLs []string `json:"clientURLs"`
+}
+
+// AskPeer returns the member list as the member at a peer URL has it.
+func AskPeer(ctx context.Context, peerURL string, files TLS) (peers []Peer, err error) {
+	e, err := ParseEndpoint(peerURL, false)
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
+	defer cancel()
+	page, err := target{e, files}.get(ctx, "/members", nil)
+	if err == nil {
+		err = json.Unmarshal(page, &peers)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("asking %s for its members: %w", e, err)
+	}
+	return peers, nil
+}
+
+// Serves reports whether the member at one of these client URLs answers, with a
+// quorum behind it.
+func (u *Upstream) Serves(ctx context.Context, clientURLs []string) bool {
+	// No credential is sent, since a refusal is as good as an answer.
+	cfg := Config{TLS: u.wanted.Load().TLS}
+	for _, url := range clientURLs {
+		e, err := ParseEndpoint(url, false)
+		if err != nil {
+			continue
+		}
+		if m, err := newMember(e, cfg, u.id); err == nil {
+			v := probe(ctx, m)
+			if m.close(); v.err == nil && (v.header == nil || v.header.ClusterId == u.Origin().Cluster) {
+				return true
+			}
+		}
+	}
+	return false
+}
