@@ -12,6 +12,9 @@ import (
 func init() {
 	httpcaddyfile.RegisterGlobalOption("etcd", parseCluster)
 	registerHandler("etcd_proxy", func() handlerSyntax { return new(Proxy) })
+	registerHandler("etcd_discovery", func() handlerSyntax { return new(Discovery) })
+	httpcaddyfile.RegisterDirective("etcd_watch", parseWatch)
+	httpcaddyfile.RegisterDirectiveOrder("etcd_watch", httpcaddyfile.Before, "respond")
 }
 
 type handlerSyntax interface {
@@ -61,6 +64,8 @@ func parseCluster(d *caddyfile.Dispenser, earlier any) (any, error) {
 func (c *Cluster) syntax() options {
 	return options{
 		"endpoints":   addresses(&c.Endpoints),
+		"discover":    {parse: c.parseDiscover},
+		"standby":     block(&c.Standby, (*Standby).syntax),
 		"embedded":    block(&c.Embedded, (*Embedded).syntax),
 		"member_sync": interval(&c.MemberSync),
 		"username":    text(&c.Username),
@@ -73,10 +78,20 @@ func (c *Cluster) syntax() options {
 
 func (e *Embedded) syntax() options {
 	return options{
-		"data_dir":   text(&e.DataDir),
-		"client_url": address(&e.ClientURL),
-		"peer_url":   address(&e.PeerURL),
+		"data_dir":        text(&e.DataDir),
+		"client_url":      address(&e.ClientURL),
+		"peer_url":        address(&e.PeerURL),
+		"client_tls":      block(&e.ClientTLS, (*TLS).syntax),
+		"peer_tls":        block(&e.PeerTLS, (*TLS).syntax),
+		"auto_compaction": interval(&e.AutoCompaction),
+		"quota":           size(&e.Quota),
 	}
+}
+
+func (s *Standby) syntax() options {
+	syntax := s.Embedded.syntax()
+	syntax["name"], syntax["replace_after"] = text(&s.Name), duration(&s.ReplaceAfter)
+	return syntax
 }
 
 func (t *TLS) syntax() options {

@@ -12,6 +12,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/caddyetcd/caddy-etcd/internal/cluster"
+	"github.com/caddyetcd/caddy-etcd/internal/member"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
@@ -21,6 +22,9 @@ type Cluster struct {
 	// Endpoints are members' client addresses: host:port, a URL, or a unix
 	// socket. One string may hold several, separated by commas.
 	Endpoints []string `json:"endpoints,omitempty"`
+
+	// Discover finds the members that are registered under a discovery token.
+	Discover *Discover `json:"discover,omitempty"`
 
 	// Embedded runs a cluster of one member in this process.
 	Embedded *Embedded `json:"embedded,omitempty"`
@@ -47,14 +51,19 @@ type Cluster struct {
 	// etcd's behaviour.
 	Leases string `json:"leases,omitempty"`
 
+	// Standby lets this node be a voting member of the cluster.
+	Standby *Standby `json:"standby,omitempty"`
+
 	name   string
 	log    *zap.Logger
 	config cluster.Config
 	shared *sharedCluster
-	// dataDir is that of the member which this config hosts, if any, and hosted
-	// is that member once it has started.
+	// member describes the member that this config may host. dataDir is empty if
+	// there is none, and host is set once the config has started.
+	member  member.Config
 	dataDir string
-	hosted  *hostedMember
+	host    *host
+	cleaned bool
 }
 
 // TLS names PEM files. They are read again for each connection, so rotating
@@ -81,7 +90,7 @@ var (
 // the Caddyfile adapter can report them with their line.
 func (c *Cluster) check(name string) error {
 	sources := 0
-	for _, set := range []bool{len(c.Endpoints) > 0, c.Embedded != nil} {
+	for _, set := range []bool{len(c.Endpoints) > 0, c.Discover != nil, c.Embedded != nil} {
 		if set {
 			sources++
 		}
@@ -91,12 +100,14 @@ func (c *Cluster) check(name string) error {
 		return errors.New("a cluster's name is up to 64 letters, digits, dots, dashes and underscores")
 	case sources != 1:
 		return errNoSource
+	case c.Standby != nil && c.Embedded != nil:
+		return errors.New("standby goes with endpoints or discover, not with embedded")
+	case c.Standby != nil && (c.Standby.Name == "" || c.Standby.ClientURL == "" || c.Standby.PeerURL == ""):
+		return errors.New("standby needs a name, a client_url and a peer_url")
 	case (c.Username == "") != (c.Password == ""):
 		return errors.New("username and password go together")
-	case c.TLS != nil && (c.TLS.Cert == "") != (c.TLS.Key == ""):
-		return errors.New("tls: cert and key go together")
 	}
-	return nil
+	return c.TLS.check("tls")
 }
 
 func (c *Cluster) provision(name string, ctx caddy.Context) error {
@@ -128,10 +139,14 @@ func (c *Cluster) provision(name string, ctx caddy.Context) error {
 	c.config = cluster.Config{
 		Upstream: up, MirrorDir: cmp.Or(c.MirrorDir, filepath.Join(home, "mirror")), StrictLeases: c.Leases == leasesStrict,
 	}
-	if c.Embedded != nil {
-		if c.dataDir, err = c.Embedded.provision(home); err != nil {
-			return fmt.Errorf("embedded: %w", err)
+	c.config.PeerTLS, c.config.Storage = up.TLS, ctx.Storage()
+	if c.Discover != nil {
+		if c.config.Discovery, err = c.Discover.client(up.TLS, c.TLS != nil); err != nil {
+			return fmt.Errorf("discover: %w", err)
 		}
+	}
+	if err := c.provisionMember(home); err != nil {
+		return err
 	}
 	c.shared, err = shareCluster(name, c.log)
 	return err
@@ -141,40 +156,50 @@ func (t *TLS) files(option string) (upstream.TLS, error) {
 	if t == nil {
 		return upstream.TLS{}, nil
 	}
-	files := upstream.TLS(*t)
-	return files, errors.Join(
+	files := upstream.TLS{CA: t.CA, Cert: t.Cert, Key: t.Key, ServerName: t.ServerName}
+	err := errors.Join(
+		t.check(option),
 		expand(option+" ca", &files.CA), expand(option+" cert", &files.Cert),
 		expand(option+" key", &files.Key), expand(option+" server_name", &files.ServerName),
 	)
+	return files, err
+}
+
+func (t *TLS) check(option string) error {
+	if t != nil && (t.Cert == "") != (t.Key == "") {
+		return fmt.Errorf("%s: cert and key go together", option)
+	}
+	return nil
 }
 
 // start does all that can fail before the config is offered.
-func (c *Cluster) start() (err error) {
+func (c *Cluster) start() error {
 	if _, err := c.config.Upstream.TLS.Load(); err != nil {
 		return err
 	}
-	if c.Embedded != nil {
-		if c.hosted, err = hostMember(c.dataDir, c.Embedded.config(c.name), c.log); err != nil {
-			return fmt.Errorf("embedded: %w", err)
+	if c.dataDir != "" {
+		if err := c.startHost(); err != nil {
+			return err
 		}
-		c.config.Embedded, c.config.Upstream.MemberSync = true, 0
-		c.config.Upstream.Endpoints = []upstream.Endpoint{c.hosted.Endpoint()}
 	}
 	c.shared.offer(c)
 	return nil
 }
 
 func (c *Cluster) cleanup() error {
+	if c.cleaned {
+		return nil
+	}
+	c.cleaned = true
 	var errs []error
 	if c.shared != nil {
 		c.shared.withdraw(c)
 		_, err := clusters.Delete(c.name)
 		errs = append(errs, err)
 	}
-	if c.hosted != nil {
-		_, err := members.Delete(c.dataDir)
+	if c.host != nil {
+		_, err := hosts.Delete(c.dataDir)
 		errs = append(errs, err)
 	}
-	c.shared, c.hosted = nil, nil
 	return errors.Join(errs...)
 }

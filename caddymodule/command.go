@@ -6,6 +6,7 @@ import (
 	"io"
 	"maps"
 	"net/http"
+	"net/url"
 	"os"
 	"slices"
 	"strconv"
@@ -31,8 +32,27 @@ func init() {
 				Args:  cobra.NoArgs,
 				RunE:  adminCommand(func(caddycmd.Flags) (string, string) { return http.MethodGet, "/etcd/status" }),
 			})
+			promote := &cobra.Command{
+				Use:   "promote [--replace <member>] [--cluster <name>]",
+				Short: "Makes this standby a voter, and waits until it is one",
+				Args:  cobra.NoArgs,
+				RunE:  adminCommand(promoteRequest),
+			}
+			promote.Flags().String("replace", "", "The name or ID of a dead member to remove first")
+			promote.Flags().String("cluster", "", "The cluster, if it is not the unnamed one")
+			cmd.AddCommand(promote)
 		},
 	})
+}
+
+func promoteRequest(flags caddycmd.Flags) (method, uri string) {
+	query := url.Values{}
+	for _, name := range []string{"replace", "cluster"} {
+		if flags.Changed(name) {
+			query.Set(name, flags.String(name))
+		}
+	}
+	return http.MethodPost, "/etcd/promote?" + query.Encode()
 }
 
 // adminCommand makes a request whose answer is a status report, and prints that.

@@ -20,9 +20,17 @@ func countRPCs(cluster string) func(string, codes.Code) {
 	return func(method string, code codes.Code) { rpcs.WithLabelValues(cluster, method, code.String()).Inc() }
 }
 
+var discoveries = prometheus.NewCounterVec(prometheus.CounterOpts{
+	Name: metricPrefix + "discovery_requests_total", Help: "Finished requests to etcd_discovery.",
+}, []string{"cluster", "operation", "outcome"})
+
+func countDiscoveries(cluster string) func(operation, outcome string) {
+	return func(operation, outcome string) { discoveries.WithLabelValues(cluster, operation, outcome).Inc() }
+}
+
 // registerMetrics is called for every config, as each has a registry of its own.
 func registerMetrics(ctx caddy.Context) error {
-	for _, collector := range []prometheus.Collector{statusCollector{}, rpcs} {
+	for _, collector := range []prometheus.Collector{statusCollector{}, rpcs, discoveries} {
 		err := ctx.GetMetricsRegistry().Register(collector)
 		if _, again := errors.AsType[prometheus.AlreadyRegisteredError](err); err != nil && !again {
 			return err

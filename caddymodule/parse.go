@@ -55,6 +55,17 @@ func (o options) parseBlock(d *caddyfile.Dispenser) error {
 	return nil
 }
 
+var errNoPrefix = errors.New("it needs a key prefix, such as /config/")
+
+// parseWithPrefix parses "<directive> <prefix> { ... }".
+func (o options) parseWithPrefix(d *caddyfile.Dispenser, prefix *string) error {
+	if d.Next(); !d.NextArg() || d.Val() == "" {
+		return d.WrapErr(errNoPrefix)
+	}
+	*prefix = d.Val()
+	return o.parseBlock(d)
+}
+
 // arguments returns the rest of the line, which must not open a block.
 func arguments(d *caddyfile.Dispenser) ([]string, error) {
 	line, args := d.Line(), d.RemainingArgs()

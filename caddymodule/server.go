@@ -40,11 +40,15 @@ func (s *site) beforeServing(f func(*http.Server)) {
 	})
 }
 
-// serveGRPC fits the server's HTTP/2 to many long-lived streams.
-func (s *site) serveGRPC(log *zap.Logger) {
+func (s *site) warnWithoutHTTP2(log *zap.Logger) {
 	if !s.secure() && !slices.Contains(s.server.Protocols, "h2c") {
 		log.Warn(`gRPC clients need TLS or h2c; add "servers { protocols h1 h2 h2c }" to the global options`, zap.Strings("listen", s.server.Listen))
 	}
+}
+
+// serveGRPC fits the server's HTTP/2 to many long-lived streams.
+func (s *site) serveGRPC(log *zap.Logger) {
+	s.warnWithoutHTTP2(log)
 	s.beforeServing(func(server *http.Server) {
 		server.HTTP2 = &http.HTTP2Config{
 			MaxConcurrentStreams:          maxStreamsPerConn,

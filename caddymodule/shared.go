@@ -59,10 +59,10 @@ func (s *sharedCluster) apply() {
 	}
 	c := s.offers[0]
 	s.log.moveTo(c.log)
-	if c.hosted != nil {
-		c.hosted.log.moveTo(c.log)
-	}
 	s.Configure(c.config)
+	if c.host != nil {
+		c.host.apply(c)
+	}
 }
 
 func (s *sharedCluster) Destruct() error {

@@ -83,12 +83,19 @@ func expandChoice(option string, value *string, words ...string) error {
 	return nil
 }
 
-// expandURL also puts an address into the form in which etcd advertises it.
-func expandURL(option string, value *string) error {
+// expandURL also puts a member's address into the form in which etcd advertises
+// it. secure is whether the address has a certificate to go with it.
+func expandURL(option string, value *string, secure bool) error {
 	if err := expand(option, value); err != nil || *value == "" {
 		return err
 	}
-	e, err := upstream.ParseEndpoint(strings.TrimSpace(*value), false)
+	e, err := upstream.ParseEndpoint(strings.TrimSpace(*value), secure)
+	if err == nil && e.TLS != secure {
+		err = fmt.Errorf("an https address and a cert in %s go together", strings.Replace(option, "_url", "_tls", 1))
+	}
+	if err == nil && option == "peer_url" && strings.HasSuffix(e.Address, ":2379") && !strings.Contains(*value, ":2379") {
+		e.Address = strings.TrimSuffix(e.Address, "2379") + "2380"
+	}
 	if err != nil {
 		return fmt.Errorf("%s: %w", option, err)
 	}

@@ -4,12 +4,18 @@ package cluster
 
 import (
 	"context"
+	"crypto/sha256"
+	"fmt"
+	"reflect"
+	"slices"
 	"sync"
 	"sync/atomic"
 
 	"go.uber.org/zap"
 
+	"github.com/caddyetcd/caddy-etcd/discovery"
 	"github.com/caddyetcd/caddy-etcd/internal/authz"
+	"github.com/caddyetcd/caddy-etcd/internal/standby"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/lease"
 	"github.com/caddyetcd/caddy-etcd/watchproxy"
@@ -17,11 +23,28 @@ import (
 
 // Config describes a cluster.
 type Config struct {
-	Upstream  upstream.Config
-	MirrorDir string
-	// Embedded is whether the endpoint is a member in this process.
-	Embedded     bool
+	Upstream upstream.Config
+	// Discovery has a token if that, and not Upstream, says where the cluster is.
+	// PeerTLS is then for asking its members.
+	Discovery discovery.Client
+	PeerTLS   upstream.TLS
+	// Storage keeps the members' addresses, for discovery and for a standby.
+	Storage Storage
+
+	MirrorDir    string
 	StrictLeases bool
+
+	// Embedded is whether the endpoint is a member in this process.
+	Embedded bool
+	// Standby is nil unless this node may host a member.
+	Standby *standby.Node
+}
+
+// Storage is small values that outlive the process. Load returns fs.ErrNotExist
+// for a key that has none.
+type Storage interface {
+	Load(ctx context.Context, key string) ([]byte, error)
+	Store(ctx context.Context, key string, value []byte) error
 }
 
 // A Cluster touches neither network nor disk before its first Configure.
@@ -31,36 +54,121 @@ type Cluster struct {
 	Watches  *watchproxy.Proxy
 	Leases   *lease.Service
 
-	embedded atomic.Bool
+	log    *zap.Logger
+	config atomic.Pointer[Config]
 
 	start   sync.Once
 	ctx     context.Context
 	stop    context.CancelFunc
 	running sync.WaitGroup
+
+	// source is what the running resolver was started for, and stopResolver ends
+	// it. Calls of Configure do not overlap.
+	source       source
+	stopResolver func()
+
+	// mu orders changes of the upstream's config.
+	mu sync.Mutex
+	// found is the client URLs that the resolver has given.
+	found []string
+}
+
+// A source is how a cluster's members are found.
+type source struct {
+	resolves  bool
+	endpoints []upstream.Endpoint
+	discovery discovery.Client
+	peerTLS   upstream.TLS
 }
 
 // New returns a cluster that has no config yet.
 func New(log *zap.Logger) *Cluster {
-	c := &Cluster{Upstream: upstream.New(log)}
+	c := &Cluster{Upstream: upstream.New(log), log: log, stopResolver: func() {}}
 	c.Auth = authz.New(c.Upstream)
 	c.Watches = watchproxy.New(c.Upstream, c.Auth, log)
 	c.Leases = lease.New(c.Upstream, c.Watches, log)
+	c.config.Store(&Config{})
 	c.ctx, c.stop = context.WithCancel(context.Background())
 	return c
 }
 
 // Configure puts cfg into effect, without disturbing what it leaves unchanged.
 func (c *Cluster) Configure(cfg Config) {
-	c.embedded.Store(cfg.Embedded)
+	src := source{cfg.Discovery.Token != "" || cfg.Standby != nil, cfg.Upstream.Endpoints, cfg.Discovery, cfg.PeerTLS}
+	moved := !reflect.DeepEqual(src, c.source)
+	if moved {
+		c.stopResolver()
+	}
+	c.connect(func() {
+		if c.config.Store(&cfg); src.key() != c.source.key() || !src.resolves {
+			c.found = nil
+		}
+	})
+	if c.source = src; moved && src.resolves {
+		c.resolve(src)
+	}
 	c.Watches.SetDir(cfg.MirrorDir)
-	c.Upstream.Configure(cfg.Upstream)
 	c.Leases.SetStrict(cfg.StrictLeases)
 	c.start.Do(func() {
-		c.running.Go(func() { c.Leases.Run(c.ctx) })
 		c.running.Go(func() { c.Upstream.Run(c.ctx) })
 		c.running.Go(func() { c.Watches.Run(c.ctx) })
+		c.running.Go(func() { c.Leases.Run(c.ctx) })
 	})
 }
+
+// connect makes a change, and gives the upstream the endpoints that result.
+func (c *Cluster) connect(change func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	change()
+	cfg := c.config.Load()
+	up := cfg.Upstream
+	if len(up.Endpoints) == 0 || up.MemberSync != 0 {
+		up.Endpoints = slices.Clone(up.Endpoints)
+		for _, url := range c.found {
+			// A member list must not be able to move the password off TLS.
+			if e, err := upstream.ParseEndpoint(url, false); err == nil && (e.TLS || up.TLS == upstream.TLS{}) {
+				up.Endpoints = append(up.Endpoints, e)
+			}
+		}
+	}
+	c.Upstream.Configure(up)
+}
+
+// key names the source in storage, without giving its token away.
+func (s source) key() string {
+	return fmt.Sprintf("etcd/members/%.16x.json", sha256.Sum256(fmt.Append(nil, s.discovery.Token, s.endpoints)))
+}
+
+func (c *Cluster) resolve(src source) {
+	ctx, cancel := context.WithCancel(c.ctx)
+	done := make(chan struct{})
+	c.stopResolver = func() { cancel(); <-done }
+	c.running.Go(func() {
+		defer close(done)
+		discovery.Resolver{
+			Client: src.discovery, PeerTLS: src.peerTLS, Memory: memory{c, src.key()}, Upstream: c.Upstream, Log: c.log,
+			Found: func(urls []string) { c.connect(func() { c.found = urls }) },
+		}.Run(ctx)
+	})
+}
+
+// A memory is one key in the storage of whichever config is in effect.
+type memory struct {
+	cluster *Cluster
+	key     string
+}
+
+func (m memory) Load(ctx context.Context) ([]byte, error) {
+	return m.cluster.config.Load().Storage.Load(ctx, m.key)
+}
+
+func (m memory) Store(ctx context.Context, value []byte) error {
+	return m.cluster.config.Load().Storage.Store(ctx, m.key, value)
+}
+
+// Standby is nil unless this node may host a member.
+func (c *Cluster) Standby() *standby.Node { return c.config.Load().Standby }
 
 // Close stops everything, and waits for it.
 func (c *Cluster) Close() {

@@ -68,7 +68,10 @@ func (c *Cluster) Status() Status {
 }
 
 func (c *Cluster) role() string {
-	if c.embedded.Load() {
+	switch cfg := c.config.Load(); {
+	case cfg.Standby != nil:
+		return cfg.Standby.Role()
+	case cfg.Embedded:
 		return "voter"
 	}
 	return "proxy"

@@ -7,9 +7,12 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"time"
 
 	"go.etcd.io/etcd/client/pkg/v3/fileutil"
 	"go.etcd.io/etcd/pkg/v3/ioutil"
+	"go.etcd.io/etcd/server/v3/storage/datadir"
+	"go.etcd.io/etcd/server/v3/storage/wal"
 )
 
 const (
@@ -22,6 +25,13 @@ const (
 // State is what a data directory holds apart from etcd's data.
 type State struct {
 	Format int `json:"format"`
+	// Discovered says that the node has had its chance at a token's slots.
+	// InitialCluster is the members that it is to start with, until it has.
+	Discovered     bool   `json:"discovered,omitempty"`
+	InitialCluster string `json:"initial_cluster,omitempty"`
+	// ClusterID and MemberID are those of the member that last started here.
+	ClusterID uint64 `json:"cluster_id,omitempty,string"`
+	MemberID  uint64 `json:"member_id,omitempty,string"`
 }
 
 // A Dir is a data directory that this process has to itself.
@@ -80,6 +90,15 @@ func (d *Dir) Save() error {
 		return err
 	}
 	return os.Rename(path+".new", path)
+}
+
+// HasData reports whether a member has started here.
+func (d *Dir) HasData() bool { return wal.Exist(datadir.ToWALDir(d.path)) }
+
+// SetAside moves the member's data out of the way, and returns where it is.
+func (d *Dir) SetAside() (string, error) {
+	aside := filepath.Join(d.path, fmt.Sprintf("removed-%x-%s", d.State.MemberID, time.Now().UTC().Format("20060102T150405Z")))
+	return aside, os.Rename(datadir.ToMemberDir(d.path), aside)
 }
 
 // Close lets another process have the directory.

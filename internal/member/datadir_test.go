@@ -39,7 +39,7 @@ func TestCorruptDataIsAnErrorAndNotAnExit(t *testing.T) {
 	require.NoError(t, os.WriteFile(filepath.Join(path, "member", "snap", "db"), []byte("not a database"), 0o600))
 	dir, err := OpenDir(path)
 	require.NoError(t, err)
-	_, err = Start(dir, Config{Name: "only"}, zap.NewNop())
+	_, err = Start(t.Context(), dir, Config{Name: "only"}, Bootstrap{}, zap.NewNop())
 	require.ErrorContains(t, err, "failed to open database")
 	require.NoError(t, dir.Close())
 }

@@ -2,9 +2,10 @@
 package member
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
-	"net/url"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -23,12 +24,9 @@ const (
 	stopTimeout   = 10 * time.Second
 )
 
-// Config describes a member.
-type Config struct {
-	Name string
-	// ClientURL and PeerURL are listened on and advertised. Either may be empty.
-	ClientURL, PeerURL string
-}
+// ErrFailed marks an error at which etcd would have exited. The member may still
+// hold its files and ports.
+var ErrFailed = errors.New("the member has failed")
 
 // A Member is a running etcd server.
 type Member struct {
@@ -43,7 +41,7 @@ type Member struct {
 }
 
 // Start returns once the member listens, which may be before it has a quorum.
-func Start(dir *Dir, cfg Config, log *zap.Logger) (*Member, error) {
+func Start(ctx context.Context, dir *Dir, cfg Config, how Bootstrap, log *zap.Logger) (*Member, error) {
 	m := &Member{socket: filepath.Join(dir.path, "client.sock")}
 	m.failed, m.fail = context.WithCancelCause(context.Background())
 	if len(m.socket) > maxSocketPath {
@@ -53,8 +51,11 @@ func Start(dir *Dir, cfg Config, log *zap.Logger) (*Member, error) {
 		}
 		m.socket = filepath.Join(m.tempDir, "client.sock")
 	}
-	ec, err := m.configure(dir, cfg, log)
+	ec, err := cfg.forEtcd(dir.path, m.socket, how)
 	if err == nil {
+		ec.ZapLoggerBuilder = embed.NewZapLoggerBuilder(log.WithOptions(
+			zap.IncreaseLevel(max(zap.WarnLevel, log.Level())), zap.WithFatalHook(stopHook{m}), zap.WithPanicHook(stopHook{m}),
+		))
 		started := make(chan *embed.Etcd, 1)
 		m.isolate(func() {
 			if etcd, err := embed.StartEtcd(ec); err != nil {
@@ -67,6 +68,15 @@ func Start(dir *Dir, cfg Config, log *zap.Logger) (*Member, error) {
 		case m.etcd = <-started:
 		case <-m.failed.Done():
 			err = context.Cause(m.failed)
+		case <-ctx.Done():
+			err = ctx.Err()
+			m.isolate(func() {
+				select {
+				case late := <-started:
+					late.Close()
+				case <-m.failed.Done():
+				}
+			})
 		}
 	}
 	if err != nil {
@@ -76,39 +86,11 @@ func Start(dir *Dir, cfg Config, log *zap.Logger) (*Member, error) {
 	return m, nil
 }
 
-func (m *Member) configure(dir *Dir, cfg Config, log *zap.Logger) (*embed.Config, error) {
-	ec := embed.NewConfig()
-	ec.Name, ec.Dir = cfg.Name, dir.path
-	ec.ZapLoggerBuilder = embed.NewZapLoggerBuilder(log.WithOptions(
-		zap.IncreaseLevel(zap.WarnLevel), zap.WithFatalHook(stopHook{m}), zap.WithPanicHook(stopHook{m}),
-	))
-
-	ec.ListenClientUrls = []url.URL{{Scheme: "unix", Path: m.socket}}
-	ec.AdvertiseClientUrls = ec.ListenClientUrls
-	if cfg.ClientURL != "" {
-		u, err := url.Parse(cfg.ClientURL)
-		if err != nil {
-			return nil, err
-		}
-		ec.ListenClientUrls, ec.AdvertiseClientUrls = append(ec.ListenClientUrls, *u), []url.URL{*u}
-	}
-	ec.ListenPeerUrls = nil
-	if cfg.PeerURL != "" {
-		u, err := url.Parse(cfg.PeerURL)
-		if err != nil {
-			return nil, err
-		}
-		ec.ListenPeerUrls, ec.AdvertisePeerUrls = []url.URL{*u}, []url.URL{*u}
-	}
-	ec.InitialCluster = ec.InitialClusterFromName(ec.Name)
-	return ec, nil
-}
-
 // A stopHook ends the goroutine in which etcd would have ended the process.
 type stopHook struct{ member *Member }
 
 func (h stopHook) OnWrite(entry *zapcore.CheckedEntry, _ []zapcore.Field) {
-	h.member.fail(fmt.Errorf("the member has failed: %s", entry.Message))
+	h.member.fail(fmt.Errorf("%w: %s", ErrFailed, entry.Message))
 	runtime.Goexit()
 }
 
@@ -120,7 +102,7 @@ func (m *Member) isolate(f func()) <-chan struct{} {
 		defer close(done)
 		defer func() {
 			if p := recover(); p != nil {
-				m.fail(fmt.Errorf("the member has failed: %v", p))
+				m.fail(fmt.Errorf("%w: %v", ErrFailed, p))
 			}
 		}()
 		f()
@@ -131,6 +113,30 @@ func (m *Member) isolate(f func()) <-chan struct{} {
 // Endpoint is a socket that only this user can reach.
 func (m *Member) Endpoint() upstream.Endpoint {
 	return upstream.Endpoint{Network: "unix", Address: m.socket}
+}
+
+// IDs are the member's cluster's, and its own.
+func (m *Member) IDs() (cluster, member uint64) {
+	return uint64(m.etcd.Server.Cluster().ID()), uint64(m.etcd.Server.MemberID())
+}
+
+// Votes reports whether the member is a voter, as far as it knows.
+func (m *Member) Votes() bool {
+	self := m.etcd.Server.Cluster().Member(m.etcd.Server.MemberID())
+	return self != nil && !self.IsLearner
+}
+
+// HasLeader reports whether the member is in touch with a leader.
+func (m *Member) HasLeader() bool { return m.etcd.Server.Leader() != 0 }
+
+// Fault says why the member is no longer running, or is nil.
+func (m *Member) Fault() error {
+	select {
+	case <-m.etcd.Server.StopNotify():
+		return cmp.Or(context.Cause(m.failed), errors.New("the member has stopped"))
+	default:
+		return context.Cause(m.failed)
+	}
 }
 
 // Close stops the member. One that has failed may never stop, and is left.

@@ -1,0 +1,77 @@
+package caddymodule
+
+import (
+	"errors"
+	"net/url"
+	"path"
+	"regexp"
+	"strings"
+
+	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
+
+	"github.com/caddyetcd/caddy-etcd/discovery"
+	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+)
+
+// Discover names a cluster by its discovery token. The members' addresses are
+// remembered in Caddy's storage, so the token is needed only once.
+type Discover struct {
+	// Token is the token, or the whole URL that /new gave.
+	Token string `json:"token,omitempty"`
+	// Endpoints are the discovery service's addresses. Default: that URL's.
+	Endpoints []string `json:"endpoints,omitempty"`
+}
+
+// parseDiscover parses "discover <token> <address...>" or "discover <token URL>".
+func (c *Cluster) parseDiscover(d *caddyfile.Dispenser) error {
+	args, err := arguments(d)
+	if err != nil {
+		return err
+	}
+	if len(args) == 0 || len(args) == 1 && !hasPlaceholder(args[0]) && !strings.Contains(args[0], "://") {
+		return errDiscoverForm
+	}
+	if c.Discover = (&Discover{Token: args[0]}); len(args) == 1 {
+		return nil
+	}
+	return appendAddresses(&c.Discover.Endpoints, args[1:])
+}
+
+var (
+	errDiscoverForm = errors.New("it takes a token and the discovery service's address, or the token's URL")
+	// anyToken also covers the tokens that people put into an etcd by hand.
+	anyToken = regexp.MustCompile(`^[\w.-]{1,128}$`)
+)
+
+// client's errors do not repeat the token, which is a secret.
+func (d *Discover) client(files upstream.TLS, secure bool) (discovery.Client, error) {
+	c := discovery.Client{TLS: files}
+	if err := errors.Join(expand("token", &d.Token), expandAll("endpoints", d.Endpoints)); err != nil {
+		return c, err
+	}
+	c.Token = strings.TrimSpace(d.Token)
+	addresses := upstream.SplitList(d.Endpoints...)
+	if u, err := url.Parse(c.Token); err == nil && u.Host != "" {
+		if c.Token = path.Base(u.Path); len(addresses) == 0 {
+			addresses = []string{u.Scheme + "://" + u.Host}
+		}
+	}
+	if !anyToken.MatchString(c.Token) || len(addresses) == 0 {
+		return c, errDiscoverForm
+	}
+	for _, address := range addresses {
+		// The service is a web site, so its URL has the web's default ports.
+		if u, err := url.Parse(address); err == nil && u.Host != "" && u.Port() == "" && webPorts[u.Scheme] != "" {
+			u.Host += webPorts[u.Scheme]
+			address = u.String()
+		}
+		e, err := upstream.ParseEndpoint(address, secure)
+		if err != nil {
+			return c, err
+		}
+		c.Endpoints = append(c.Endpoints, e)
+	}
+	return c, nil
+}
+
+var webPorts = map[string]string{"http": ":80", "https": ":443"}

@@ -1,0 +1,166 @@
+package caddymodule
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"regexp"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+
+	"github.com/caddyetcd/caddy-etcd/internal/member"
+	"github.com/caddyetcd/caddy-etcd/internal/standby"
+	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+)
+
+// Embedded is an etcd member inside Caddy. A reload never restarts it, so a
+// change to anything but its data directory waits for the member's next start.
+type Embedded struct {
+	// DataDir holds its data. Default: under Caddy's data directory.
+	DataDir string `json:"data_dir,omitempty"`
+	// ClientURL lets clients reach it without the proxy. Default: none.
+	ClientURL string `json:"client_url,omitempty"`
+	// PeerURL lets other members join it. Default: none.
+	PeerURL string `json:"peer_url,omitempty"`
+
+	// ClientTLS and PeerTLS are the certificates for those URLs. With a CA,
+	// whoever connects must present a certificate too.
+	ClientTLS *TLS `json:"client_tls,omitempty"`
+	PeerTLS   *TLS `json:"peer_tls,omitempty"`
+
+	// AutoCompaction is how much history the member keeps. Default: 1h. "off"
+	// leaves compaction to clients.
+	AutoCompaction Interval `json:"auto_compaction,omitempty"`
+	// Quota is the size of database at which etcd refuses writes. Default: 8GiB.
+	Quota Size `json:"quota,omitempty"`
+}
+
+// Standby is the member that this node hosts if it is among the first under a
+// discovery token, or is promoted. Its name and both URLs are required.
+type Standby struct {
+	// Name is the member's name, which no other node may have.
+	Name string `json:"name,omitempty"`
+	Embedded
+	// ReplaceAfter is how long a voter that is hosted this way must be down
+	// before this node takes its seat unasked. Default: never.
+	ReplaceAfter caddy.Duration `json:"replace_after,omitempty"`
+}
+
+var memberName = regexp.MustCompile(`^[^\s=,]{1,253}$`)
+
+func (c *Cluster) provisionMember(home string) (err error) {
+	switch {
+	case c.Embedded != nil:
+		if err = c.describeMember(c.Embedded, c.name, filepath.Join(home, "data")); err != nil {
+			return fmt.Errorf("embedded: %w", err)
+		}
+	case c.Standby != nil:
+		s := c.Standby
+		err = errors.Join(expand("name", &s.Name), notNegative(map[string]int64{"replace_after": int64(s.ReplaceAfter)}))
+		if err == nil && !memberName.MatchString(s.Name) {
+			err = errors.New("the name must be one word, without commas or equals signs")
+		}
+		if err = cmp.Or(err, c.describeMember(&s.Embedded, s.Name, filepath.Join(home, "standby"))); err != nil {
+			return fmt.Errorf("standby: %w", err)
+		}
+		if s.PeerTLS != nil {
+			c.config.PeerTLS = c.member.PeerTLS
+		}
+	}
+	return nil
+}
+
+// describeMember gives dataDir the one spelling by which it is pooled.
+func (c *Cluster) describeMember(e *Embedded, name, defaultDir string) (err error) {
+	clientTLS, clientErr := e.ClientTLS.files("client_tls")
+	peerTLS, peerErr := e.PeerTLS.files("peer_tls")
+	err = errors.Join(
+		clientErr, peerErr, expand("data_dir", &e.DataDir), notNegative(map[string]int64{"quota": int64(e.Quota)}),
+		expandURL("client_url", &e.ClientURL, clientTLS.Cert != ""), expandURL("peer_url", &e.PeerURL, peerTLS.Cert != ""),
+	)
+	if err != nil {
+		return err
+	}
+	c.member = member.Config{
+		Name: name, ClientURL: e.ClientURL, PeerURL: e.PeerURL, ClientTLS: clientTLS, PeerTLS: peerTLS,
+		Compaction: time.Duration(e.AutoCompaction), Quota: int64(e.Quota),
+	}
+	c.dataDir, err = filepath.Abs(cmp.Or(e.DataDir, defaultDir))
+	return err
+}
+
+// hosts holds a *host by data directory alone, as a second open of the same data
+// cannot succeed whatever else has changed.
+var hosts = caddy.NewUsagePool()
+
+// A host is a data directory, and either its embedded member or its standby node.
+type host struct {
+	dir *member.Dir
+	log *movableLog
+	// config is what the member was last told.
+	config   member.Config
+	embedded *member.Member
+
+	node    *standby.Node
+	running *task
+}
+
+func (c *Cluster) startHost() error {
+	if err := c.member.CheckFiles(); err != nil {
+		return err
+	}
+	value, _, err := hosts.LoadOrNew(c.dataDir, c.newHost)
+	if err != nil {
+		return err
+	}
+	c.host = value.(*host)
+	if (c.host.node != nil) != (c.Standby != nil) {
+		return fmt.Errorf("data_dir %s cannot change between embedded and standby in a reload; restart Caddy", c.dataDir)
+	}
+	if c.config.Standby = c.host.node; c.host.embedded != nil {
+		c.config.Embedded, c.config.Upstream.MemberSync = true, 0
+		c.config.Upstream.Endpoints = []upstream.Endpoint{c.host.embedded.Endpoint()}
+	}
+	return nil
+}
+
+func (c *Cluster) newHost() (caddy.Destructor, error) {
+	dir, err := member.OpenDir(c.dataDir)
+	if err != nil {
+		return nil, err
+	}
+	h := &host{dir: dir, config: c.member, log: newMovableLog(c.log)}
+	if c.Standby != nil {
+		h.node = standby.New(dir, h.log.Named("standby"))
+	} else if h.embedded, err = member.Start(exiting, dir, c.member, member.Bootstrap{}, h.log.Named("member")); err != nil {
+		return nil, errors.Join(err, dir.Close())
+	}
+	return h, nil
+}
+
+// apply is called when c takes effect. Only then may a node join a cluster.
+func (h *host) apply(c *Cluster) {
+	if h.log.moveTo(c.log); h.config != c.member {
+		h.config = c.member
+		h.log.Warn("a reload does not restart a member; one that is running keeps its settings until its next start")
+	}
+	if h.node == nil {
+		return
+	}
+	h.node.Configure(standby.Config{
+		Member: c.member, ReplaceAfter: time.Duration(c.Standby.ReplaceAfter), Discovery: c.config.Discovery, Upstream: c.shared.Upstream,
+	})
+	if h.running == nil {
+		h.running = startTask(h.node.Run)
+	}
+}
+
+func (h *host) Destruct() error {
+	err := h.running.Destruct()
+	if h.embedded != nil {
+		h.embedded.Close()
+	}
+	return errors.Join(err, h.dir.Close())
+}

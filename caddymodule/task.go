@@ -1,0 +1,25 @@
+package caddymodule
+
+import "context"
+
+// A task is a goroutine that a module owns.
+type task struct {
+	cancel context.CancelFunc
+	done   chan struct{}
+}
+
+func startTask(run func(context.Context)) *task {
+	ctx, cancel := context.WithCancel(context.Background())
+	t := &task{cancel, make(chan struct{})}
+	go func() { defer close(t.done); run(ctx) }()
+	return t
+}
+
+// Destruct stops the task and waits for it. It may be called on nil.
+func (t *task) Destruct() error {
+	if t != nil {
+		t.cancel()
+		<-t.done
+	}
+	return nil
+}
