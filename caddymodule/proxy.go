@@ -14,6 +14,7 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/internal/api"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
+	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/watchproxy"
 )
@@ -162,11 +163,14 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 	if !ours {
 		return next.ServeHTTP(w, restoreTokens(r))
 	}
-	if shape == api.Duplex {
-		w = liftTimeouts(w, r)
-	}
 	r, done := p.site.admit(restoreTokens(r), shape != api.Unary)
 	defer done()
+	if shape == api.Duplex {
+		w = liftTimeouts(w, r)
+	} else if shape == api.Unary && rpc.IsGRPC(r) {
+		w, done = guardStalls(w, r)
+		defer done()
+	}
 	p.api.ServeHTTP(w, r)
 	return nil
 }

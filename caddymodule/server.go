@@ -3,17 +3,15 @@ package caddymodule
 import (
 	"context"
 	"maps"
-	"math"
 	"net"
 	"net/http"
 	"slices"
 	"sync"
-	"time"
 
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"go.uber.org/zap"
 
 	"github.com/caddyetcd/caddy-etcd/internal/api"
+	"github.com/caddyetcd/caddy-etcd/internal/batchconn"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 )
 
@@ -24,8 +22,6 @@ const (
 	maxStreamsPerConn = 10_000
 	streamWindow      = 256 << 10
 	connWindow        = 64 << 20
-
-	forever = 100 * 365 * 24 * time.Hour
 )
 
 // beforeServing runs f before the server's first connection is served. That is
@@ -55,6 +51,7 @@ func (s *site) serveGRPC(log *zap.Logger) {
 			MaxReceiveBufferPerStream:     streamWindow,
 			MaxReceiveBufferPerConnection: connWindow,
 		}
+		batchconn.Install(server)
 	})
 }
 
@@ -106,21 +103,4 @@ func restoreTokens(r *http.Request) *http.Request {
 	hidden, _ := r.Context().Value(hiddenTokenKey{}).(http.Header)
 	maps.Copy(r.Header, hidden)
 	return r
-}
-
-// liftTimeouts exempts a stream from Caddy's idle timeouts: a watcher may say
-// nothing for days, and one that reads slowly is handled by catching up.
-func liftTimeouts(w http.ResponseWriter, r *http.Request) http.ResponseWriter {
-	reader, writer := caddyhttp.IdleTimeoutsFromContext(r.Context())
-	if reader != nil {
-		reader.Override(forever, 0)
-	}
-	if writer != nil {
-		writer.Override(forever, 0, math.MaxInt32)
-	}
-	// The wrapper moves a deadline twice for each write, to no purpose now.
-	if outermost, ok := w.(*caddyhttp.IdleTimeoutWriter); ok {
-		return outermost.Unwrap()
-	}
-	return w
 }

@@ -94,7 +94,7 @@ func (h *hub) deliver(changes []mirror.Change, lane index.Lane) (work int) {
 					// The group may stop in this revision, and go over it again.
 					s.advance(w, rev+1)
 				} else {
-					s.kick()
+					s.kickLater()
 				}
 			}
 		}

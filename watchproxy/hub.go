@@ -26,6 +26,9 @@ type hub struct {
 	work    wake.Bell
 	adopted wake.Signal
 
+	// woken belongs to Apply.
+	woken []*stream
+
 	// mu guards the rest, and every stream's queue and watches. It is held for
 	// one request, one revision, or one bounded step of catching up.
 	mu sync.Mutex
@@ -70,12 +73,15 @@ func (h *hub) now() int64 { return max(h.rev, h.floor()) }
 // Apply gives live watches the next revision.
 func (h *hub) Apply(changes []mirror.Change) {
 	h.mu.Lock()
-	defer h.mu.Unlock()
 	h.rev = changes[0].Rev
 	h.deliver(changes, index.Live)
 	for s := range h.awaiting {
 		s.answerProgress()
 	}
+	h.mu.Unlock()
+	// Writers that woke under the lock would only queue for it.
+	wakeAll(h.woken)
+	h.woken = h.woken[:0]
 }
 
 // Compact dooms the watches that are behind rev. They are told in their turn.

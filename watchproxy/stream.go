@@ -1,8 +1,10 @@
 package watchproxy
 
 import (
+	"cmp"
 	"context"
 	"iter"
+	"slices"
 	"sync"
 
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
@@ -38,6 +40,8 @@ type stream struct {
 	hub       *hub
 	namespace keyspace.Namespace
 	limits    Limits
+	// connection is the same for streams that share one.
+	connection uint64
 	// wake must have take called until it returns nil. It must not block.
 	wake func()
 	// abort ends the stream from outside. It must not block.
@@ -108,6 +112,24 @@ func (s *stream) kick() {
 		s.draining = true
 		s.wake()
 	}
+}
+
+// kickLater is kick for whoever calls wakeAll once it has let go of the lock.
+func (s *stream) kickLater() {
+	if !s.draining && s.entries != nil {
+		s.draining = true
+		s.hub.woken = append(s.hub.woken, s)
+	}
+}
+
+// wakeAll wakes each connection's streams together, so that their responses
+// share a write to its socket.
+func wakeAll(streams []*stream) {
+	slices.SortFunc(streams, func(a, b *stream) int { return cmp.Compare(a.connection, b.connection) })
+	for _, s := range streams {
+		s.wake()
+	}
+	clear(streams)
 }
 
 // flush has what is queued sent.

@@ -22,7 +22,7 @@ const (
 )
 
 // buffers holds write buffers, which a stream has only while it writes.
-var buffers = sync.Pool{New: func() any { return bufio.NewWriterSize(nil, 64<<10) }}
+var buffers = sync.Pool{New: func() any { return bufio.NewWriterSize(nil, 16<<10) }}
 
 // A responseWriter frames queued responses.
 type responseWriter struct {

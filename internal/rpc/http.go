@@ -34,7 +34,7 @@ func Serve(w http.ResponseWriter, r *http.Request, limit int, h Handler) {
 		http.Error(w, "gRPC needs HTTP/2: use TLS, or add h2c to the server's protocols", http.StatusHTTPVersionNotSupported)
 		return
 	}
-	s := &Stream{method: r.URL.Path, in: frameReader{src: r.Body, limit: limit}}
+	s := &Stream{method: r.URL.Path, peer: r.RemoteAddr, in: frameReader{src: r.Body, limit: limit}}
 	out := &httpSink{w: w, stream: s}
 	s.out = out
 	s.ctx, s.cancel = context.WithCancelCause(r.Context())

@@ -8,6 +8,7 @@ package rpc
 import (
 	"context"
 	"errors"
+	"hash/maphash"
 	"io"
 
 	"google.golang.org/grpc/codes"
@@ -26,6 +27,7 @@ type Stream struct {
 	ctx    context.Context
 	cancel context.CancelCauseFunc
 	method string
+	peer   string
 	md     metadata.MD
 	in     frameReader
 	out    sink
@@ -47,6 +49,11 @@ func (s *Stream) Abort(cause error) { s.cancel(cause) }
 
 // Method is the full name, such as "/etcdserverpb.KV/Range".
 func (s *Stream) Method() string { return s.method }
+
+// Connection is the same for calls that share one, and seldom otherwise.
+func (s *Stream) Connection() uint64 { return maphash.String(peerSeed, s.peer) }
+
+var peerSeed = maphash.MakeSeed()
 
 // Metadata is what the caller sent. It must not be changed.
 func (s *Stream) Metadata() metadata.MD { return s.md }
