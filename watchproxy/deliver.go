@@ -89,11 +89,12 @@ func (h *hub) deliver(changes []mirror.Change, lane index.Lane) (work int) {
 				g.stepping, g.next = false, rev
 			case len(events.data) > 0:
 				w.Flags &^= uint8(flagQuiet)
-				s.queue(w.ID(), events)
 				if lane == index.Behind {
+					s.queue(w.ID(), events)
 					// The group may stop in this revision, and go over it again.
 					s.advance(w, rev+1)
 				} else {
+					s.queueLive(w.ID(), events)
 					s.kickLater()
 				}
 			}

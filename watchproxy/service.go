@@ -38,7 +38,7 @@ func (p *Proxy) Watch(call *rpc.Stream, opts WatchOptions) error {
 	c := &watchCall{Proxy: p, call: call, token: upstream.Token(call.Metadata())}
 	s := &c.stream
 	s.namespace, s.limits, s.progress.interval = opts.Namespace, opts.Limits, opts.ProgressInterval
-	s.connection = call.Connection()
+	s.joins, s.connection = true, call.Connection()
 	s.abort, s.wake = call.Abort, func() { go c.write() }
 	if err := p.hub.open(s); err != nil {
 		return err

@@ -29,6 +29,16 @@ const (
 type entry struct {
 	id      int64
 	payload *payload
+	// span, unless 0, is how much of the end of the payload's tape is sent in
+	// place of its data.
+	span int
+}
+
+func (e entry) data() []byte {
+	if e.span == 0 {
+		return e.payload.data
+	}
+	return e.payload.tape[len(e.payload.tape)-e.span:]
 }
 
 // queues holds the memory of queues, which an idle stream does not keep.
@@ -40,6 +50,8 @@ type stream struct {
 	hub       *hub
 	namespace keyspace.Namespace
 	limits    Limits
+	// joins lets one entry hold several revisions.
+	joins bool
 	// connection is the same for streams that share one.
 	connection uint64
 	// wake must have take called until it returns nil. It must not block.
@@ -96,7 +108,7 @@ func (s *stream) queue(id int64, p *payload) {
 	if s.entries == nil {
 		s.entries = queues.Get().(*[]entry)
 	}
-	*s.entries = append(*s.entries, entry{id, p})
+	*s.entries = append(*s.entries, entry{id: id, payload: p})
 	s.pending += entryCost + len(p.data)
 }
 

@@ -122,6 +122,7 @@ type puppet struct {
 func (w *world) connect() *puppet {
 	p := &puppet{t: w.t}
 	p.stream = &stream{
+		joins:    true,
 		limits:   Limits{Used: &w.used},
 		progress: progress{interval: time.Hour},
 		wake:     func() { p.woken.Store(true) },

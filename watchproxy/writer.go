@@ -21,8 +21,15 @@ const (
 	maxPreamble = 64
 )
 
-// buffers holds write buffers, which a stream has only while it writes.
-var buffers = sync.Pool{New: func() any { return bufio.NewWriterSize(nil, 16<<10) }}
+// A stream has a write buffer only while it writes, but a slow client makes that
+// long. So a large one is taken only to gather many entries. What does not fit
+// in a small one is written from where it is.
+const fewEntries = 16
+
+var (
+	smallBuffers = sync.Pool{New: func() any { return bufio.NewWriterSize(nil, 512) }}
+	largeBuffers = sync.Pool{New: func() any { return bufio.NewWriterSize(nil, 16<<10) }}
+)
 
 // A responseWriter frames queued responses.
 type responseWriter struct {
@@ -32,26 +39,30 @@ type responseWriter struct {
 
 // writeResponses writes entries in order, in as few writes as it can.
 func writeResponses(out io.Writer, origin upstream.Origin, entries []entry) error {
+	buffers := &largeBuffers
+	if len(entries) <= fewEntries {
+		buffers = &smallBuffers
+	}
 	w := responseWriter{buffers.Get().(*bufio.Writer), origin}
 	w.out.Reset(out)
 	defer buffers.Put(w.out)
 	defer w.out.Reset(nil)
 
 	for len(entries) > 0 {
-		first, n, size := entries[0], 1, len(entries[0].payload.data)
+		first, n, size := entries[0], 1, len(entries[0].data())
 		for ; n < len(entries) && first.payload.events; n++ {
 			next := entries[n]
-			if next.id != first.id || !next.payload.events || size+len(next.payload.data) > mergeLimit {
+			if next.id != first.id || !next.payload.events || size+len(next.data()) > mergeLimit {
 				break
 			}
-			size += len(next.payload.data)
+			size += len(next.data())
 		}
 		if first.payload.fragment && size > mergeLimit {
 			w.fragments(first)
 		} else {
 			w.preamble(entries[n-1].payload.rev, first.id, false, size)
 			for _, e := range entries[:n] {
-				w.write(e.payload.data)
+				w.write(e.data())
 			}
 		}
 		entries = entries[n:]

@@ -86,7 +86,7 @@ func TestResponsesAreEncodedAsProtobufWould(t *testing.T) {
 		)
 		add := func(p *payload, resp *pb.WatchResponse) {
 			resp.WatchId = id
-			entries, want = append(entries, entry{id, p}), append(want, marshal(t, resp))
+			entries, want = append(entries, entry{id: id, payload: p}), append(want, marshal(t, resp))
 		}
 		add(&payload{rev: rev, data: createdData}, &pb.WatchResponse{Header: header(rev), Created: true})
 		add(&payload{rev: rev, data: data, events: true}, &pb.WatchResponse{Header: header(rev), Events: events})
@@ -106,7 +106,7 @@ func TestOnlyFragmentsSplitARevision(t *testing.T) {
 			row := marshal(t, &mvccpb.KeyValue{Key: []byte("k"), ModRevision: rev, Value: make([]byte, size)})
 			p.data = appendEvent(p.data, mirror.Change{Row: row}, nil, 0)
 		}
-		return entry{id, p}
+		return entry{id: id, payload: p}
 	}
 	type shape struct {
 		id, rev  int64
