@@ -13,8 +13,8 @@ import (
 )
 
 const (
-	// maxPending is how much may wait before Write does.
-	maxPending = 32 << 10
+	// maxPending is how much may wait to be sent.
+	maxPending = 16 << 10
 	// maxYields is how often the flusher lets others add to a batch that is
 	// still growing. When nothing else is running, a yield takes no time.
 	maxYields = 4
@@ -45,12 +45,13 @@ type Conn struct {
 	busy    bool
 
 	mu sync.Mutex
-	// changed tells of room in pending, and of the end of flushing.
+	// changed tells of the end of flushing or of sending.
 	changed sync.Cond
 	pending *[]byte
-	// flushing is true while a goroutine is to send pending.
-	flushing bool
-	err      error
+	// flushing is true while a goroutine is to send pending, and sending while one
+	// writes to the socket.
+	flushing, sending bool
+	err               error
 }
 
 // Wrap returns conn with batched reads and writes.
@@ -107,19 +108,24 @@ func (c *Conn) size() int {
 func (c *Conn) Write(p []byte) (int, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for c.err == nil && c.size() >= maxPending {
-		c.changed.Wait()
+	if c.size()+len(p) > maxPending {
+		// This is worth a system call of its own, and is sent from where it is.
+		for c.sending {
+			c.changed.Wait()
+		}
+		c.send(p)
+	} else if c.err == nil {
+		if c.pending == nil {
+			c.pending = batches.Get().(*[]byte)
+		}
+		*c.pending = append(*c.pending, p...)
+		if !c.flushing {
+			c.flushing = true
+			go c.flush()
+		}
 	}
 	if c.err != nil {
 		return 0, c.err
-	}
-	if c.pending == nil {
-		c.pending = batches.Get().(*[]byte)
-	}
-	*c.pending = append(*c.pending, p...)
-	if !c.flushing {
-		c.flushing = true
-		go c.flush()
 	}
 	return len(p), nil
 }
@@ -128,27 +134,49 @@ func (c *Conn) flush() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for c.pending != nil && c.err == nil {
-		for seen, yields := 0, 0; c.size() > seen && c.size() < maxPending && yields < maxYields; yields++ {
+		for seen, yields := 0, 0; c.size() > seen && yields < maxYields; yields++ {
 			seen = c.size()
 			c.mu.Unlock()
 			runtime.Gosched()
 			c.mu.Lock()
 		}
-		batch := c.pending
-		c.pending = nil
-		c.changed.Broadcast()
-		c.mu.Unlock()
-		_, err := c.Conn.Write(*batch)
-		if *batch = (*batch)[:0]; cap(*batch) <= 4*maxPending {
-			batches.Put(batch)
+		for c.sending {
+			c.changed.Wait()
 		}
-		if err != nil {
-			_ = c.Conn.Close()
+		if c.pending != nil {
+			c.send(nil)
 		}
-		c.mu.Lock()
-		c.err = err
 	}
 	c.flushing = false
+	c.changed.Broadcast()
+}
+
+// send writes what is pending and then p, and lets go of the lock meanwhile.
+func (c *Conn) send(p []byte) {
+	if c.err != nil {
+		return
+	}
+	batch := c.pending
+	c.pending, c.sending = nil, true
+	c.mu.Unlock()
+	var err error
+	switch {
+	case batch == nil:
+		_, err = c.Conn.Write(p)
+	case p == nil:
+		_, err = c.Conn.Write(*batch)
+	default:
+		_, err = (&net.Buffers{*batch, p}).WriteTo(c.Conn)
+	}
+	if batch != nil {
+		*batch = (*batch)[:0]
+		batches.Put(batch)
+	}
+	if err != nil {
+		_ = c.Conn.Close()
+	}
+	c.mu.Lock()
+	c.sending, c.err = false, err
 	c.changed.Broadcast()
 }
 
@@ -157,7 +185,7 @@ func (c *Conn) Close() error {
 	_ = c.SetWriteDeadline(time.Now().Add(closeTimeout))
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for c.flushing {
+	for c.flushing || c.sending {
 		c.changed.Wait()
 	}
 	c.err = net.ErrClosed
