@@ -15,7 +15,8 @@ import (
 const forever = 100 * 365 * 24 * time.Hour
 
 // liftTimeouts exempts a stream from Caddy's idle timeouts: a watcher may say
-// nothing for days, and one that reads slowly is handled by catching up.
+// nothing for days, and one that reads slowly is handled by catching up. r must
+// be the handler's own copy.
 func liftTimeouts(w http.ResponseWriter, r *http.Request) http.ResponseWriter {
 	reader, writer := caddyhttp.IdleTimeoutsFromContext(r.Context())
 	if reader != nil {
@@ -24,7 +25,10 @@ func liftTimeouts(w http.ResponseWriter, r *http.Request) http.ResponseWriter {
 	if writer != nil {
 		writer.Override(forever, 0, math.MaxInt32)
 	}
-	// The wrapper moves a deadline twice for each write, to no purpose now.
+	// The wrappers move a deadline twice for each call, to no purpose now.
+	if outermost, ok := r.Body.(*caddyhttp.IdleTimeoutReader); ok && r.ProtoMajor == 2 {
+		r.Body = outermost.ReadCloser
+	}
 	if outermost, ok := w.(*caddyhttp.IdleTimeoutWriter); ok {
 		return outermost.Unwrap()
 	}

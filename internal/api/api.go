@@ -100,26 +100,43 @@ func (h *Handler) serve(call *rpc.Stream, r *http.Request) (err error) {
 		return err
 	}
 	if m.shape == Duplex {
-		defer h.opts.Streams.Add(-1)
-		if h.opts.Streams.Add(1) > h.opts.MaxStreams {
-			return status.Errorf(codes.ResourceExhausted, "etcd_proxy: the proxy has reached max_streams (%d)", h.opts.MaxStreams)
+		done, err := h.admitStream(call)
+		if err != nil {
+			return err
 		}
-		if upstream.RequiresLeader(call.Metadata()) {
-			leader, delay := h.cluster.Upstream.Leader(), time.Duration(0)
-			if call.Method() == pb.Lease_LeaseKeepAlive_FullMethodName {
-				delay = keepAliveHearing
-			} else if leader.Err() != nil {
-				return rpctypes.ErrGRPCNoLeader
-			}
-			defer context.AfterFunc(leader, func() {
-				time.AfterFunc(delay, func() { call.Abort(rpctypes.ErrGRPCNoLeader) })
-			})()
+		defer done()
+	}
+	// A watch stream waits inside this call, and each has a stack. With only small
+	// frames here, that stack stays at 8 KiB.
+	if call.Method() == pb.Watch_Watch_FullMethodName {
+		return h.cluster.Watches.Watch(call, h.opts.WatchOptions)
+	}
+	return h.route(call, m, r)
+}
+
+// admitStream counts a stream against the limit, and ties it to the leader if it
+// asks for that, until done is called.
+func (h *Handler) admitStream(call *rpc.Stream) (done func(), err error) {
+	leader, delay := context.Background(), time.Duration(0)
+	if upstream.RequiresLeader(call.Metadata()) {
+		if leader = h.cluster.Upstream.Leader(); call.Method() == pb.Lease_LeaseKeepAlive_FullMethodName {
+			delay = keepAliveHearing
+		} else if leader.Err() != nil {
+			return nil, rpctypes.ErrGRPCNoLeader
 		}
 	}
+	if h.opts.Streams.Add(1) > h.opts.MaxStreams {
+		h.opts.Streams.Add(-1)
+		return nil, status.Errorf(codes.ResourceExhausted, "etcd_proxy: the proxy has reached max_streams (%d)", h.opts.MaxStreams)
+	}
+	stop := context.AfterFunc(leader, func() {
+		time.AfterFunc(delay, func() { call.Abort(rpctypes.ErrGRPCNoLeader) })
+	})
+	return func() { stop(); h.opts.Streams.Add(-1) }, nil
+}
 
+func (h *Handler) route(call *rpc.Stream, m method, r *http.Request) error {
 	switch name := call.Method(); {
-	case name == pb.Watch_Watch_FullMethodName:
-		return h.cluster.Watches.Watch(call, h.opts.WatchOptions)
 	case name == pb.Lease_LeaseKeepAlive_FullMethodName:
 		return h.cluster.Leases.KeepAlive(call)
 	case name == pb.KV_Range_FullMethodName && h.opts.MirrorReads:

@@ -74,7 +74,7 @@ func run() error {
 	switch {
 	case *list:
 		for _, sc := range scenarios {
-			fmt.Printf("%-12s %s\n", sc.name, sc.about)
+			fmt.Printf("%-20s %s\n", sc.name, sc.about)
 		}
 		return nil
 	case flag.NArg() > 0:
