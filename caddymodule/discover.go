@@ -34,7 +34,13 @@ func (c *Cluster) parseDiscover(d *caddyfile.Dispenser) error {
 	if c.Discover = (&Discover{Token: args[0]}); len(args) == 1 {
 		return nil
 	}
-	return appendAddresses(&c.Discover.Endpoints, args[1:])
+	addresses := args[1:]
+	for i, address := range addresses {
+		if !hasPlaceholder(address) && !strings.ContainsAny(address, ", ") {
+			addresses[i] = serviceAddress(address)
+		}
+	}
+	return appendAddresses(&c.Discover.Endpoints, addresses)
 }
 
 var (
@@ -60,18 +66,26 @@ func (d *Discover) client(files upstream.TLS, secure bool) (discovery.Client, er
 		return c, errDiscoverForm
 	}
 	for _, address := range addresses {
-		// The service is a web site, so its URL has the web's default ports.
-		if u, err := url.Parse(address); err == nil && u.Host != "" && u.Port() == "" && webPorts[u.Scheme] != "" {
-			u.Host += webPorts[u.Scheme]
-			address = u.String()
-		}
-		e, err := upstream.ParseEndpoint(address, secure)
+		e, err := upstream.ParseEndpoint(serviceAddress(address), secure)
 		if err != nil {
 			return c, err
 		}
 		c.Endpoints = append(c.Endpoints, e)
 	}
 	return c, nil
+}
+
+// serviceAddress reads a web site's URL as an endpoint. It has the web's default
+// ports, and its path, which may hold the token, means nothing to gRPC.
+func serviceAddress(address string) string {
+	u, err := url.Parse(address)
+	if err != nil || u.Host == "" || webPorts[u.Scheme] == "" {
+		return address
+	}
+	if u.Port() == "" {
+		u.Host += webPorts[u.Scheme]
+	}
+	return (&url.URL{Scheme: u.Scheme, User: u.User, Host: u.Host}).String()
 }
 
 var webPorts = map[string]string{"http": ":80", "https": ":443"}

@@ -146,6 +146,10 @@ func (h *Discovery) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddy
 		http.Error(w, "not found; get a token from /new?size=3", http.StatusNotFound)
 		return nil
 	}
+	if logs := h.site.server.Logs; logs != nil && !logs.ShouldLogCredentials && discovery.ShowsToken(r) {
+		// Caddy has copied the URL for its access log, so it cannot be redacted.
+		caddyhttp.SetVar(r.Context(), caddyhttp.LogSkipVar, true)
+	}
 	if reader, _ := caddyhttp.IdleTimeoutsFromContext(r.Context()); reader != nil && waits && rpc.IsGRPC(r) {
 		reader.Override(forever, 0)
 	}

@@ -63,7 +63,7 @@ func (x *exchange) inText(operation string, serve func() error) {
 	if err == nil {
 		err = serve()
 	}
-	if v, shown := x.finish(operation, err); shown != nil && !x.started {
+	if v, shown := x.finish(x.r.Context(), operation, err); shown != nil && !x.started {
 		x.start(v.status, plainText)
 		_, _ = fmt.Fprintln(x.w, shown)
 	}

@@ -13,8 +13,11 @@ import (
 	"go.etcd.io/etcd/client/pkg/v3/types"
 )
 
-// maxRegistration bounds a member's "name=peerURL" value, in bytes.
-const maxRegistration = 2048
+const (
+	// maxRegistration bounds a member's "name=peerURL" value, in bytes.
+	maxRegistration = 2048
+	maxRefusalText  = 200
+)
 
 var (
 	tokenPattern    = regexp.MustCompile(`^[0-9a-f]{32}$`)
@@ -55,8 +58,9 @@ func parseMember(id, value string) (member, error) {
 		return invalid("the value must be UTF-8 text without control characters")
 	}
 	const form = "the value must be name=peerURL, such as node1=http://10.0.0.1:2380"
-	names, err := types.NewURLsMap(strings.TrimSpace(value))
-	if err != nil || len(names) != 1 {
+	names, err := types.NewURLsMap(value)
+	// etcd's v3 client trims the value and its v2 client does not.
+	if err != nil || len(names) != 1 || value != strings.TrimSpace(value) {
 		return invalid(form)
 	}
 	m := member{ID: id, Value: value}
@@ -91,6 +95,14 @@ type refusal struct {
 	Cause string    `json:"cause"`
 }
 
+// clip bounds a caller's text, for the store and the log.
+func clip(text string) string {
+	if len(text) > maxRefusalText {
+		text = text[:maxRefusalText] + "…"
+	}
+	return strings.ToValidUTF8(text, "?")
+}
+
 func (t *token) member(id string) (member, bool) {
 	if i := slices.IndexFunc(t.Members, func(m member) bool { return m.ID == id }); i >= 0 {
 		return t.Members[i], true
@@ -106,7 +118,7 @@ func (t *token) since(rev int64) []member {
 // admits says why m cannot be added, or is nil.
 func (t *token) admits(m member) error {
 	if other, taken := t.member(m.ID); taken {
-		return fmt.Errorf("%w: member ID %s belongs to %q", errTaken, m.ID, other.Name)
+		return fmt.Errorf("%w: member ID %s, which etcd derives from the peer URL, belongs to %q", errTaken, m.ID, other.Name)
 	}
 	if len(t.Members) >= t.Size {
 		return fmt.Errorf("%w: all %d members have registered", errFull, t.Size)
@@ -124,8 +136,9 @@ func (t *token) admits(m member) error {
 	return nil
 }
 
+// sameAddress ignores the scheme: one port cannot serve two members.
 func sameAddress(a, b string) bool {
-	_, a, _ = strings.Cut(a, "://")
-	_, b, _ = strings.Cut(b, "://")
+	_, a, _ = strings.Cut(a, ":")
+	_, b, _ = strings.Cut(b, ":")
 	return strings.EqualFold(a, b)
 }

@@ -43,10 +43,9 @@ type meta struct {
 }
 
 const (
-	maxRefusals     = 20
-	maxRefusedValue = 200
-	sweepBatch      = 60
-	storeTimeout    = 4 * time.Second
+	maxRefusals  = 20
+	sweepBatch   = 60
+	storeTimeout = 4 * time.Second
 )
 
 // A registry keeps tokens in the cluster, so that any proxy serves any token.
@@ -157,12 +156,14 @@ func (r registry) load(ctx context.Context, id string) (*token, error) {
 		}
 	}
 	if stored.Format > tokenFormat {
-		return t, fmt.Errorf("the token has format %d, which is from a later release", stored.Format)
+		return &token{ID: id, Rev: t.Rev}, fmt.Errorf("the token has format %d, which is from a later release", stored.Format)
 	}
 	if t.Expires = stored.Expires; t.Size <= 0 || !time.Now().Before(t.Expires) {
 		return &token{ID: id, Rev: t.Rev}, errNoToken
 	}
 	slices.SortFunc(t.Members, func(a, b member) int { return cmp.Compare(a.Rev, b.Rev) })
+	// A client with direct access to etcd can register beyond the size.
+	t.Members = t.Members[:min(len(t.Members), t.Size)]
 	slices.SortFunc(t.Refusals, func(a, b refusal) int { return a.At.Compare(b.At) })
 	return t, nil
 }
@@ -207,7 +208,7 @@ func (r registry) register(ctx context.Context, tokenID, id, value string) (*tok
 
 // noteRefusal keeps the first few different refusals. A refused etcd retries.
 func (r registry) noteRefusal(ctx context.Context, t *token, value string, cause error) {
-	note := refusal{At: time.Now().UTC(), Value: strings.ToValidUTF8(value[:min(len(value), maxRefusedValue)], "?"), Cause: cause.Error()}
+	note := refusal{At: time.Now().UTC(), Value: clip(value), Cause: clip(cause.Error())}
 	stored, err := json.Marshal(note)
 	name := fmt.Sprintf("%s%s%s%.8x", registryPrefix, t.ID, refusedPrefix, sha256.Sum256([]byte(note.Value+note.Cause)))
 	for err == nil && len(t.Refusals) < maxRefusals &&

@@ -55,16 +55,26 @@ type Resolver struct {
 
 // Run resolves until ctx ends.
 func (r Resolver) Run(ctx context.Context) {
-	stored, err := r.recall(ctx)
-	if err != nil {
-		r.Log.Error("cannot read the remembered members", zap.Error(err))
+	stored, unread := r.recall(ctx)
+	if unread != nil {
+		r.Log.Error("cannot read the remembered members", zap.Error(unread))
 	}
 	known, given, logged := stored, stored.ClientURLs, ""
-	r.Found(given)
+	if r.Found(given); r.Client.Token != "" && len(given) == 0 {
+		r.Log.Info("waiting for the token's members to form their cluster")
+	}
 	for wait := time.Duration(0); wake.Sleep(ctx, wait); {
-		if r.Upstream.Fault() == nil {
-			known, err = r.observe(known), nil
-		} else if known, err = r.ask(ctx, known); err == nil && !slices.Equal(known.ClientURLs, given) {
+		if unread != nil && len(known.ClientURLs) == 0 {
+			// The storage may be back, and the token gone for good.
+			stored, unread = r.recall(ctx)
+			known = stored
+		}
+		var err error
+		// Until it is given a token's members, the upstream may still be on the
+		// cluster of an earlier config.
+		if r.Upstream.Fault() == nil && (r.Client.Token == "" || len(given) > 0) {
+			known = r.observe(known)
+		} else if known, err = r.ask(ctx, known); !slices.Equal(known.ClientURLs, given) {
 			given = known.ClientURLs
 			r.Found(given)
 		}
@@ -93,9 +103,12 @@ func (r Resolver) recall(ctx context.Context) (known remembered, err error) {
 		err = json.Unmarshal(data, &known)
 	}
 	if err == nil && known.Format != memoryFormat {
-		return remembered{}, fmt.Errorf("they have format %d, and this release knows only %d", known.Format, memoryFormat)
+		err = fmt.Errorf("they have format %d, and this release knows only %d", known.Format, memoryFormat)
 	}
-	return known, err
+	if err != nil {
+		return remembered{}, err
+	}
+	return known, nil
 }
 
 func (r Resolver) remember(ctx context.Context, known remembered) error {

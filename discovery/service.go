@@ -59,12 +59,13 @@ func New(up *upstream.Upstream, watches *watchproxy.Proxy, opts Options, log *za
 
 // Sweep erases expired tokens until ctx ends.
 func (s *Service) Sweep(ctx context.Context) {
-	for wait := sweepInterval; wake.Sleep(ctx, wait); {
+	interval := min(sweepInterval, max(s.opts.TokenTTL, time.Second))
+	for wait := interval; wake.Sleep(ctx, wait); {
 		more, err := s.registry.sweep(ctx)
 		if upstream.Denied(err) {
 			s.explain(err)
 		}
-		if wait = sweepInterval; more {
+		if wait = interval; more {
 			wait /= 100
 		}
 	}
@@ -83,6 +84,9 @@ func Claims(r *http.Request) (ours, waits bool) {
 	query := r.URL.Query()
 	return path == "/new" || path == "/health" || nearToken.MatchString(path), query.Has("wait") || query.Has("after")
 }
+
+// ShowsToken reports whether the URL of r may hold a token.
+func ShowsToken(r *http.Request) bool { return nearToken.MatchString(r.URL.Path) }
 
 // A Caller is who sent a request, and to where.
 type Caller struct {
@@ -104,16 +108,26 @@ func (s *Service) Serve(w http.ResponseWriter, r *http.Request, caller Caller) {
 func (s *Service) register(ctx context.Context, tokenID, id, value string) (*token, member, error) {
 	t, m, err := s.registry.register(ctx, tokenID, id, value)
 	if t.Size > 0 {
-		// A token is a secret, so the log has only enough of it to tell it apart.
-		fields := []zap.Field{zap.String("token", tokenID[:6]+"…"), zap.String("value", value[:min(len(value), maxRefusedValue)])}
+		fields := []zap.Field{logToken(t), zap.String("value", clip(value))}
 		if err != nil {
-			s.log.Warn("refused a member", append(fields, zap.Error(err))...)
+			s.log.Warn("refused a member", append(fields, zap.String("cause", clip(err.Error())))...)
 		} else {
 			s.log.Info("registered a member", fields...)
 		}
 	}
 	return t, m, err
 }
+
+func (s *Service) free(ctx context.Context, tokenID, id string) (*token, member, error) {
+	t, m, err := s.registry.free(ctx, tokenID, id)
+	if err == nil {
+		s.log.Info("freed a slot", logToken(t), zap.String("value", clip(m.Value)))
+	}
+	return t, m, err
+}
+
+// logToken gives only enough of a token to tell it apart, as it is a secret.
+func logToken(t *token) zap.Field { return zap.String("token", t.ID[:6]+"…") }
 
 // A verdict is how one kind of error is reported in each protocol.
 type verdict struct {
@@ -139,19 +153,24 @@ var (
 	}
 	errOutside     = errors.New("the request is not part of the discovery protocol")
 	errMethod      = errors.New("the method is not part of the discovery protocol")
+	errEnded       = errors.New("the request was ended early; try again")
 	errUnavailable = errors.New("the discovery service cannot reach its store; try again")
 )
 
 // finish counts a request, and returns what its caller may know of its error.
-func (s *Service) finish(operation string, err error) (v verdict, shown error) {
+func (s *Service) finish(ctx context.Context, operation string, err error) (v verdict, shown error) {
 	defer func() { s.opts.Finished(operation, v.outcome) }()
-	if err == nil || errors.Is(err, context.Canceled) {
-		return verdict{kind: context.Canceled, outcome: "ok", code: codes.Canceled, status: http.StatusServiceUnavailable, v2Code: 300}, err
+	if err == nil {
+		return verdict{outcome: "ok"}, nil
 	}
 	for _, v := range verdicts {
 		if errors.Is(err, v.kind) {
 			return v, err
 		}
+	}
+	if ctx.Err() != nil {
+		// The caller has left, or the handler has. Every watch ends this way.
+		return verdict{errEnded, "ended", codes.Unavailable, http.StatusServiceUnavailable, 300}, errEnded
 	}
 	s.explain(err)
 	return verdict{errUnavailable, "unavailable", codes.Unavailable, http.StatusServiceUnavailable, 300}, errUnavailable

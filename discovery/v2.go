@@ -118,7 +118,7 @@ func memberNode(t *token, m member) v2Node {
 
 func (x *exchange) serveV2() {
 	req, t, resp, err := x.answerV2()
-	v, shown := x.finish(cmp.Or(req.operation, "other"), err)
+	v, shown := x.finish(x.r.Context(), cmp.Or(req.operation, "other"), err)
 	switch {
 	case x.started && err != nil:
 		// etcd's client takes an empty body for a timeout, and asks again.
@@ -163,7 +163,7 @@ func (x *exchange) answerV2() (req v2Request, t *token, resp v2Response, err err
 		t, m, err = x.register(ctx, req.token, req.member, req.value)
 		return req, t, v2Response{Action: "create", Node: memberNode(t, m)}, err
 	case "free":
-		t, m, err = x.registry.free(ctx, req.token, req.member)
+		t, m, err = x.free(ctx, req.token, req.member)
 		before := memberNode(t, m)
 		return req, t, v2Response{"delete", v2Node{Key: before.Key, ModifiedIndex: t.Rev, CreatedIndex: m.Rev}, &before}, err
 	}

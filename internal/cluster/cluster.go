@@ -131,6 +131,9 @@ func (c *Cluster) connect(change func()) {
 				up.Endpoints = append(up.Endpoints, e)
 			}
 		}
+		if len(up.Endpoints) == 0 && len(c.found) > 0 {
+			c.log.Error("none of the members' client URLs can be used; with a tls block they must be https", zap.Strings("client_urls", c.found))
+		}
 	}
 	c.Upstream.Configure(up)
 }
