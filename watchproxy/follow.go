@@ -20,19 +20,17 @@ const (
 	// syncPatience is how long a snapshot waits to be linearizable. After that, or
 	// while etcd is away, it is the mirror's last known state.
 	syncPatience = time.Second
+	// retryPause is between attempts that need etcd, or a mirror, to come back.
+	retryPause = 100 * time.Millisecond
 	// A snapshot is read in pages that grow, so that one over its limit is found
 	// to be so before much more than the limit has been read.
-	firstSnapshotPage = 16
+	firstSnapshotPage = 4
 	// itemCost is charged for each item on top of its key and value.
 	itemCost = 64
 )
 
-var (
-	// ErrTooLarge is a snapshot over Selection.MaxSnapshot.
-	ErrTooLarge = errors.New("the snapshot is too large")
-	// ErrBroken marks a mirror that may not be back soon. The Follower stays valid.
-	ErrBroken = errors.New("the mirror is out of order")
-)
+// ErrBroken marks a mirror that may not be back soon. The Follower stays valid.
+var ErrBroken = errors.New("the mirror is out of order")
 
 // An Update is a snapshot, or all the changes of one revision.
 type Update struct {
@@ -62,8 +60,9 @@ type Selection struct {
 	// begin with a snapshot.
 	Resume bool
 	After  int64
-	// MaxSnapshot bounds the Size of a snapshot's items. 0 is no limit.
-	MaxSnapshot int
+	// Admit, if set, is told the Size of a snapshot's items so far, as they are
+	// read. Its error ends the snapshot.
+	Admit func(size int) error
 }
 
 // A Follower yields a snapshot, then every change, and a fresh snapshot whenever
@@ -100,6 +99,12 @@ func (f *Follower) Next(ctx context.Context) (Update, error) {
 	for {
 		if snapshot, err := f.Start(ctx); err != nil || snapshot.Snapshot {
 			return snapshot, err
+		}
+		if !f.watching {
+			if !wake.Sleep(ctx, retryPause) {
+				return Update{}, context.Cause(ctx)
+			}
+			continue
 		}
 		if len(f.unread) == 0 {
 			if f.taken = f.stream.take(f.taken); f.taken == nil {
@@ -153,7 +158,7 @@ func (f *Follower) Start(ctx context.Context) (snapshot Update, err error) {
 	for !f.watching {
 		adopted := h.adopted.Next()
 		h.mu.Lock()
-		store, ahead := h.store, f.sel.After > h.now()
+		store, ahead, compacted := h.store, f.sel.After > h.now(), f.sel.After+1 < h.compacted
 		h.mu.Unlock()
 		if store == nil {
 			if err := f.wait(ctx, adopted); err != nil {
@@ -161,12 +166,18 @@ func (f *Follower) Start(ctx context.Context) (snapshot Update, err error) {
 			}
 			continue
 		}
-		if !f.sel.Resume || ahead {
+		if f.sel.Resume = f.sel.Resume && !compacted; !f.sel.Resume || ahead {
 			patient, cancel := context.WithTimeout(ctx, syncPatience)
-			synced := f.proxy.Sync(patient) == nil
+			synced, err := f.proxy.mirror.Barrier(patient)
 			cancel()
-			// A cursor beyond etcd's own revision is from another history.
-			f.sel.Resume = f.sel.Resume && (!synced || f.sel.After <= store.Rev())
+			switch {
+			case err == nil:
+				// A cursor beyond etcd's own revision is from another history.
+				store, f.sel.Resume = synced, f.sel.Resume && f.sel.After <= synced.Rev()
+			case f.sel.Resume:
+				// Only etcd can tell that from a mirror that is behind. Next asks again.
+				return Update{}, nil
+			}
 		}
 		after := f.sel.After
 		if snapshot = (Update{}); !f.sel.Resume {
@@ -205,8 +216,10 @@ func (f *Follower) snapshot(ctx context.Context, store *mirror.Store) (Update, e
 			item := Item{Key: kv.Key, Value: kv.Value, Revision: kv.ModRevision}
 			update.Items, size = append(update.Items, item), size+item.Size()
 		}
-		if f.sel.MaxSnapshot > 0 && size > f.sel.MaxSnapshot {
-			return Update{}, ErrTooLarge
+		if f.sel.Admit != nil {
+			if err := f.sel.Admit(size); err != nil {
+				return Update{}, err
+			}
 		}
 		if !page.More {
 			return update, nil
@@ -222,9 +235,13 @@ func (f *Follower) Position() (rev int64, current bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	news := func(e entry) bool { return e.payload.events }
-	if !f.watching || s.active == 0 || s.behind > 0 || slices.ContainsFunc(f.unread, news) ||
+	if !f.watching || s.active == 0 || slices.ContainsFunc(f.unread, news) ||
 		s.entries != nil && slices.ContainsFunc(*s.entries, news) {
 		return f.sel.After, false
+	}
+	if s.behind > 0 {
+		w := h.index.At(h.index.Find(&s.set, followID))
+		return max(h.groups[w.Group].next, w.Next) - 1, false
 	}
 	return max(f.sel.After, h.rev), true
 }
@@ -249,7 +266,7 @@ func (p *Proxy) FollowEach(ctx context.Context, sel Selection, f func(Update) er
 		case err == nil:
 			err = f(update)
 		case errors.Is(err, ErrBroken):
-			wake.Sleep(ctx, syncPatience/10)
+			wake.Sleep(ctx, retryPause)
 			err = nil
 		}
 		if err = cmp.Or(err, context.Cause(ctx)); err != nil {

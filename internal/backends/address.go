@@ -6,15 +6,22 @@ import (
 	"errors"
 	"net"
 	"net/url"
+	"regexp"
 	"strings"
 
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
-const maxValue = 64 << 10
+const (
+	maxValue = 64 << 10
+	maxHost  = 255
+)
 
 var (
-	errForm     = errors.New("it is not host:port, an http(s) URL, or JSON with an Addr")
+	errForm = errors.New("it is not host:port, an http(s) URL, or JSON with an Addr")
+	errSize = errors.New("it is over 64 KiB")
+	// hostText is stricter than netip, which takes any bytes for an IPv6 zone.
+	hostText    = regexp.MustCompile(`^[\w.:%-]+$`)
 	schemePorts = map[string]string{"http": "80", "h2c": "80", "https": "443"}
 )
 
@@ -23,7 +30,7 @@ var (
 // errors do not repeat the value, which may hold a password.
 func parseAddress(value []byte) (string, error) {
 	if len(value) > maxValue {
-		return "", errors.New("it is over 64 KiB")
+		return "", errSize
 	}
 	text := string(bytes.TrimSpace(value))
 	if strings.HasPrefix(text, "{") {
@@ -47,7 +54,7 @@ func parseAddress(value []byte) (string, error) {
 		}
 	}
 	host, _, err := net.SplitHostPort(text)
-	if err != nil || host == "" || strings.ContainsAny(text, "{}/") {
+	if err != nil || len(host) > maxHost || !hostText.MatchString(host) || strings.Contains(text, "/") {
 		return "", errForm
 	}
 	e, err := upstream.ParseEndpoint("http://"+text, false)

@@ -27,9 +27,11 @@ var errNotReady = errors.New("the mirror of etcd is not ready, so no backend is 
 
 // A Set is the backends under one prefix, as last known.
 type Set struct {
-	log   *zap.Logger
-	seed  maphash.Seed
-	ready chan struct{}
+	log  *zap.Logger
+	seed maphash.Seed
+	// ready is closed by the first snapshot.
+	ready     chan struct{}
+	readyOnce sync.Once
 
 	// Only Follow writes tree, and it does so under mu.
 	mu   sync.RWMutex
@@ -56,10 +58,8 @@ func NewSet(log *zap.Logger) *Set {
 // Follow keeps the set current until ctx ends.
 func (s *Set) Follow(ctx context.Context, watches *watchproxy.Proxy, prefix string) {
 	key, end := keyspace.Prefix(prefix)
-	markReady := sync.OnceFunc(func() { close(s.ready) })
 	err := watches.FollowEach(ctx, watchproxy.Selection{Key: key, End: end}, func(u watchproxy.Update) error {
 		s.apply(u)
-		markReady()
 		return nil
 	})
 	if ctx.Err() == nil {
@@ -93,6 +93,7 @@ func (s *Set) apply(u watchproxy.Update) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.tree = next
+	s.readyOnce.Do(func() { close(s.ready) })
 }
 
 // Each calls f with the address of each backend under prefix, in key order.

@@ -1,18 +1,17 @@
 package httpwatch
 
 import (
+	"encoding/json"
+	"fmt"
+	"io"
 	"unicode/utf8"
 
 	"github.com/caddyetcd/caddy-etcd/watchproxy"
 )
 
-// A message is a long poll's body, or an event's data. JSON escapes line breaks,
-// so no key or value can end an event's line.
-type message struct {
-	Type     string `json:"type"`
-	Revision int64  `json:"revision"`
-	Items    []item `json:"items"`
-}
+// writeBytes is the size after which encoded items are written out, so that a
+// large message is never in memory twice.
+const writeBytes = 32 << 10
 
 type item struct {
 	Op          string  `json:"op"`
@@ -23,20 +22,43 @@ type item struct {
 	Revision    int64   `json:"revision"`
 }
 
-func messageOf(u watchproxy.Update) message {
-	m := message{Type: "change", Revision: u.Revision, Items: make([]item, len(u.Items))}
+func typeOf(u watchproxy.Update) string {
 	if u.Snapshot {
-		m.Type = "snapshot"
+		return "snapshot"
 	}
+	return "change"
+}
+
+// writeMessage writes a long poll's body, or an event's data, as one line. JSON
+// escapes line breaks, so no key or value can end that line.
+func writeMessage(w io.Writer, u watchproxy.Update) error {
+	buf := fmt.Appendf(nil, `{"type":%q,"revision":%d,"items":[`, typeOf(u), u.Revision)
 	for i, in := range u.Items {
-		out := item{Op: "delete", Revision: in.Revision}
-		if out.Key, out.KeyBase64 = textOrBytes(in.Key); !in.Deleted {
-			out.Op = "put"
-			out.Value, out.ValueBase64 = textOrBytes(in.Value)
+		encoded, err := json.Marshal(itemOf(in))
+		if err != nil {
+			return err
 		}
-		m.Items[i] = out
+		if i > 0 {
+			buf = append(buf, ',')
+		}
+		if buf = append(buf, encoded...); len(buf) >= writeBytes {
+			if _, err := w.Write(buf); err != nil {
+				return err
+			}
+			buf = buf[:0]
+		}
 	}
-	return m
+	_, err := w.Write(append(buf, "]}\n"...))
+	return err
+}
+
+func itemOf(in watchproxy.Item) item {
+	out := item{Op: "delete", Revision: in.Revision}
+	if out.Key, out.KeyBase64 = textOrBytes(in.Key); !in.Deleted {
+		out.Op = "put"
+		out.Value, out.ValueBase64 = textOrBytes(in.Value)
+	}
+	return out
 }
 
 func textOrBytes(b []byte) (*string, []byte) {

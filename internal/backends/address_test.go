@@ -1,0 +1,78 @@
+package backends
+
+import (
+	"net"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+// registrations maps a value to its address, or to "" if it is bad.
+var registrations = map[string]string{
+	"10.0.0.1:80":                 "10.0.0.1:80",
+	" web-1.internal:8080\n":      "web-1.internal:8080",
+	"[::1]:80":                    "[::1]:80",
+	"[fe80::1%eth0]:80":           "[fe80::1%eth0]:80",
+	"http://web":                  "web:80",
+	"HTTPS://[::1]/":              "[::1]:443",
+	"h2c://user:secret@web:81/x?": "web:81",
+
+	`{"Op":0,"Addr":"web:80","Metadata":{"zone":"a"}}`: "web:80",
+	`{"addr":"http://web:81"}`:                         "web:81",
+
+	`{"Op":1,"Addr":"web:80"}`: "",
+	`{"Addr":7}`:               "",
+	"":                         "",
+	"web":                      "",
+	":80":                      "",
+	"web:0":                    "",
+	"web:80-90":                "",
+	"web:65536":                "",
+	"a:1 b:2":                  "",
+	"secret@web:80":            "",
+	"ftp://web":                "",
+	"http://":                  "",
+	"unix//run/web.sock":       "",
+	"unix/web:80":              "",
+	"udp/web:80":               "",
+	"{env.HOST}:80":            "",
+	"[::1%{env.HOST}]:80":      "",
+	"[::1%a\nb]:80":            "",
+}
+
+func TestAValueIsOneTCPAddressOrIsBad(t *testing.T) {
+	for value, want := range registrations {
+		got, err := parseAddress([]byte(value))
+		require.Equal(t, want, got, value)
+		require.Equal(t, want == "", err != nil, value)
+	}
+	_, err := parseAddress([]byte("web:80" + strings.Repeat(" ", maxValue)))
+	require.Error(t, err)
+	_, err = parseAddress([]byte(strings.Repeat("w", maxHost+1) + ":80"))
+	require.Error(t, err)
+}
+
+func FuzzAnAddressMeansNothingElseToCaddy(f *testing.F) {
+	for value := range registrations {
+		f.Add([]byte(value))
+	}
+	f.Fuzz(func(t *testing.T, value []byte) {
+		address, err := parseAddress(value)
+		if err != nil {
+			require.Contains(t, []error{errForm, errSize}, err, "an error must not repeat the value")
+			return
+		}
+		require.False(t, strings.ContainsAny(address, "{}/\\@ \r\n\x00"), address)
+		host, port, err := net.SplitHostPort(address)
+		require.NoError(t, err)
+		require.NotEmpty(t, host)
+		n, err := strconv.ParseUint(port, 10, 16)
+		require.NoError(t, err)
+		require.NotZero(t, n)
+		again, err := parseAddress([]byte(address))
+		require.NoError(t, err)
+		require.Equal(t, address, again)
+	})
+}

@@ -1,0 +1,56 @@
+package httpwatch
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/caddyetcd/caddy-etcd/watchproxy"
+)
+
+// gatherWait is how long a reply waits for history that is still being read.
+const gatherWait = 500 * time.Millisecond
+
+// poll waits for a change, and adds those that follow it without a wait.
+func (s *session) poll(ctx context.Context) (watchproxy.Update, error) {
+	// The timeout is for changes yet to come, and must not cut off those that have.
+	all, err := s.backlog(ctx, time.Now().Add(gatherWait))
+	if err == nil && empty(all) {
+		all, err = s.next(ctx, time.Until(s.began.Add(s.timeout)))
+	}
+	if err != nil || all.Snapshot || empty(all) {
+		return all, err
+	}
+	size := sizeOf(all)
+	for deadline := time.Now().Add(gatherWait); ; {
+		more, err := s.backlog(ctx, deadline)
+		// What does not fit is the next poll's, as is a snapshot or an error.
+		if size += sizeOf(more); err != nil || more.Snapshot || empty(more) || s.claim.resize(size) != nil {
+			return all, nil
+		}
+		all.Revision, all.Items = more.Revision, append(all.Items, more.Items...)
+	}
+}
+
+// backlog returns the next update that the mirror already has, or the zero
+// Update if there is none or the deadline has passed.
+func (s *session) backlog(ctx context.Context, deadline time.Time) (watchproxy.Update, error) {
+	for ctx.Err() == nil && time.Now().Before(deadline) {
+		if _, current := s.follower.Position(); current {
+			break
+		}
+		// Nothing wakes a follower that turns out to have missed nothing.
+		update, err := within(ctx, time.Millisecond, s.follower.Next)
+		if err == nil || ctx.Err() == nil && !errors.Is(err, context.DeadlineExceeded) {
+			return update, err
+		}
+	}
+	return watchproxy.Update{}, nil
+}
+
+func sizeOf(u watchproxy.Update) (size int) {
+	for _, item := range u.Items {
+		size += item.Size()
+	}
+	return size
+}

@@ -1,0 +1,254 @@
+package watchproxy
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/server/v3/lease"
+	"go.etcd.io/etcd/server/v3/storage/mvcc"
+	"go.uber.org/zap"
+
+	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
+	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/mirror"
+)
+
+// A consumer checks all that a Follower tells it against the world's etcd.
+type consumer struct {
+	*Follower
+	world  *world
+	prefix string
+	// cursor is the highest revision that the follower has vouched for.
+	cursor int64
+	// fresh is true until the first snapshot, and lost while one is excused by a
+	// change of history.
+	fresh, lost bool
+}
+
+// consume follows prefix as a proxy that cannot reach etcd would.
+func (w *world) consume(prefix string, sel Selection) *consumer {
+	sel.Key, sel.End = keyspace.Prefix(prefix)
+	p := &Proxy{hub: w.hub, mirror: mirror.New(nil, w.hub, zap.NewNop())}
+	return &consumer{Follower: p.Follow(sel), world: w, prefix: prefix, cursor: sel.After, fresh: !sel.Resume}
+}
+
+// step takes one update if that needs no wait, and reports whether there was one.
+func (c *consumer) step() bool {
+	t := c.world.t
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	update, err := c.Next(ended)
+	if errors.Is(err, context.Canceled) {
+		update, err = c.Start(t.Context())
+	}
+	require.NoError(t, err)
+	switch {
+	case update.Snapshot:
+		require.True(t, c.fresh || c.lost || c.cursor+1 < c.world.hub.compacted, "a needless snapshot at cursor %d", c.cursor)
+		require.GreaterOrEqual(t, update.Revision, c.cursor)
+		require.Equal(t, c.stateAt(update.Revision), summarise(update.Items))
+		c.cursor, c.fresh, c.lost = update.Revision, false, false
+	case len(update.Items) > 0:
+		require.False(t, c.fresh, "a change before the first snapshot")
+		require.Greater(t, update.Revision, c.cursor)
+		require.Equal(t, c.changesUpTo(update.Revision), summarise(update.Items))
+		c.cursor = update.Revision
+	}
+	position, _ := c.Position()
+	require.Empty(t, c.changesUpTo(position), "the position passed these")
+	c.cursor = max(c.cursor, position)
+	return update.Snapshot || len(update.Items) > 0
+}
+
+func summarise(items []Item) (lines []string) {
+	for _, i := range items {
+		lines = append(lines, fmt.Sprintf("%s=%.8q/%d@%d deleted:%t", i.Key, i.Value, len(i.Value), i.Revision, i.Deleted))
+	}
+	return lines
+}
+
+func (c *consumer) stateAt(rev int64) []string {
+	result, err := c.world.etcd.Range(c.world.t.Context(), []byte{0}, []byte{}, mvcc.RangeOptions{Rev: rev})
+	require.NoError(c.world.t, err)
+	var items []Item
+	for _, kv := range result.KVs {
+		if strings.HasPrefix(string(kv.Key), c.prefix) {
+			items = append(items, Item{Key: kv.Key, Value: kv.Value, Revision: kv.ModRevision})
+		}
+	}
+	return summarise(items)
+}
+
+func (c *consumer) changesUpTo(rev int64) []string {
+	var items []Item
+	for _, events := range c.world.history {
+		for _, ev := range events {
+			if at := ev.Kv.ModRevision; at > c.cursor && at <= rev && strings.HasPrefix(string(ev.Kv.Key), c.prefix) {
+				items = append(items, Item{ev.Kv.Key, ev.Kv.Value, at, ev.Type == mvccpb.Event_DELETE})
+			}
+		}
+	}
+	return summarise(items)
+}
+
+func (c *consumer) settle() {
+	for range 10_000 {
+		c.world.catchUp()
+		c.step()
+		if _, current := c.Position(); current {
+			require.Equal(c.world.t, c.world.store.Rev(), c.cursor)
+			return
+		}
+	}
+	c.world.t.Fatalf("the follower of %q is stuck at revision %d", c.prefix, c.cursor)
+}
+
+func TestAFollowerYieldsTheStoresStateAndThenEveryChange(t *testing.T) {
+	for seed := range uint64(12) {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			t.Parallel()
+			followAtRandom(newWorld(t), rand.New(rand.NewPCG(seed, 0)))
+		})
+	}
+}
+
+func followAtRandom(w *world, r *rand.Rand) {
+	prefixes := []string{"", "a/", "a/1", "b/"}
+	consumers := make([]*consumer, len(prefixes))
+	for i, prefix := range prefixes {
+		consumers[i] = w.consume(prefix, Selection{})
+	}
+	for range 500 {
+		// The first consumers get few turns, so that their buffers fill.
+		i := max(r.IntN(len(consumers)), r.IntN(len(consumers)))
+		switch c, n := consumers[i], r.IntN(100); {
+		case n < 35:
+			w.commit(func(txn mvcc.TxnWrite) { writeAtRandom(txn, r) })
+		case n < 55:
+			for w.follow() && r.IntN(4) > 0 {
+				consumers[len(consumers)-1].step()
+			}
+		case n < 65:
+			w.hub.admit()
+			w.hub.step(&w.page)
+		case n < 90:
+			c.step()
+		case n < 95 && !c.fresh:
+			c.Close()
+			consumers[i] = w.consume(c.prefix, Selection{Resume: true, After: r.Int64N(c.cursor + 1)})
+		case n == 95 || n == 96:
+			if rev := w.store.Rev() - r.Int64N(5); rev > w.store.Compacted() {
+				w.compact(rev)
+			}
+		case n == 97:
+			w.hub.Suspend(nil)
+			w.seed(w.store.Compacted())
+		case n == 98:
+			w.hub.Replace(w.store.Rev())
+			w.seed(w.store.Compacted())
+			for _, c := range consumers {
+				c.lost = true
+			}
+		}
+	}
+	for w.follow() {
+		consumers[0].step()
+	}
+	for _, c := range consumers {
+		c.settle()
+		c.Close()
+	}
+	w.requireEmpty()
+}
+
+func writeAtRandom(txn mvcc.TxnWrite, r *rand.Rand) {
+	group := []string{"a/", "a0", "b/"}[r.IntN(3)]
+	if r.IntN(8) == 0 {
+		txn.DeleteRange(keyspace.Prefix(group))
+		return
+	}
+	for _, n := range r.Perm(12)[:1+r.IntN(3)] {
+		value := fmt.Append(nil, r.Uint32())
+		if r.IntN(12) == 0 {
+			value = append(value, make([]byte, bufferLimit/3)...)
+		}
+		txn.Put(fmt.Append(nil, group, n), value, lease.NoLease)
+	}
+}
+
+func TestAFollowerThatStallsHoldsABoundedBufferAndLosesNothing(t *testing.T) {
+	w := newWorld(t)
+	c := w.consume("a", Selection{})
+	defer c.Close()
+	require.True(t, c.step())
+	for range 20 {
+		w.put("a", bufferLimit/4)
+	}
+	require.Less(t, c.stream.pending, 2*bufferLimit)
+	c.settle()
+}
+
+func TestAPositionMovesOnThroughHistoryThatHoldsNothingForIt(t *testing.T) {
+	w := newWorld(t)
+	for range stepRevisions + 10 {
+		w.put("other", 1)
+	}
+	c := w.consume("a", Selection{Resume: true, After: 1})
+	defer c.Close()
+	c.step()
+	w.hub.admit()
+	w.hub.step(&w.page)
+	position, current := c.Position()
+	require.False(t, current)
+	require.EqualValues(t, 1+stepRevisions, position)
+}
+
+func TestACursorAheadOfTheMirrorIsNotTrustedUntilTheMirrorReachesIt(t *testing.T) {
+	w := newWorld(t)
+	c := w.consume("a", Selection{Resume: true, After: 3})
+	defer c.Close()
+	require.False(t, c.step())
+	position, current := c.Position()
+	require.False(t, current)
+	require.EqualValues(t, 3, position)
+	for range 3 {
+		w.put("a", 1)
+	}
+	c.settle()
+}
+
+func TestASnapshotThatIsNotAdmittedIsNotReadToItsEnd(t *testing.T) {
+	w := newWorld(t)
+	for i := range 100 {
+		w.put(fmt.Sprint("a", i), 1000)
+	}
+	refusal, read := errors.New("too large"), 0
+	c := w.consume("a", Selection{Admit: func(size int) error {
+		if read = size; size > 10_000 {
+			return refusal
+		}
+		return nil
+	}})
+	defer c.Close()
+	_, err := c.Next(t.Context())
+	require.ErrorIs(t, err, refusal)
+	require.Less(t, read, 25_000)
+}
+
+func TestAFollowerReportsABrokenMirrorAndGoesOnAfterIt(t *testing.T) {
+	w := newWorld(t)
+	c := w.consume("a", Selection{})
+	defer c.Close()
+	require.True(t, c.step())
+	w.hub.Suspend(errors.New("the disk is full"))
+	_, err := c.Next(t.Context())
+	require.ErrorIs(t, err, ErrBroken)
+	w.commit(func(txn mvcc.TxnWrite) { txn.Put([]byte("a"), []byte("missed"), lease.NoLease) })
+	w.seed(0)
+	c.settle()
+}
