@@ -64,6 +64,12 @@ func adminCommand(request func(caddycmd.Flags) (method, uri string)) func(*cobra
 		}
 		method, uri := request(flags)
 		resp, err := caddycmd.AdminAPIRequest(address, method, uri, nil, nil)
+		// The promotion goes on, and asking again waits for the same one.
+		for err == nil && resp.StatusCode == http.StatusAccepted {
+			_ = resp.Body.Close()
+			fmt.Fprintln(os.Stderr, "still catching up")
+			resp, err = caddycmd.AdminAPIRequest(address, method, uri, nil, nil)
+		}
 		if err != nil {
 			return caddy.ExitCodeFailedStartup, err
 		}

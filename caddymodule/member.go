@@ -4,11 +4,14 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"net"
+	"net/url"
 	"path/filepath"
 	"regexp"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
+	"go.uber.org/zap"
 
 	"github.com/caddyetcd/caddy-etcd/internal/member"
 	"github.com/caddyetcd/caddy-etcd/internal/standby"
@@ -62,12 +65,25 @@ func (c *Cluster) provisionMember(home string) (err error) {
 		if err == nil && !memberName.MatchString(s.Name) {
 			err = errors.New("the name must be one word, without commas or equals signs")
 		}
-		if err = cmp.Or(err, c.describeMember(&s.Embedded, s.Name, filepath.Join(home, "standby"))); err != nil {
+		if err = cmp.Or(err, c.describeMember(&s.Embedded, s.Name, filepath.Join(home, "standby")), c.checkReach()); err != nil {
 			return fmt.Errorf("standby: %w", err)
 		}
 		if s.PeerTLS != nil {
 			c.config.PeerTLS = c.member.PeerTLS
 		}
+	}
+	return nil
+}
+
+// checkReach finds what would keep nodes with this config from a hosted member.
+func (c *Cluster) checkReach() error {
+	for option, address := range map[string]string{"client_url": c.member.ClientURL, "peer_url": c.member.PeerURL} {
+		if u, err := url.Parse(address); err == nil && net.ParseIP(u.Hostname()).IsUnspecified() {
+			return fmt.Errorf("%s is given to other nodes, so it cannot be %s; use this node's own address", option, u.Hostname())
+		}
+	}
+	if c.member.ClientTLS.CA != "" && c.config.Upstream.TLS.Cert == "" {
+		return errors.New("with a ca in client_tls, members ask the proxy for a certificate too; give the etcd block a tls block with ca, cert and key")
 	}
 	return nil
 }
@@ -79,7 +95,11 @@ func (c *Cluster) describeMember(e *Embedded, name, defaultDir string) (err erro
 	err = errors.Join(
 		clientErr, peerErr, expand("data_dir", &e.DataDir), notNegative(map[string]int64{"quota": int64(e.Quota)}),
 		expandURL("client_url", &e.ClientURL, clientTLS.Cert != ""), expandURL("peer_url", &e.PeerURL, peerTLS.Cert != ""),
+		checkServing("client", e.ClientTLS, e.ClientURL), checkServing("peer", e.PeerTLS, e.PeerURL),
 	)
+	if e.AutoCompaction > 0 && time.Duration(e.AutoCompaction) < time.Second {
+		err = errors.Join(err, errors.New("auto_compaction is less than 1s"))
+	}
 	if err != nil {
 		return err
 	}
@@ -91,6 +111,14 @@ func (c *Cluster) describeMember(e *Embedded, name, defaultDir string) (err erro
 	return err
 }
 
+// checkServing refuses a TLS block that etcd would ignore, leaving a port open.
+func checkServing(side string, t *TLS, address string) error {
+	if t != nil && (t.Cert == "" || address == "") {
+		return fmt.Errorf("%s_tls needs a cert, a key and an https %[1]s_url", side)
+	}
+	return nil
+}
+
 // hosts holds a *host by data directory alone, as a second open of the same data
 // cannot succeed whatever else has changed.
 var hosts = caddy.NewUsagePool()
@@ -100,8 +128,10 @@ type host struct {
 	dir *member.Dir
 	log *movableLog
 	// config is what the member was last told.
-	config   member.Config
+	config member.Config
+	// embedded is nil if it failed to start. Nothing then answers at endpoint.
 	embedded *member.Member
+	endpoint upstream.Endpoint
 
 	node    *standby.Node
 	running *task
@@ -119,9 +149,9 @@ func (c *Cluster) startHost() error {
 	if (c.host.node != nil) != (c.Standby != nil) {
 		return fmt.Errorf("data_dir %s cannot change between embedded and standby in a reload; restart Caddy", c.dataDir)
 	}
-	if c.config.Standby = c.host.node; c.host.embedded != nil {
+	if c.config.Standby = c.host.node; c.Embedded != nil {
 		c.config.Embedded, c.config.Upstream.MemberSync = true, 0
-		c.config.Upstream.Endpoints = []upstream.Endpoint{c.host.embedded.Endpoint()}
+		c.config.Upstream.Endpoints = []upstream.Endpoint{c.host.endpoint}
 	}
 	return nil
 }
@@ -134,8 +164,17 @@ func (c *Cluster) newHost() (caddy.Destructor, error) {
 	h := &host{dir: dir, config: c.member, log: newMovableLog(c.log)}
 	if c.Standby != nil {
 		h.node = standby.New(dir, h.log.Named("standby"))
-	} else if h.embedded, err = member.Start(exiting, dir, c.member, member.Bootstrap{}, h.log.Named("member")); err != nil {
-		return nil, errors.Join(err, dir.Close())
+		return h, nil
+	}
+	if err := c.member.Check(); err != nil {
+		return nil, errors.Join(fmt.Errorf("embedded: %w", err), dir.Close())
+	}
+	// What is left to fail is the data, which is no reason to stop other sites.
+	if h.embedded, err = member.Start(exiting, dir, c.member, member.Bootstrap{}, h.log.Named("member")); err != nil {
+		h.log.Error("the embedded member did not start; repair or restore its data, and restart Caddy", zap.Error(err))
+		h.endpoint = dir.Socket()
+	} else {
+		h.endpoint = h.embedded.Endpoint()
 	}
 	return h, nil
 }

@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"net/url"
+	"strings"
 	"time"
 
 	"go.etcd.io/etcd/client/pkg/v3/transport"
@@ -69,12 +70,13 @@ func (c Config) Check() error {
 		if err != nil {
 			return err
 		}
-		if len(listen) > 0 && listen[0].Path == "" {
+		if len(listen) > 0 && !strings.HasPrefix(address, "unix") {
 			l, err := net.Listen("tcp", listen[0].Host)
 			if err != nil {
 				return err
 			}
-			_ = l.Close()
+			// It stays open, in case both addresses are the same.
+			defer l.Close()
 		}
 	}
 	return c.CheckFiles()

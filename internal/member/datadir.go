@@ -9,25 +9,30 @@ import (
 	"path/filepath"
 	"time"
 
+	"go.etcd.io/bbolt"
+	bbolterrors "go.etcd.io/bbolt/errors"
 	"go.etcd.io/etcd/client/pkg/v3/fileutil"
 	"go.etcd.io/etcd/pkg/v3/ioutil"
 	"go.etcd.io/etcd/server/v3/storage/datadir"
 	"go.etcd.io/etcd/server/v3/storage/wal"
+
+	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
 const (
 	// stateFile is beside etcd's own "member" directory, whose format is etcd's.
-	stateFile = "caddy-etcd.json"
-	lockFile  = "caddy-etcd.lock"
-	format    = 1
+	stateFile  = "caddy-etcd.json"
+	lockFile   = "caddy-etcd.lock"
+	socketFile = "client.sock"
+	format     = 1
 )
 
 // State is what a data directory holds apart from etcd's data.
 type State struct {
 	Format int `json:"format"`
-	// Discovered says that the node has had its chance at a token's slots.
-	// InitialCluster is the members that it is to start with, until it has.
-	Discovered     bool   `json:"discovered,omitempty"`
+	// Discovered is a digest of the token at whose slots the node has had its
+	// chance. InitialCluster is the members that it is to start with, until it has.
+	Discovered     string `json:"discovered,omitempty"`
 	InitialCluster string `json:"initial_cluster,omitempty"`
 	// ClusterID and MemberID are those of the member that last started here.
 	ClusterID uint64 `json:"cluster_id,omitempty,string"`
@@ -55,10 +60,22 @@ func OpenDir(path string) (*Dir, error) {
 		return nil, fmt.Errorf("data_dir: %w", err)
 	}
 	d := &Dir{path: path, lock: lock}
+	if d.databaseIsOpen() {
+		return nil, errors.Join(fmt.Errorf("data_dir %s is in use by an etcd, or by a member that failed; stop that process", path), d.Close())
+	}
 	if err := d.load(); err != nil {
 		return nil, errors.Join(fmt.Errorf("data_dir %s: %w", path, err), d.Close())
 	}
 	return d, nil
+}
+
+// databaseIsOpen leaves any other trouble with the file for etcd to report.
+func (d *Dir) databaseIsOpen() bool {
+	db, err := bbolt.Open(datadir.ToBackendFileName(d.path), 0, &bbolt.Options{ReadOnly: true, Timeout: time.Millisecond})
+	if err == nil {
+		_ = db.Close()
+	}
+	return errors.Is(err, bbolterrors.ErrTimeout)
 }
 
 func (d *Dir) load() error {
@@ -90,6 +107,11 @@ func (d *Dir) Save() error {
 		return err
 	}
 	return os.Rename(path+".new", path)
+}
+
+// Socket is where a member that runs here listens, if the path is short enough.
+func (d *Dir) Socket() upstream.Endpoint {
+	return upstream.Endpoint{Network: "unix", Address: filepath.Join(d.path, socketFile)}
 }
 
 // HasData reports whether a member has started here.

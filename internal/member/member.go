@@ -11,6 +11,7 @@ import (
 	"runtime"
 	"time"
 
+	"go.etcd.io/etcd/client/pkg/v3/fileutil"
 	"go.etcd.io/etcd/server/v3/embed"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
@@ -42,14 +43,14 @@ type Member struct {
 
 // Start returns once the member listens, which may be before it has a quorum.
 func Start(ctx context.Context, dir *Dir, cfg Config, how Bootstrap, log *zap.Logger) (*Member, error) {
-	m := &Member{socket: filepath.Join(dir.path, "client.sock")}
+	m := &Member{socket: dir.Socket().Address}
 	m.failed, m.fail = context.WithCancelCause(context.Background())
 	if len(m.socket) > maxSocketPath {
 		var err error
 		if m.tempDir, err = os.MkdirTemp("", "caddy-etcd-"); err != nil {
 			return nil, err
 		}
-		m.socket = filepath.Join(m.tempDir, "client.sock")
+		m.socket = filepath.Join(m.tempDir, socketFile)
 	}
 	ec, err := cfg.forEtcd(dir.path, m.socket, how)
 	if err == nil {
@@ -66,6 +67,8 @@ func Start(ctx context.Context, dir *Dir, cfg Config, how Bootstrap, log *zap.Lo
 		})
 		select {
 		case m.etcd = <-started:
+			// The socket asks for no certificate, whatever the directory's mode.
+			err = os.Chmod(m.socket, fileutil.PrivateFileMode)
 		case <-m.failed.Done():
 			err = context.Cause(m.failed)
 		case <-ctx.Done():
@@ -126,8 +129,8 @@ func (m *Member) Votes() bool {
 	return self != nil && !self.IsLearner
 }
 
-// HasLeader reports whether the member is in touch with a leader.
-func (m *Member) HasLeader() bool { return m.etcd.Server.Leader() != 0 }
+// Leader is the ID of the leader that the member is in touch with, or 0.
+func (m *Member) Leader() uint64 { return uint64(m.etcd.Server.Leader()) }
 
 // Fault says why the member is no longer running, or is nil.
 func (m *Member) Fault() error {

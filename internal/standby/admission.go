@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"sync"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 )
@@ -18,35 +17,18 @@ func refusal(format string, args ...any) error {
 	return fmt.Errorf("%w: %s", ErrRefused, fmt.Sprintf(format, args...))
 }
 
-// down returns the members that neither hold their presence key nor answer. Both
-// must fail: this node may be the one that cannot reach them.
-func (n *Node) down(ctx context.Context, v *view, members []*pb.Member) []*pb.Member {
-	members = slices.Clone(members)
-	var probes sync.WaitGroup
-	for i, m := range members {
-		probes.Go(func() {
-			if v.present[m.ID] || n.Upstream.Serves(ctx, m.ClientURLs) {
-				members[i] = nil
-			}
-		})
-	}
-	probes.Wait()
-	return slices.DeleteFunc(members, func(m *pb.Member) bool { return m == nil })
-}
-
 // admit returns the plan by which a node joins, or why it must not. replace is
 // nil or the member to remove first, and down lists the voters that are down.
 func (v *view) admit(name, peerURL string, replace *pb.Member, down []*pb.Member) (*plan, error) {
-	p := &plan{Phase: joining, Name: name, PeerURL: peerURL, Voters: len(v.voters()) + 1}
+	p := &plan{Phase: joining, Name: name, PeerURL: peerURL, Voters: len(v.voters()) + 1, Seats: max(len(v.voters()), v.plan.Seats)}
 	if replace != nil {
 		if p.Replace = replace.ID; !replace.IsLearner {
 			if p.Voters--; !slices.Contains(down, replace) {
-				return nil, refusal("%q is alive, or was until a few seconds ago; only a dead voter is replaced", label(replace))
+				return nil, refusal("%q is alive; only a dead voter is replaced", label(replace))
 			}
 		}
 	}
-	p.Refill = p.Voters == len(v.voters()) || v.plan.Phase == vacant
-	if v.planRev != 0 && v.plan.Phase != vacant {
+	if v.busy() {
 		return nil, refusal("another change of membership is under way, for %q", v.plan.Name)
 	}
 	for _, m := range v.members {
@@ -73,21 +55,16 @@ func (v *view) admit(name, peerURL string, replace *pb.Member, down []*pb.Member
 
 // begin checks all that can be checked before anything changes, and takes the
 // plan.
-func (n *Node) begin(ctx context.Context, v *view, replace *pb.Member) error {
-	p, err := v.admit(n.Member.Name, n.Member.PeerURL, replace, n.down(ctx, v, v.voters()))
-	switch {
-	case err != nil:
+func (n *Node) begin(ctx context.Context, v *view, replace *pb.Member, down []*pb.Member) error {
+	p, err := v.admit(n.Member.Name, n.Member.PeerURL, replace, down)
+	if err != nil {
 		return err
-	case n.broken:
-		return refusal("this node's last member failed; restart Caddy first")
-	case n.dir.HasData():
-		return refusal("data_dir holds a member that is not of this cluster; move it away first")
 	}
-	if err := n.Member.Check(); err != nil {
+	if err := n.preflight(ctx, v, down); err != nil {
 		return refusal("this node could not start a member: %v", err)
 	}
 	if taken, err := n.setPlan(ctx, v, p); err != nil {
-		return err
+		return fmt.Errorf("writing the plan, which the node will follow if it was stored: %w", err)
 	} else if !taken {
 		return refusal("another node has just begun a change of membership")
 	}

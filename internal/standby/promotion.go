@@ -11,87 +11,24 @@ import (
 )
 
 const (
-	// joinTimeout bounds a promotion until its learner runs, and catchUpTimeout
-	// from then on. After either it is undone.
+	// joinTimeout bounds a promotion until a leader has reached its learner,
+	// and catchUpTimeout from then on. After either it is undone.
 	joinTimeout    = time.Minute
 	catchUpTimeout = 30 * time.Minute
-	// requestPatience is how long a request waits for the node to take it up.
-	requestPatience = 20 * time.Second
-	// maxWaiting bounds the requests that await one promotion.
-	maxWaiting = 16
+	// fenceTimeout is well below abandonAfter.
+	fenceTimeout = 2 * stepTimeout
 )
 
-// A request asks for a promotion. done gets the outcome, and has room for it.
-type request struct {
-	replace string
-	done    chan error
-}
-
+// A promotion is what only its own node knows of a plan.
 type promotion struct {
 	deadline   time.Time
 	catchingUp bool
 	// obstacle is why the last step failed.
 	obstacle error
-	waiting  []chan error
+	waiting  []request
 }
 
 func newPromotion() *promotion { return &promotion{deadline: time.Now().Add(joinTimeout)} }
-
-// Promote makes this node a voter. replace is empty, or the name or ID of a dead
-// member to remove first. If ctx ends, a promotion that has begun goes on.
-func (n *Node) Promote(ctx context.Context, replace string) error {
-	cfg := n.wanted.Load()
-	if cfg == nil {
-		return refusal("the node has not started")
-	}
-	if fault := cfg.Upstream.Fault(); fault != nil {
-		return refusal("the cluster has no quorum, or does not answer: %v", fault)
-	}
-	r := request{replace, make(chan error, 1)}
-	select {
-	case n.requests <- r:
-	case <-time.After(requestPatience):
-		return refusal("the node is still waiting for the cluster to form")
-	case <-ctx.Done():
-		return refusal("%v", ctx.Err())
-	}
-	select {
-	case err := <-r.done:
-		return err
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}
-
-// take answers a request, or leaves it to the end of the promotion.
-func (n *Node) take(ctx context.Context, v *view, r request) {
-	me := v.byID(n.dir.State.MemberID)
-	replace := v.find(func(m *pb.Member) bool { return r.replace != "" && (m.Name == r.replace || hex(m.ID) == r.replace) })
-	var err error
-	switch {
-	case n.ownPlan(v) && (replace == nil || replace.ID == v.plan.Replace):
-		if n.promotion == nil {
-			n.promotion = newPromotion()
-		}
-	case me != nil && !me.IsLearner && replace == nil:
-		r.done <- nil
-		return
-	case me != nil:
-		err = refusal("this node is a member already")
-	case r.replace != "" && replace == nil:
-		err = refusal("there is no member named %q", r.replace)
-	default:
-		err = n.begin(ctx, v, replace)
-	}
-	if err == nil && len(n.promotion.waiting) >= maxWaiting {
-		err = refusal("a promotion is under way, and %d requests await it already", maxWaiting)
-	}
-	if err != nil {
-		r.done <- err
-		return
-	}
-	n.promotion.waiting = append(n.promotion.waiting, r.done)
-}
 
 func (n *Node) ownPlan(v *view) bool {
 	return v.plan.Phase == joining && v.plan.Name == n.Member.Name && v.plan.PeerURL == n.Member.PeerURL
@@ -106,9 +43,15 @@ func (n *Node) advance(ctx context.Context, v *view) error {
 		}
 		return n.join(ctx, v)
 	}
-	if me := v.byID(n.dir.State.MemberID); n.promotion != nil && me != nil && !me.IsLearner {
+	switch me := v.byPeerURL(n.Member.PeerURL); {
+	case n.promotion == nil:
+	case me != nil && me.IsLearner:
+		// It may have been added after the plan was undone, and would then block
+		// every later promotion.
+		return n.remove(ctx, me)
+	case me != nil && me.ID == n.dir.State.MemberID && n.dir.HasData():
 		n.conclude(nil)
-	} else if n.promotion != nil {
+	default:
 		n.conclude(errors.New("it stalled, and another node took its plan away"))
 	}
 	if v.plan.Phase == undoing {
@@ -125,8 +68,8 @@ func (n *Node) conclude(failure error) {
 		n.log.Error("the promotion failed", zap.Error(failure))
 		n.watchdog.restUntil = time.Now().Add(restAfterFailure)
 	}
-	for _, done := range n.promotion.waiting {
-		done <- failure
+	for _, r := range n.promotion.waiting {
+		r.done <- failure
 	}
 	n.promotion = nil
 }
@@ -138,11 +81,14 @@ func (n *Node) join(ctx context.Context, v *view) error {
 	switch {
 	case dead == nil && me != nil && !me.IsLearner:
 		// The member learns of its promotion a moment after the leader.
-		if m := n.running.Load(); m != nil && !m.Votes() {
+		if m := n.running.Load(); m != nil && !m.Votes() && time.Now().Before(n.promotion.deadline) {
 			return nil
 		}
-		n.conclude(nil)
-		_, err := n.setPlan(ctx, v, nil)
+		// The plan goes first, so that whoever is told may ask for the next one.
+		closed, err := n.closePlan(ctx, v)
+		if closed {
+			n.conclude(nil)
+		}
 		return err
 	case time.Now().After(n.promotion.deadline):
 		failure = errors.Join(errors.New("it took too long"), n.promotion.obstacle)
@@ -155,58 +101,93 @@ func (n *Node) join(ctx context.Context, v *view) error {
 	}
 
 	// This write is the fence for the step, and shows others that the node lives.
+	// The step shares its deadline, which comes before anyone may undo the plan.
+	fenced, cancel := context.WithTimeout(ctx, fenceTimeout)
+	defer cancel()
 	p := v.plan
 	if failure != nil {
 		p.Phase = undoing
 	}
-	if held, err := n.setPlan(ctx, v, &p); !held {
+	if held, err := n.setPlan(fenced, v, &p); !held {
 		return err
 	}
 	if failure != nil {
 		n.conclude(failure)
 		return n.undo(ctx, v)
 	}
-	n.promotion.obstacle = advise(n.joinStep(ctx, v, dead, me))
+	var err error
+	switch {
+	case dead != nil:
+		err = n.remove(fenced, dead)
+	case me == nil:
+		n.log.Info("joining as a learner")
+		_, err = n.membership().MemberAdd(fenced, &pb.MemberAddRequest{PeerURLs: []string{n.Member.PeerURL}, IsLearner: true})
+	case n.running.Load() != nil:
+		err = n.claimVote(fenced, v, me)
+	case !n.dir.HasData():
+		err = n.startLearner(ctx, v, me)
+	}
+	n.promotion.obstacle = advise(err)
 	return n.promotion.obstacle
 }
 
-func (n *Node) joinStep(ctx context.Context, v *view, dead, me *pb.Member) (err error) {
-	brief, cancel := context.WithTimeout(ctx, stepTimeout)
+func (n *Node) remove(ctx context.Context, m *pb.Member) error {
+	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
 	defer cancel()
-	switch {
-	case dead != nil:
-		n.log.Info("removing a dead member", zap.String("name", label(dead)))
-		_, err = n.membership().MemberRemove(brief, &pb.MemberRemoveRequest{ID: dead.ID})
-	case me == nil:
-		_, err = n.membership().MemberAdd(brief, &pb.MemberAddRequest{PeerURLs: []string{n.Member.PeerURL}, IsLearner: true})
-	case n.running.Load() != nil:
-		if !n.promotion.catchingUp {
-			n.promotion.catchingUp, n.promotion.deadline = true, time.Now().Add(catchUpTimeout)
+	n.log.Info("removing a member", zap.String("name", label(m)), zap.Bool("learner", m.IsLearner))
+	_, err := n.membership().MemberRemove(ctx, &pb.MemberRemoveRequest{ID: m.ID})
+	return advise(err)
+}
+
+// startLearner keeps the plan alive meanwhile: etcd asks every member for its
+// version, and one that is frozen takes longer than abandonAfter.
+func (n *Node) startLearner(ctx context.Context, v *view, me *pb.Member) error {
+	how := v.joining(me, n.Member.Name)
+	started := make(chan error, 1)
+	go func() { started <- n.start(ctx, how) }()
+	for {
+		select {
+		case err := <-started:
+			return err
+		case <-time.After(idleInterval):
+			// The next step's fence finds out if this failed.
+			p := v.plan
+			_, _ = n.setPlan(ctx, v, &p)
 		}
-		// A learner that has not published its URLs has not applied the log yet.
-		if len(me.ClientURLs) > 0 {
-			_, err = n.membership().MemberPromote(brief, &pb.MemberPromoteRequest{ID: me.ID})
-		}
-	case !n.dir.HasData():
-		err = n.start(ctx, v.joining(me, n.Member.Name))
 	}
+}
+
+// claimVote asks for the learner's promotion, which etcd grants once it has
+// caught up.
+func (n *Node) claimVote(ctx context.Context, v *view, me *pb.Member) error {
+	m := n.running.Load()
+	// A learner that no leader has reached has nothing to catch up with.
+	if !n.promotion.catchingUp && m.Leader() != 0 {
+		n.promotion.catchingUp, n.promotion.deadline = true, time.Now().Add(catchUpTimeout)
+	}
+	if len(me.ClientURLs) == 0 {
+		return errors.New("the learner has not caught up; the voters must be able to reach its peer_url")
+	}
+	// A follower passes a token on to the leader, but not a certificate's name.
+	conn, release := n.Upstream.OwnAt(ctx, v.byID(m.Leader()).GetClientURLs())
+	defer release()
+	_, err := pb.NewClusterClient(conn).MemberPromote(ctx, &pb.MemberPromoteRequest{ID: me.ID})
 	return err
 }
 
-// undo takes one step back. A voter that was removed cannot be put back, so its
-// seat is marked vacant.
+// undo takes one step back. A voter that was removed cannot be put back.
 func (n *Node) undo(ctx context.Context, v *view) error {
 	if learner := v.byPeerURL(v.plan.PeerURL); learner != nil && learner.IsLearner {
-		brief, cancel := context.WithTimeout(ctx, stepTimeout)
-		defer cancel()
-		n.log.Info("removing the learner of a promotion that did not finish", zap.String("name", v.plan.Name))
-		_, err := n.membership().MemberRemove(brief, &pb.MemberRemoveRequest{ID: learner.ID})
-		return advise(err)
+		return n.remove(ctx, learner)
 	}
-	var rest *plan
-	if v.plan.Refill && len(v.voters()) < v.plan.Voters {
-		rest = &plan{Phase: vacant, Voters: v.plan.Voters}
-	}
-	_, err := n.setPlan(ctx, v, rest)
+	_, err := n.closePlan(ctx, v)
 	return err
+}
+
+// closePlan ends a plan, leaving word of any seat that is still empty.
+func (n *Node) closePlan(ctx context.Context, v *view) (bool, error) {
+	if len(v.voters()) < v.plan.Seats {
+		return n.setPlan(ctx, v, &plan{Phase: vacant, Seats: v.plan.Seats})
+	}
+	return n.setPlan(ctx, v, nil)
 }

@@ -41,9 +41,10 @@ type plan struct {
 	// Replace is the ID of the member that goes first, or 0.
 	Replace uint64 `json:"replace,omitempty,string"`
 	// Voters is how many there are to be. Nobody joins once there are that many.
-	Voters int `json:"voters"`
-	// Refill is whether the plan fills a seat, and does not add one.
-	Refill bool `json:"refill,omitempty"`
+	Voters int `json:"voters,omitempty"`
+	// Seats is how many voters there were before any was removed. A plan that ends
+	// with fewer becomes vacant.
+	Seats int `json:"seats"`
 }
 
 type phase string
@@ -157,6 +158,9 @@ func (v *view) byPeerURL(url string) *pb.Member {
 func (v *view) voters() []*pb.Member {
 	return slices.DeleteFunc(slices.Clone(v.members), func(m *pb.Member) bool { return m.IsLearner })
 }
+
+// busy reports whether a change of membership is under way.
+func (v *view) busy() bool { return v.planRev != 0 && v.plan.Phase != vacant }
 
 // label names a member, which has no name before its first start.
 func label(m *pb.Member) string {

@@ -128,7 +128,28 @@ func AskPeer(ctx context.Context, peerURL string, files TLS) (peers []Peer, err 
 // Serves reports whether the member at one of these client URLs answers, with a
 // quorum behind it.
 func (u *Upstream) Serves(ctx context.Context, clientURLs []string) bool {
-	// No credential is sent, since a refusal is as good as an answer.
+	m := u.visit(ctx, clientURLs)
+	if m != nil {
+		m.close()
+	}
+	return m != nil
+}
+
+// OwnAt is Own at the member with these client URLs, if the proxy's credential is
+// its certificate and that member answers. Otherwise it is Own: a password goes
+// only where the config sends it.
+func (u *Upstream) OwnAt(ctx context.Context, clientURLs []string) (conn grpc.ClientConnInterface, release func()) {
+	if cfg := u.wanted.Load(); cfg.Username == "" && cfg.TLS.Cert != "" {
+		if m := u.visit(ctx, clientURLs); m != nil {
+			return m.own, m.close
+		}
+	}
+	return u.Own(), func() {}
+}
+
+// visit connects to the first URL that serves this cluster, or returns nil. It
+// sends no password, since a refusal is as good as an answer.
+func (u *Upstream) visit(ctx context.Context, clientURLs []string) *member {
 	cfg := Config{TLS: u.wanted.Load().TLS}
 	for _, url := range clientURLs {
 		e, err := ParseEndpoint(url, false)
@@ -136,11 +157,11 @@ func (u *Upstream) Serves(ctx context.Context, clientURLs []string) bool {
 			continue
 		}
 		if m, err := newMember(e, cfg, u.id); err == nil {
-			v := probe(ctx, m)
-			if m.close(); v.err == nil && (v.header == nil || v.header.ClusterId == u.Origin().Cluster) {
-				return true
+			if v := probe(ctx, m); v.err == nil && (v.header == nil || v.header.ClusterId == u.Origin().Cluster) {
+				return m
 			}
+			m.close()
 		}
 	}
-	return false
+	return nil
 }

@@ -1,0 +1,89 @@
+package standby
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
+
+// presenceTTL is in seconds.
+const presenceTTL = 3
+
+// silent returns the members that do not answer this node.
+func (n *Node) silent(ctx context.Context, members []*pb.Member) []*pb.Member {
+	members = slices.Clone(members)
+	var probes sync.WaitGroup
+	for i, m := range members {
+		probes.Go(func() {
+			if n.Upstream.Serves(ctx, m.ClientURLs) {
+				members[i] = nil
+			}
+		})
+	}
+	probes.Wait()
+	return slices.DeleteFunc(members, func(m *pb.Member) bool { return m == nil })
+}
+
+// absent returns the members that hold no presence key.
+func (v *view) absent(members []*pb.Member) []*pb.Member {
+	return slices.DeleteFunc(slices.Clone(members), func(m *pb.Member) bool { return v.present[m.ID] })
+}
+
+// down returns the members that are both absent and silent. Silence is not
+// enough: this node may be the one that cannot reach them.
+func (n *Node) down(ctx context.Context, v *view, members []*pb.Member) []*pb.Member {
+	return n.silent(ctx, v.absent(members))
+}
+
+// announce marks this node's member as hosted, and as present while it has a
+// leader. It also removes the marks of members that are gone.
+func (n *Node) announce(ctx context.Context, v *view) error {
+	m, id := n.running.Load(), n.dir.State.MemberID
+	if m == nil || m.Leader() == 0 || v.byID(id) == nil {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
+	defer cancel()
+	var ops []clientv3.Op
+	for other := range v.hosted {
+		if v.byID(other) == nil {
+			ops = append(ops, clientv3.OpDelete(hostedPrefix+hex(other)))
+		}
+	}
+	if !v.hosted[id] {
+		ops = append(ops, clientv3.OpPut(hostedPrefix+hex(id), hostedValue))
+	}
+	var err error
+	if v.present[id] && n.lease != 0 {
+		err = n.renewPresence(ctx)
+	} else {
+		var grant *pb.LeaseGrantResponse
+		if grant, err = pb.NewLeaseClient(n.Upstream.Own()).LeaseGrant(ctx, &pb.LeaseGrantRequest{TTL: presenceTTL}); err == nil {
+			n.lease = grant.ID
+			ops = append(ops, clientv3.OpPut(presentPrefix+hex(id), "", clientv3.WithLease(clientv3.LeaseID(n.lease))))
+		}
+	}
+	if len(ops) > 0 {
+		_, failed := n.Upstream.KV().Txn(ctx).Then(ops...).Commit()
+		err = errors.Join(err, failed)
+	}
+	return advise(err)
+}
+
+// renewPresence leaves its stream to end with ctx.
+func (n *Node) renewPresence(ctx context.Context) error {
+	link, err := n.Upstream.Link(ctx)
+	if err != nil {
+		return err
+	}
+	stream, err := pb.NewLeaseClient(link.Own()).LeaseKeepAlive(ctx)
+	if err == nil {
+		_ = stream.Send(&pb.LeaseKeepAliveRequest{ID: n.lease})
+		_, err = stream.Recv()
+	}
+	return err
+}

@@ -1,0 +1,156 @@
+package standby
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"reflect"
+	"slices"
+	"strings"
+	"sync"
+
+	"go.uber.org/zap"
+
+	"github.com/caddyetcd/caddy-etcd/discovery"
+	"github.com/caddyetcd/caddy-etcd/internal/member"
+)
+
+// tokenDigest tells tokens apart without giving one away.
+func (n *Node) tokenDigest() string {
+	if n.Discovery.Token == "" {
+		return ""
+	}
+	return fmt.Sprintf("%.8x", sha256.Sum256([]byte(n.Discovery.Token)))
+}
+
+// discover registers under the token, once.
+func (n *Node) discover(ctx context.Context) error {
+	state := &n.dir.State
+	if n.Discovery.Token == "" || state.Discovered == n.tokenDigest() || n.dir.HasData() {
+		return nil
+	}
+	self, err := n.Member.Registration(n.Discovery.Token)
+	if err != nil {
+		return err
+	}
+
+	// The token may never fill, and a reload may be what corrects it.
+	ctx, cancel := context.WithCancel(ctx)
+	var watching sync.WaitGroup
+	defer watching.Wait()
+	defer cancel()
+	watching.Go(func() {
+		defer cancel()
+		_ = n.configured.Until(ctx, func() bool {
+			wanted := n.wanted.Load()
+			return wanted.Member != n.Member || !reflect.DeepEqual(wanted.Discovery, n.Discovery)
+		})
+	})
+	members, err := n.Discovery.Await(ctx, &discovery.Registration{ID: self, Value: n.Member.Name + "=" + n.Member.PeerURL})
+	if ctx.Err() != nil {
+		return nil
+	}
+	// A cluster that answers has formed, whatever has become of the token. If it
+	// keeps a seat for this node, checkSeat takes it.
+	formed := n.Upstream.Fault() == nil
+	if err != nil && !formed {
+		return err
+	}
+	state.Discovered, state.InitialCluster = n.tokenDigest(), ""
+	if members[n.Member.Name].String() == n.Member.PeerURL {
+		state.InitialCluster = members.String()
+	}
+	n.log.Info("the cluster's first members are known", zap.Bool("among_them", state.InitialCluster != ""))
+	return n.dir.Save()
+}
+
+// host keeps the member running, if this node has one.
+func (n *Node) host(ctx context.Context) error {
+	if m := n.running.Load(); m != nil {
+		fault := m.Fault()
+		if fault != nil {
+			n.broken = errors.Is(fault, member.ErrFailed)
+			n.stop()
+		}
+		return fault
+	}
+	state := &n.dir.State
+	switch {
+	case n.dir.HasData():
+		return n.start(ctx, member.Bootstrap{})
+	case state.InitialCluster == "" || state.Discovered != n.tokenDigest():
+		return nil
+	}
+	err := n.start(ctx, member.Bootstrap{Members: state.InitialCluster, Token: n.Discovery.Token})
+	if err != nil && strings.Contains(err.Error(), "has already been bootstrapped") {
+		// Its data is lost. To vote under its old ID would break raft's promises.
+		state.InitialCluster = ""
+		return errors.Join(fmt.Errorf("serving as a proxy, as this member's data is gone: %w", err), n.dir.Save())
+	}
+	return err
+}
+
+func (n *Node) start(ctx context.Context, how member.Bootstrap) error {
+	if n.broken {
+		return errors.New("the member has failed, and does not start again before Caddy does")
+	}
+	m, err := member.Start(ctx, n.dir, n.Member, how, n.log.Named("member"))
+	if err != nil {
+		n.broken = errors.Is(err, member.ErrFailed)
+		return err
+	}
+	n.running.Store(m)
+	state := &n.dir.State
+	state.InitialCluster = ""
+	state.ClusterID, state.MemberID = m.IDs()
+	n.log.Info("hosting a member", zap.String("name", n.Member.Name), zap.String("id", hex(state.MemberID)))
+	return n.dir.Save()
+}
+
+func (n *Node) stop() {
+	if m := n.running.Swap(nil); m != nil {
+		m.Close()
+	}
+	n.lease = 0
+}
+
+// checkSeat gives up a seat that has been taken away, and takes up one that the
+// cluster has been keeping for this node since it formed.
+func (n *Node) checkSeat(ctx context.Context, v *view) error {
+	state := &n.dir.State
+	if !n.dir.HasData() {
+		// A member publishes its client URLs as soon as it has run.
+		me := v.byPeerURL(n.Member.PeerURL)
+		if me != nil && !me.IsLearner && me.Name == n.Member.Name && len(me.ClientURLs) == 0 && state.MemberID != me.ID {
+			return n.start(ctx, v.joining(me, n.Member.Name))
+		}
+		return nil
+	}
+	switch me := v.byID(state.MemberID); {
+	case state.MemberID == 0:
+		return nil
+	case state.ClusterID != v.cluster:
+		// It goes on running: its own cluster may need it for a quorum.
+		return fmt.Errorf("data_dir holds a member of cluster %x, and the proxy serves cluster %x; stop Caddy and move the directory away", state.ClusterID, v.cluster)
+	case me == nil:
+		return n.retire()
+	case !slices.Contains(me.PeerURLs, n.Member.PeerURL):
+		return fmt.Errorf("peer_url is %s, and the cluster has %s for this member; change one, with etcdctl member update", n.Member.PeerURL, me.PeerURLs)
+	}
+	return nil
+}
+
+// retire makes a proxy of a node whose member has been removed.
+func (n *Node) retire() error {
+	n.stop()
+	n.dir.State.Discovered = n.tokenDigest()
+	if err := n.dir.Save(); err != nil {
+		return err
+	}
+	aside, err := n.dir.SetAside()
+	if err == nil {
+		n.log.Warn("this node's member was removed from the cluster; serving as a proxy", zap.String("old_data", aside))
+	}
+	return err
+}
