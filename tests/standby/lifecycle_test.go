@@ -1,0 +1,134 @@
+package standby
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/caddyetcd/caddy-etcd/tests/rig"
+)
+
+func TestFiveNodesOnATokenOfThree(t *testing.T) {
+	t.Parallel()
+	f := startFleet(t, 5, setup{}.replacingAfter("10m"))
+	seats := members(t, f.proxies[0].client)
+	requireWhole := func() {
+		t.Helper()
+		for _, n := range f.voters {
+			n.awaitRole("voter")
+			require.Equal(t, seats, members(t, rig.Client(t, n.clientAddr)))
+		}
+		for _, n := range f.proxies {
+			n.awaitRole("proxy")
+			require.NoDirExists(t, filepath.Join(n.dataDir, "member"))
+		}
+		requireAllServe(t, f.nodes...)
+	}
+
+	t.Log("three vote, two are proxies, and all serve")
+	require.Len(t, f.proxies, 2)
+	awaitVoters(t, f.proxies[0].client, names(f.voters...)...)
+	requireWhole()
+
+	t.Log("a reload never restarts a member")
+	for _, n := range f.voters {
+		stream, err := pb.NewLeaseClient(rig.Conn(t, n.clientAddr)).LeaseKeepAlive(t.Context())
+		require.NoError(t, err)
+		n.reload(f.setup)
+		n.reload(setup{cluster: f.cluster + "\nmember_sync 5s", standby: f.standby + "\nquota 1GiB"})
+		bad := n.options(f.setup)
+		bad.Handler = "cluster absent"
+		require.Error(t, n.Reconfigure(bad))
+		n.awaitLog("a reload does not restart a member")
+		n.promote("")
+
+		require.NoError(t, stream.Send(&pb.LeaseKeepAliveRequest{ID: 1}))
+		_, err = stream.Recv()
+		require.NoError(t, err, "a stream to the member itself")
+		require.Equal(t, 1, strings.Count(n.Log(), "hosting a member"))
+	}
+
+	t.Log("a crashed voter that returns in time keeps its seat")
+	f.voters[0].Kill()
+	f.proxies[0].awaitLog("a voter is down")
+	f.voters[0].Restart()
+	requireWhole()
+
+	t.Log("the cluster is whole after a full stop, without the discovery service")
+	put(t, f.nodes[0].client, "kept", "across the stop")
+	f.service.Kill()
+	stopAll(t, f.nodes)
+	for _, n := range f.nodes {
+		n.Restart()
+	}
+	requireWhole()
+	require.Equal(t, "across the stop", get(t, f.proxies[1].client, "kept"))
+	requireNoPlanEver(t, f.nodes[0].client)
+	for _, n := range f.nodes {
+		require.NotContains(t, n.Log(), f.token)
+	}
+}
+
+func stopAll(t *testing.T, nodes []*node) {
+	t.Helper()
+	exits := make(chan error, len(nodes))
+	for _, n := range nodes {
+		go func() { exits <- n.Stop() }()
+	}
+	for range nodes {
+		require.NoError(t, <-exits)
+	}
+}
+
+func TestAVoterThatLostItsDataRejoinsOnlyAsANewMember(t *testing.T) {
+	t.Parallel()
+	f := startFleet(t, 3, setup{})
+	lost, other := f.voters[0], f.voters[1]
+	before := members(t, other.client)
+	lost.Kill()
+	require.NoError(t, os.RemoveAll(lost.dataDir))
+	lost.Restart()
+	lost.awaitLog("data is gone")
+	lost.awaitRole("proxy")
+
+	lost.refuses("", "has this node's name or peer URL")
+	lost.promote("?replace=" + lost.name)
+	awaitVoters(t, other.client, names(f.voters...)...)
+	require.NotEqual(t, before[lost.name], members(t, other.client)[lost.name])
+}
+
+func TestAReloadCorrectsATokenThatWouldNeverFill(t *testing.T) {
+	t.Parallel()
+	service := startDiscovery(t)
+	under := func(token string) setup { return setup{cluster: fmt.Sprintf("discover %s %s", token, service.Addr)} }
+	wrong := mint(t, service, 3)
+	n := startNode(t, "only", under(wrong))
+	eventually(t, "the registration", func() bool {
+		_, page := service.GetSite("/" + wrong)
+		return strings.Contains(page, n.peerAddr)
+	})
+	n.reload(under(mint(t, service, 1)))
+	n.awaitRole("voter")
+	requireAllServe(t, n)
+}
+
+func TestAMemberOfAnotherClusterIsLeftAlone(t *testing.T) {
+	t.Parallel()
+	own, other := rig.StartEtcd(t), rig.StartEtcd(t)
+	n := startNode(t, "moved", endpoints(own))
+	n.WaitReady()
+	n.promote("")
+
+	n.reload(endpoints(other))
+	n.awaitLog("data_dir holds a member of cluster")
+	n.awaitRole("proxy")
+	n.refuses("", "not of this cluster")
+	// Its own cluster of two needs it for this.
+	put(t, own.Client(), "still", "a quorum")
+	require.DirExists(t, filepath.Join(n.dataDir, "member"))
+}

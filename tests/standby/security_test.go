@@ -1,0 +1,107 @@
+package standby
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/caddyetcd/caddy-etcd/tests/rig"
+)
+
+func TestHostedMembersFormAndAreReplacedOverTLS(t *testing.T) {
+	t.Parallel()
+	clients, peers := newIdentity(t, "client"), newIdentity(t, "peer")
+	f := startFleet(t, 4, setup{cluster: clients.block("tls"), standby: clients.block("client_tls") + peers.block("peer_tls")})
+	dead, heir := f.voters[0], f.proxies[0]
+	requireAllServe(t, f.nodes...)
+	dead.Kill()
+
+	t.Log("a node that the peers would not trust removes nobody")
+	heir.reload(setup{cluster: f.cluster, standby: clients.block("client_tls") + clients.block("peer_tls")})
+	heir.refuses("?replace="+dead.name, "check peer_tls")
+	require.Contains(t, members(t, heir.client), dead.name)
+
+	heir.reload(f.setup)
+	heir.promote("?replace=" + dead.name)
+	for _, n := range without(f.nodes, dead) {
+		clients.requireOnly(t, n.clientAddr, peers)
+		peers.requireOnly(t, n.peerAddr, clients)
+	}
+	requireAllServe(t, without(f.nodes, dead)...)
+}
+
+func TestAnEmbeddedMemberServesTLSAndIsJoinedOverIt(t *testing.T) {
+	t.Parallel()
+	clients, peers := newIdentity(t, "client"), newIdentity(t, "peer")
+	secure := clients.block("client_tls") + peers.block("peer_tls")
+	clientAddr, peerAddr, dir := rig.Addr(t), rig.Addr(t), t.TempDir()
+	proxy := rig.StartProxy(t, rig.ProxyOptions{
+		Cluster: "embedded {\ndata_dir " + dir + "\nclient_url " + clientAddr + "\npeer_url " + peerAddr + secure + "}",
+	})
+	clients.requireOnly(t, clientAddr, peers)
+	peers.requireOnly(t, peerAddr, clients)
+	socket, err := os.Stat(filepath.Join(dir, "client.sock"))
+	require.NoError(t, err)
+	require.EqualValues(t, 0o600, socket.Mode().Perm())
+	require.EqualValues(t, 1, proxy.Metric(`caddy_etcd_role{role="voter"}`))
+	put(t, rig.Client(t, proxy.Addr), "from", "embedded")
+
+	second := startNode(t, "second", setup{cluster: "endpoints " + clientAddr + clients.block("tls"), standby: secure})
+	second.WaitReady()
+	second.promote("")
+	direct := rig.ClientWith(t, clientv3.Config{Endpoints: []string{second.clientAddr}, TLS: clients.presenting(t, clients)})
+	require.Equal(t, "embedded", get(t, direct, "from"))
+}
+
+// enableAuth adds root, and a user who may do anything to keys.
+func enableAuth(t *testing.T, client *clientv3.Client) {
+	t.Helper()
+	check := func(_ any, err error) { t.Helper(); require.NoError(t, err) }
+	for _, user := range []string{"root", "writer"} {
+		check(client.UserAdd(t.Context(), user, user+"-secret"))
+		check(client.RoleAdd(t.Context(), user))
+		check(client.UserGrantRole(t.Context(), user, user))
+	}
+	check(client.RoleGrantPermission(t.Context(), "writer", "\x00", "\x00", clientv3.PermissionType(clientv3.PermReadWrite)))
+	check(client.AuthEnable(t.Context()))
+}
+
+func follower(etcd *rig.EtcdCluster) *rig.Etcd {
+	if etcd.Leader() == etcd.Members[0] {
+		return etcd.Members[1]
+	}
+	return etcd.Members[0]
+}
+
+func TestPromotionNeedsRootAndWorksWithItsPassword(t *testing.T) {
+	t.Parallel()
+	etcd := rig.Cluster(t, 3, rig.EtcdOptions{Flags: []string{"--bcrypt-cost=4"}})
+	enableAuth(t, etcd.Client())
+	as := func(user string) setup {
+		return setup{cluster: endpoints(follower(etcd)).cluster + "\nmember_sync off\nusername " + user + "\npassword " + user + "-secret"}
+	}
+	n := startNode(t, "heir", as("writer"))
+	n.WaitReady()
+	n.refuses("", "needs the root role")
+	n.reload(as("root"))
+	n.promote("")
+	require.NotContains(t, n.Log(), "-secret")
+}
+
+func TestPromotionWorksThroughAFollowerWithRootsCertificate(t *testing.T) {
+	t.Parallel()
+	root := newIdentity(t, "root")
+	etcd := rig.Cluster(t, 3, rig.EtcdOptions{ClientTLS: root.presenting(t, root), Flags: []string{
+		"--bcrypt-cost=4", "--client-cert-auth", "--trusted-ca-file=" + root.cert, "--cert-file=" + root.cert, "--key-file=" + root.key,
+	}})
+	enableAuth(t, etcd.Client())
+	n := startNode(t, "heir", setup{
+		cluster: endpoints(follower(etcd)).cluster + "\nmember_sync off" + root.block("tls"), standby: root.block("client_tls"),
+	})
+	n.WaitReady()
+	n.promote("")
+	awaitVoters(t, etcd.Client(), "m0", "m1", "m2", "heir")
+}
