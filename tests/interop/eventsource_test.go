@@ -1,0 +1,67 @@
+//go:build interop
+
+package interop
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/caddyetcd/caddy-etcd/tests/rig"
+)
+
+func TestEventSourceResumesAfterARestartWithNothingLost(t *testing.T) {
+	etcd, addr := rig.StartEtcd(t), rig.Addr(t)
+	proxy := rig.StartProxy(t, rig.ProxyOptions{
+		Endpoints: []string{etcd.Addr},
+		Sites:     "http://" + addr + " {\nencode gzip\netcd_watch /live /config/ {\nheartbeat 100ms\n}\nrespond page\n}",
+	})
+	client := etcd.Client()
+	put := func(key, value string) int64 {
+		resp, err := client.Put(t.Context(), key, value)
+		require.NoError(t, err)
+		return resp.Header.Revision
+	}
+	put("/config/a", "first")
+	page := openPage(t, "http://"+addr)
+	page.eval(t, `
+		var seen = [], source = new EventSource("/live");
+		for (const type of ["snapshot", "change", "message"]) {
+			source.addEventListener(type, e => seen.push([type, e.lastEventId, ...JSON.parse(e.data).items.map(i => i.value)].join(" ")));
+		}`)
+	want := []string{"snapshot 2 first"}
+	change := func(value string) { want = append(want, fmt.Sprintf("change %d %s", put("/config/a", value), value)) }
+	check := func() {
+		t.Helper()
+		rig.Eventually(t, "the page to see "+want[len(want)-1], func() bool {
+			return page.eval(t, fmt.Sprint("seen.length >= ", len(want))) == "true"
+		})
+		require.Equal(t, strings.Join(want, "|"), page.eval(t, `seen.join("|")`))
+	}
+	check()
+	change("forged\n\nid: 999\ndata: {}\r\r")
+	check()
+
+	for _, stop := range []func(){proxy.Kill, func() { require.NoError(t, proxy.Stop()) }} {
+		change("in flight")
+		put("/other", "")
+		stop()
+		for i := range 5 {
+			change(fmt.Sprint("while down ", i))
+		}
+		proxy.Restart()
+		change("while seeding")
+		check()
+	}
+
+	proxy.Kill()
+	put("/config/a", "compacted")
+	rev := put("/config/a", "last")
+	_, err := client.Compact(t.Context(), rev)
+	require.NoError(t, err)
+	proxy.Restart()
+	want = append(want, fmt.Sprintf("snapshot %d last", rev))
+	check()
+}
