@@ -19,6 +19,7 @@ var scenarios = []scenario{
 	keepAlivesScenario(true),
 	leasesHeldScenario(false),
 	leasesHeldScenario(true),
+	routingScenario,
 }
 
 // A peer is a server that clients can be pointed at.
