@@ -38,6 +38,7 @@ func read(t *testing.T, path string) string {
 
 func TestCaddyfilesBecomeTheirGoldenJSON(t *testing.T) {
 	t.Setenv("MORE_ENDPOINTS", "a:1,b:2")
+	t.Setenv("TOKEN", strings.Repeat("a", 32))
 	paths, err := filepath.Glob("testdata/*.caddyfile")
 	require.NoError(t, err)
 	require.NotEmpty(t, paths)

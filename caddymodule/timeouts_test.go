@@ -13,7 +13,7 @@ import (
 )
 
 // stalled serves one request behind a stallGuard, and returns what f did.
-func stalled(t *testing.T, body io.Reader, f func(http.ResponseWriter, *http.Request) error) error {
+func stalled(body io.Reader, f func(http.ResponseWriter, *http.Request) error) error {
 	idle, result := caddyhttp.IdleDeadline{Timeout: 50 * time.Millisecond}, make(chan error, 1)
 	server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		r.Body = &caddyhttp.IdleTimeoutReader{ReadCloser: r.Body, Deadline: idle}
@@ -33,18 +33,18 @@ func stalled(t *testing.T, body io.Reader, f func(http.ResponseWriter, *http.Req
 func TestAUnaryCallThatStallsIsCutOff(t *testing.T) {
 	silent, never := io.Pipe()
 	defer never.Close()
-	require.Error(t, stalled(t, silent, func(_ http.ResponseWriter, r *http.Request) error {
+	require.Error(t, stalled(silent, func(_ http.ResponseWriter, r *http.Request) error {
 		_, err := io.ReadAll(r.Body)
 		return err
 	}))
-	require.Error(t, stalled(t, strings.NewReader("request"), func(w http.ResponseWriter, _ *http.Request) error {
+	require.Error(t, stalled(strings.NewReader("request"), func(w http.ResponseWriter, _ *http.Request) error {
 		_, err := w.Write(make([]byte, 32<<20))
 		return err
 	}))
 }
 
 func TestWaitingForEtcdIsNotAStall(t *testing.T) {
-	require.NoError(t, stalled(t, strings.NewReader("request"), func(w http.ResponseWriter, r *http.Request) error {
+	require.NoError(t, stalled(strings.NewReader("request"), func(_ http.ResponseWriter, r *http.Request) error {
 		if _, err := io.ReadAll(r.Body); err != nil {
 			return err
 		}

@@ -204,7 +204,7 @@ func (s *stream) close() {
 			s.remove(ref)
 		}
 		h.mu.Unlock()
-		h.mu.Lock() //nolint:staticcheck // Others get their turn in between.
+		h.mu.Lock() // Others get their turn in between.
 	}
 	h.dropGroup(s.live)
 	h.index.Trim()

@@ -64,7 +64,7 @@ func TestInstallReachesH2CConnections(t *testing.T) {
 	protocols := new(http.Protocols)
 	protocols.SetUnencryptedHTTP2(true)
 	server.Config.Protocols = protocols
-	require.NoError(t, http2.ConfigureServer(server.Config, nil))
+	require.NoError(t, http2.ConfigureServer(server.Config, nil)) //nolint:staticcheck // As Caddy does.
 
 	handed := make(chan net.Conn, 1)
 	serve := server.Config.TLSNextProto[h2c]

@@ -202,7 +202,7 @@ func (a *apiserver) namespace(t *testing.T, name string) string {
 // watch returns a function that waits for the next event after a resource version.
 func (a *apiserver) watch(t *testing.T, collection, after string) func() (kind string, object kubeObject) {
 	t.Helper()
-	resp, err := a.send(t.Context(), http.MethodGet, collection+"?watch=true&resourceVersion="+after, nil) //nolint:bodyclose // The cleanup closes it.
+	resp, err := a.send(t.Context(), http.MethodGet, collection+"?watch=true&resourceVersion="+after, nil)
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = resp.Body.Close() })
 	require.Equal(t, http.StatusOK, resp.StatusCode)
