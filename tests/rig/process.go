@@ -56,8 +56,14 @@ func newProcess(tb TB, name string, command func() (env, argv []string)) *Proces
 	p.current.Store(never)
 	tb.Cleanup(func() {
 		p.Kill()
+		log := p.Log()
 		if tb.Failed() && p.PID() != 0 {
-			tb.Logf("end of the log of %s:\n%s", name, tail(p.Log(), logTailLines))
+			tb.Logf("end of the log of %s:\n%s", name, tail(log, logTailLines))
+		}
+		// A program built with -race reports and goes on.
+		if _, after, raced := strings.Cut(log, "WARNING: DATA RACE"); raced {
+			report, _, _ := strings.Cut(after, "==========")
+			tb.Fatalf("%s had a data race:%s", name, report)
 		}
 	})
 	return p
