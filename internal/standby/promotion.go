@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -80,8 +81,7 @@ func (n *Node) join(ctx context.Context, v *view) error {
 	var failure error
 	switch {
 	case dead == nil && me != nil && !me.IsLearner:
-		// The member learns of its promotion a moment after the leader.
-		if m := n.running.Load(); m != nil && !m.Votes() && time.Now().Before(n.promotion.deadline) {
+		if n.reportsLearner() && time.Now().Before(n.promotion.deadline) {
 			return nil
 		}
 		// The plan goes first, so that whoever is told may ask for the next one.
@@ -91,7 +91,9 @@ func (n *Node) join(ctx context.Context, v *view) error {
 		}
 		return err
 	case time.Now().After(n.promotion.deadline):
-		failure = errors.Join(errors.New("it took too long"), n.promotion.obstacle)
+		if failure = errors.New("it took too long"); n.promotion.obstacle != nil {
+			failure = fmt.Errorf("%w: %w", failure, n.promotion.obstacle)
+		}
 	case n.broken:
 		failure = errors.New("this node's member failed")
 	case dead != nil && !dead.IsLearner && len(n.down(ctx, v, []*pb.Member{dead})) == 0:
@@ -120,8 +122,10 @@ func (n *Node) join(ctx context.Context, v *view) error {
 	case dead != nil:
 		err = n.remove(fenced, dead)
 	case me == nil:
-		n.log.Info("joining as a learner")
 		_, err = n.membership().MemberAdd(fenced, &pb.MemberAddRequest{PeerURLs: []string{n.Member.PeerURL}, IsLearner: true})
+		if err == nil {
+			n.log.Info("joining as a learner")
+		}
 	case n.running.Load() != nil:
 		err = n.claimVote(fenced, v, me)
 	case !n.dir.HasData():
@@ -129,6 +133,14 @@ func (n *Node) join(ctx context.Context, v *view) error {
 	}
 	n.promotion.obstacle = advise(err)
 	return n.promotion.obstacle
+}
+
+// reportsLearner is whether the node's status still calls it a learner. Both its
+// member and its proxy learn of a promotion a moment after the leader.
+func (n *Node) reportsLearner() bool {
+	return n.Role() == "learner" || slices.ContainsFunc(n.Upstream.Members(), func(m *pb.Member) bool {
+		return m.IsLearner && m.ID == n.dir.State.MemberID
+	})
 }
 
 func (n *Node) remove(ctx context.Context, m *pb.Member) error {

@@ -14,6 +14,7 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/discovery"
 	"github.com/caddyetcd/caddy-etcd/internal/member"
+	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
 // tokenDigest tells tokens apart without giving one away.
@@ -53,8 +54,7 @@ func (n *Node) discover(ctx context.Context) error {
 	}
 	// A cluster that answers has formed, whatever has become of the token. If it
 	// keeps a seat for this node, checkSeat takes it.
-	formed := n.Upstream.Fault() == nil
-	if err != nil && !formed {
+	if err != nil && n.Upstream.Fault() != nil {
 		return err
 	}
 	state.Discovered, state.InitialCluster = n.tokenDigest(), ""
@@ -81,14 +81,34 @@ func (n *Node) host(ctx context.Context) error {
 		return n.start(ctx, member.Bootstrap{})
 	case state.InitialCluster == "" || state.Discovered != n.tokenDigest():
 		return nil
-	}
-	err := n.start(ctx, member.Bootstrap{Members: state.InitialCluster, Token: n.Discovery.Token})
-	if err != nil && strings.Contains(err.Error(), "has already been bootstrapped") {
-		// Its data is lost. To vote under its old ID would break raft's promises.
+	case n.seatIsSpent(ctx):
+		n.log.Warn("the cluster has formed, and this member's data is gone; serving as a proxy")
 		state.InitialCluster = ""
-		return errors.Join(fmt.Errorf("serving as a proxy, as this member's data is gone: %w", err), n.dir.Save())
+		return n.dir.Save()
 	}
-	return err
+	return n.start(ctx, member.Bootstrap{Members: state.InitialCluster, Token: n.Discovery.Token})
+}
+
+// seatIsSpent reports whether one of the first members knows that this node's has
+// run before, or has been removed. To vote again without its log would break
+// raft's promises, and two such nodes would form an empty cluster of their own.
+// etcd's own check asks one member, and misses a removal.
+func (n *Node) seatIsSpent(ctx context.Context) bool {
+	self, _ := n.Member.Registration(n.Discovery.Token)
+	for entry := range strings.SplitSeq(n.dir.State.InitialCluster, ",") {
+		_, url, _ := strings.Cut(entry, "=")
+		if url == n.Member.PeerURL {
+			continue
+		}
+		// A member that does not answer may not have started yet.
+		peers, _ := upstream.AskPeer(ctx, url, n.Member.PeerTLS)
+		formed := slices.ContainsFunc(peers, func(p upstream.Peer) bool { return len(p.ClientURLs) > 0 })
+		kept := slices.ContainsFunc(peers, func(p upstream.Peer) bool { return hex(p.ID) == self && len(p.ClientURLs) == 0 })
+		if formed && !kept {
+			return true
+		}
+	}
+	return false
 }
 
 func (n *Node) start(ctx context.Context, how member.Bootstrap) error {

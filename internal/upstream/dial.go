@@ -103,6 +103,7 @@ func DialService(e Endpoint, files TLS) (*grpc.ClientConn, error) {
 
 // A Peer is an entry of the member list that etcd shows at its peer URLs.
 type Peer struct {
+	ID         uint64   `json:"id"`
 	PeerURLs   []string `json:"peerURLs"`
 	ClientURLs []string `json:"clientURLs"`
 }

@@ -100,6 +100,50 @@ func TestAVoterThatLostItsDataRejoinsOnlyAsANewMember(t *testing.T) {
 	lost.promote("?replace=" + lost.name)
 	awaitVoters(t, other.client, names(f.voters...)...)
 	require.NotEqual(t, before[lost.name], members(t, other.client)[lost.name])
+
+	t.Log("nor does it start under the token's ID once that has been removed")
+	lost.Kill()
+	require.NoError(t, os.RemoveAll(lost.dataDir))
+	lost.Restart()
+	eventually(t, "the second loss to be noticed", func() bool { return strings.Count(lost.Log(), "data is gone") == 2 })
+	lost.awaitRole("proxy")
+	require.NoDirExists(t, filepath.Join(lost.dataDir, "member"))
+}
+
+func TestAFirstMemberThatComesLateTakesItsSeat(t *testing.T) {
+	t.Parallel()
+	for name, serviceGone := range map[string]bool{"by its token": false, "by endpoints": true} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			service := startDiscovery(t)
+			token := mint(t, service, 3)
+			s := setup{cluster: fmt.Sprintf("discover %s %s", token, service.Addr)}
+			late := startNode(t, "late", s)
+			late.awaitRegistration(service, token)
+			late.Kill()
+			a, b := startNode(t, "a", s), startNode(t, "b", s)
+			requireAllServe(t, a, b)
+
+			if serviceGone {
+				service.Kill()
+				late.Restart()
+				late.reload(setup{cluster: "endpoints " + a.clientAddr})
+			} else {
+				late.Restart()
+			}
+			late.awaitRole("voter")
+			require.Len(t, members(t, rig.Client(t, late.clientAddr)), 3)
+			requireNoPlanEver(t, a.client)
+		})
+	}
+}
+
+func (n *node) awaitRegistration(service *rig.Proxy, token string) {
+	n.t.Helper()
+	eventually(n.t, n.name+" to register", func() bool {
+		_, page := service.GetSite("/" + token)
+		return strings.Contains(page, n.peerAddr)
+	})
 }
 
 func TestAReloadCorrectsATokenThatWouldNeverFill(t *testing.T) {
@@ -108,10 +152,7 @@ func TestAReloadCorrectsATokenThatWouldNeverFill(t *testing.T) {
 	under := func(token string) setup { return setup{cluster: fmt.Sprintf("discover %s %s", token, service.Addr)} }
 	wrong := mint(t, service, 3)
 	n := startNode(t, "only", under(wrong))
-	eventually(t, "the registration", func() bool {
-		_, page := service.GetSite("/" + wrong)
-		return strings.Contains(page, n.peerAddr)
-	})
+	n.awaitRegistration(service, wrong)
 	n.reload(under(mint(t, service, 1)))
 	n.awaitRole("voter")
 	requireAllServe(t, n)

@@ -128,7 +128,8 @@ func (n *node) promote(query string) {
 	n.t.Helper()
 	got := <-n.beginPromotion(query)
 	require.Equal(n.t, http.StatusOK, got.code, got.body)
-	require.Equal(n.t, "voter", n.role())
+	require.Contains(n.t, got.body, `"role":"voter"`)
+	require.NotContains(n.t, got.body, `"learner":true`)
 }
 
 func (n *node) refuses(query, reason string) {

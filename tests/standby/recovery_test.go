@@ -1,6 +1,9 @@
 package standby
 
 import (
+	"os"
+	"os/exec"
+	"path/filepath"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -8,7 +11,7 @@ import (
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
 
-// This is the procedure in docs/clusters.md.
+// These two are the procedures in docs/clusters.md.
 func TestRecoveryFromLostQuorum(t *testing.T) {
 	t.Parallel()
 	f := startFleet(t, 5, setup{})
@@ -47,4 +50,39 @@ func TestRecoveryFromLostQuorum(t *testing.T) {
 		require.Equal(t, "through the loss", get(t, n.client, "kept"))
 	}
 	awaitVoters(t, survivor.client, voters...)
+}
+
+func TestRecoveryFromASnapshot(t *testing.T) {
+	t.Parallel()
+	f := startFleet(t, 3, setup{})
+	first, others := f.voters[0], f.voters[1:]
+	run := func(program string, args ...string) {
+		t.Helper()
+		out, err := exec.CommandContext(t.Context(), rig.Binary(t, program), args...).CombinedOutput()
+		require.NoError(t, err, string(out))
+	}
+	put(t, rig.Client(t, first.clientAddr), "kept", "in the snapshot")
+	backup := filepath.Join(t.TempDir(), "backup.db")
+	run("etcdctl", "--endpoints", first.clientAddr, "snapshot", "save", backup)
+	for _, n := range f.nodes {
+		n.Kill()
+		require.NoError(t, os.Rename(filepath.Join(n.dataDir, "member"), n.dataDir+".member"))
+	}
+	require.NoError(t, os.Rename(first.dataDir, first.dataDir+".old"))
+
+	peerURL := "http://" + first.peerAddr
+	run("etcdutl", "snapshot", "restore", backup, "--data-dir", first.dataDir, "--name", first.name,
+		"--initial-cluster", first.name+"="+peerURL, "--initial-advertise-peer-urls", peerURL,
+		"--bump-revision", "1000000000", "--mark-compacted")
+	first.Restart()
+	first.awaitRole("voter")
+	for _, n := range others {
+		n.Restart()
+		n.awaitRole("proxy")
+		n.promote("")
+	}
+	awaitVoters(t, first.client, names(f.nodes...)...)
+	for _, n := range f.nodes {
+		require.Equal(t, "in the snapshot", get(t, n.client, "kept"))
+	}
 }

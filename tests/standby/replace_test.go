@@ -146,3 +146,16 @@ func TestAVoterThatComesBackBeforeItsRemovalKeepsItsSeat(t *testing.T) {
 	require.Contains(t, got.body, "has come back")
 	awaitVoters(t, s.client, "m0", "m1", "m2")
 }
+
+func TestASlowStartIsNotTakenForAnAbandonedPlan(t *testing.T) {
+	t.Parallel()
+	etcd := rig.Cluster(t, 5, rig.EtcdOptions{})
+	living := endpoints(etcd.Members[:3]...)
+	heir, witness := startNode(t, "heir", living), startNode(t, "witness", living)
+	// A new member asks each of the others about the cluster, and waits for this one.
+	etcd.Members[3].Freeze()
+	etcd.Members[4].Kill()
+	requireAllServe(t, heir, witness)
+	heir.promote("?replace=m4")
+	awaitVoters(t, witness.client, "m0", "m1", "m2", "m3", "heir")
+}
