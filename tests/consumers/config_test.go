@@ -25,9 +25,7 @@ func TestAConfigThatIsRefusedSaysWhyAndDisturbsNothing(t *testing.T) {
 		good + routeTo("{host}/"):               "must start with fixed text",
 		routeTo("/config/") + "\n" + routeTo("/config/ {\ncluster other\n}"): "no etcd cluster named",
 	} {
-		options := w.Options
-		options.Sites = w.block(directives)
-		require.ErrorContains(t, w.Reconfigure(options), why, directives)
+		require.ErrorContains(t, w.tryReload(directives), why, directives)
 	}
 	address := backend(t, "b")
 	require.Equal(t, change(s.put("/config/a", address), putItem("/config/a", address, 3)), stream.next())

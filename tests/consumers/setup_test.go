@@ -84,9 +84,21 @@ func (w *website) block(directives string) string {
 
 func (w *website) reload(directives string) {
 	w.t.Helper()
-	options := w.Options
+	require.NoError(w.t, w.tryReload(directives))
+}
+
+// tryReload waits for the old admin server to stop. Caddy closes old listeners
+// in the background, which resets a connection that has just reached one.
+func (w *website) tryReload(directives string) error {
+	w.t.Helper()
+	options, before := w.Options, len(w.Log())
 	options.Sites = w.block(directives)
-	require.NoError(w.t, w.Reconfigure(options))
+	err := w.Reconfigure(options)
+	rig.Eventually(w.t, "Caddy's old admin server to stop", func() bool {
+		log := w.Log()[before:]
+		return strings.Count(log, "admin endpoint started") == strings.Count(log, "stopped previous server")
+	})
+	return err
 }
 
 func (w *website) awaitStreams(n float64) {
