@@ -31,6 +31,12 @@ func (s *Service) serveV3(call *rpc.Stream, allowed *allowance) error {
 		operation, err = "read", rpc.Unary(call, s.rangeV3)
 	case method == pb.KV_Put_FullMethodName:
 		operation, err = "register", rpc.Unary(call, s.putV3)
+		if errors.Is(err, errFull) {
+			// etcd retries a failed put forever. After one that seems to succeed, it
+			// reads the list, finds it full, and exits saying so.
+			_, _ = s.finish(call.Context(), operation, err)
+			return call.Send(&pb.PutResponse{Header: s.header(0)})
+		}
 	case method == watchMethod:
 		operation, err = "wait", s.watchV3(call, allowed)
 	case method == healthCheck:
@@ -122,9 +128,7 @@ func (s *Service) putV3(ctx context.Context, req *pb.PutRequest) (*pb.PutRespons
 		return nil, errOutside
 	}
 	t, _, err := s.register(ctx, tokenID, id, string(req.Value))
-	// etcd retries a failed put forever. After one that seems to succeed, it reads
-	// the list, finds it full, and exits saying so.
-	if err != nil && !errors.Is(err, errFull) {
+	if err != nil {
 		return nil, storeError{err}
 	}
 	return &pb.PutResponse{Header: s.header(t.Rev)}, nil

@@ -154,8 +154,10 @@ func TestProtocols(t *testing.T) {
 	t.Run("a v3 put to a full token changes nothing", func(t *testing.T) {
 		token := d.Mint(1)
 		register(t, d, token, 1)
+		full := requests(d, "register", "full")
 		_, err := client.Put(bounded(t), memberKey(token, "2"), registration(2))
 		require.NoError(t, err, "etcd would retry an error forever")
+		require.Equal(t, full+1, requests(d, "register", "full"))
 		require.Equal(t, []string{registration(1)}, listV3(t, client, token))
 		require.Contains(t, page(t, d.URL+"/"+token), "cluster is full")
 	})
