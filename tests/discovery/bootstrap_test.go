@@ -3,7 +3,9 @@ package discovery
 import (
 	"fmt"
 	"net/http"
+	"os"
 	"path"
+	"path/filepath"
 	"slices"
 	"testing"
 
@@ -85,6 +87,9 @@ func TestBootstrapOutlivesTroubleAtTheService(t *testing.T) {
 	troubles := map[string]func(*testing.T, *rig.Discovery, *rig.Etcd){
 		"reload": func(t *testing.T, d *rig.Discovery, store *rig.Etcd) {
 			require.NoError(t, d.Reconfigure(rig.DiscoveryOptions{Cluster: "endpoints " + store.Addr, Handler: "max_size 5"}))
+			// The old admin endpoint resets what it accepts while it stops.
+			waitLogged(t, d.Caddy, "stopped previous server")
+			require.Zero(t, requests(d, "wait", "ended"), "the watches must stay open")
 		},
 		"stop and start": func(t *testing.T, d *rig.Discovery, _ *rig.Etcd) {
 			require.NoError(t, d.Stop(), "waiting members must not hold up the exit")
@@ -151,6 +156,23 @@ func TestADeadMembersSlotGoesToItsReplacement(t *testing.T) {
 	require.Equal(t, "dead=http://"+dead.PeerAddr, freed.PrevNode.Value)
 	a.Restart()
 	requireCluster(t, a, join(t, d, token, "b"), join(t, d, token, "c"))
+}
+
+func TestAMemberLeftWaitingPastAFreedSlotJoinsOnceEmptied(t *testing.T) {
+	t.Parallel()
+	d := rig.StartDiscovery(t, rig.DiscoveryOptions{})
+	token, data := d.Mint(3), filepath.Join(t.TempDir(), "data")
+	register(t, d, token, 1)
+	a := join(t, d, token, "a", "--data-dir="+data)
+	a.WaitLogged(waiting)
+	v2(t, http.StatusOK, http.MethodDelete, d.URL+"/"+token+"/1", "")
+	b, c := join(t, d, token, "b"), join(t, d, token, "c")
+	a.WaitLogged("cluster ID mismatch")
+
+	a.Kill()
+	require.NoError(t, os.RemoveAll(data))
+	a.Restart()
+	requireCluster(t, a, b, c)
 }
 
 func TestADuplicateMemberIsRefusedWithItsCause(t *testing.T) {

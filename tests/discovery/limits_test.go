@@ -16,55 +16,52 @@ import (
 
 func TestLimits(t *testing.T) {
 	t.Parallel()
-	d := rig.StartDiscovery(t, rig.DiscoveryOptions{})
-	limit := func(t *testing.T, handler string) {
-		require.NoError(t, d.Reconfigure(rig.DiscoveryOptions{Handler: handler}))
-	}
-	refused := func(t *testing.T, path, option string) {
+	store := startStore(t)
+	token := startOn(t, store, "").Mint(3)
+	refused := func(t *testing.T, d *rig.Discovery, path, option string) {
 		resp := open(t, http.MethodGet, d.URL+path, "", "")
 		require.Contains(t, resp.text(t, http.StatusTooManyRequests), option)
 		require.NotEmpty(t, resp.header.Get("Retry-After"))
 	}
-	token := d.Mint(3)
 
 	t.Run("max_tokens", func(t *testing.T) {
-		limit(t, "max_tokens 2")
+		d := startOn(t, store, "max_tokens 2")
 		d.Mint(1)
-		refused(t, "/new", "max_tokens (2)")
+		refused(t, d, "/new", "max_tokens (2)")
+		require.Equal(t, 1.0, requests(d, "mint", "limited"))
 		register(t, d, token, 1)
 	})
 	t.Run("max_size", func(t *testing.T) {
-		limit(t, "max_size 2")
+		d := startOn(t, store, "max_size 2")
 		require.Contains(t, open(t, http.MethodGet, d.URL+"/new?size=3", "", "").text(t, http.StatusBadRequest), "from 1 to 2")
 		d.Mint(2)
 	})
 	t.Run("max_tokens_per_minute", func(t *testing.T) {
-		limit(t, "max_tokens_per_minute 1")
+		d := startOn(t, store, "max_tokens_per_minute 1")
 		d.Mint(1)
-		refused(t, "/new", "max_tokens_per_minute (1)")
+		refused(t, d, "/new", "max_tokens_per_minute (1)")
 		register(t, d, token, 2)
 	})
 	t.Run("max_requests_per_minute", func(t *testing.T) {
-		limit(t, "max_requests_per_minute 1")
+		d := startOn(t, store, "max_requests_per_minute 1")
 		listV2(t, d, token)
-		refused(t, "/"+token, "max_requests_per_minute (1)")
+		refused(t, d, "/"+token, "max_requests_per_minute (1)")
 		_, err := pb.NewKVClient(rig.Conn(t, d.Addr)).Range(bounded(t), &pb.RangeRequest{Key: []byte(sizeKey(token))})
 		require.Equal(t, codes.ResourceExhausted, status.Code(err))
 		d.WaitReady()
 	})
 	t.Run("waits from one address", func(t *testing.T) {
-		limit(t, "")
+		d := startOn(t, store, "")
 		wait := "/" + token + "?wait=true"
 		t.Run("held", func(t *testing.T) {
 			for range 500 {
 				require.Equal(t, http.StatusOK, open(t, http.MethodGet, d.URL+wait, "", "").status)
 			}
-			refused(t, wait, "at most 500 requests may wait")
+			refused(t, d, wait, "at most 500 requests may wait")
 		})
 		rig.Eventually(t, "the waits to end", func() bool { return requests(d, "wait", "ended") == 500 })
 		require.Equal(t, http.StatusOK, open(t, http.MethodGet, d.URL+wait, "", "").status)
 	})
-	require.Equal(t, 2.0, requests(d, "mint", "limited"))
 }
 
 func TestAnExpiredTokenEndsItsWaitsAndIsErased(t *testing.T) {

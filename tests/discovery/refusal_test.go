@@ -10,7 +10,6 @@ import (
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/emptypb"
@@ -93,7 +92,7 @@ func TestRequestsOutsideTheProtocolAreRefused(t *testing.T) {
 		}
 		_, err := kv.Put(ctx, &pb.PutRequest{Key: []byte(memberKey(unknownToken, "2")), Value: value})
 		require.Equal(t, codes.NotFound, status.Code(err))
-		_, err = kv.Put(ctx, &pb.PutRequest{Key: key, Value: make([]byte, 1<<20)}, grpc.WaitForReady(true))
+		_, err = kv.Put(ctx, &pb.PutRequest{Key: key, Value: make([]byte, 1<<20)})
 		require.Equal(t, codes.ResourceExhausted, status.Code(err))
 	})
 

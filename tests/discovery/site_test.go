@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"net/http"
 	"path"
-	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -16,36 +15,42 @@ import (
 
 func TestTheServiceSharesASite(t *testing.T) {
 	t.Parallel()
-	d := rig.StartDiscovery(t, rig.DiscoveryOptions{})
-	serve := func(t *testing.T, directives string) {
-		require.NoError(t, d.Reload(rig.Config{Global: "etcd {\nembedded\n}", Sites: d.URL + " {\n" + directives + "\n}"}))
+	cluster := "endpoints " + startStore(t).Addr
+	serve := func(t *testing.T, options rig.DiscoveryOptions) *rig.Discovery {
+		options.Cluster = cluster
+		return rig.StartDiscovery(t, options)
 	}
-	get := func(t *testing.T, path string) string {
-		return open(t, http.MethodGet, d.URL+path, "", "").text(t, http.StatusOK)
+	get := func(t *testing.T, address string) string {
+		return open(t, http.MethodGet, address, "", "").text(t, http.StatusOK)
 	}
 
 	t.Run("with other handlers", func(t *testing.T) {
-		serve(t, "respond other\nencode gzip\netcd_discovery")
-		require.Equal(t, "other", get(t, "/"))
-		require.Equal(t, "other", get(t, "/news"))
+		d := serve(t, rig.DiscoveryOptions{Site: "respond other\nencode gzip"})
+		require.Equal(t, "other", get(t, d.URL+"/"))
+		require.Equal(t, "other", get(t, d.URL+"/news"))
 		register(t, d, d.Mint(1), 1)
 	})
 
 	t.Run("under a path prefix", func(t *testing.T) {
-		serve(t, "handle_path /discovery/* {\netcd_discovery\n}\n@grpc protocol grpc\netcd_discovery @grpc\nrespond other")
-		link := get(t, "/discovery/new")
+		addr := rig.Addr(t)
+		base := "http://" + addr
+		rig.StartCaddy(t, rig.Config{
+			Global: "etcd {\n" + cluster + "\n}",
+			Sites:  base + " {\nhandle_path /discovery/* {\netcd_discovery\n}\n@grpc protocol grpc\netcd_discovery @grpc\nrespond other\n}",
+		})
+		link := get(t, base+"/discovery/new")
 		token := path.Base(link)
-		require.Equal(t, d.URL+"/discovery/"+token, link)
-		require.Equal(t, "other", get(t, "/new"))
+		require.Equal(t, base+"/discovery/"+token, link)
+		require.Equal(t, "other", get(t, base+"/new"))
 		v2(t, http.StatusCreated, http.MethodPut, link+"/1", form(registration(1)))
-		require.Equal(t, []string{registration(1)}, listV3(t, rig.Client(t, d.Addr), token))
+		require.Equal(t, []string{registration(1)}, listV3(t, rig.Client(t, addr), token))
 		require.Contains(t, page(t, link), "--discovery "+link+"<")
-		require.Contains(t, page(t, link), "--discovery-endpoints "+d.URL+"<")
+		require.Contains(t, page(t, link), "--discovery-endpoints "+base+"<")
 	})
 
 	t.Run("with etcd_proxy, which takes gRPC and /health", func(t *testing.T) {
-		serve(t, "etcd_discovery\netcd_proxy")
-		require.Contains(t, get(t, "/health"), `"health"`)
+		d := serve(t, rig.DiscoveryOptions{Site: "etcd_proxy"})
+		require.Contains(t, get(t, d.URL+"/health"), `"health"`)
 		token, client := d.Mint(1), rig.Client(t, d.Addr)
 		_, err := client.Put(bounded(t), "any key", "")
 		require.NoError(t, err)
@@ -54,9 +59,16 @@ func TestTheServiceSharesASite(t *testing.T) {
 		require.Equal(t, []string{registration(1)}, listV2(t, d, token))
 	})
 
+	t.Run("until it is removed, which ends its waits", func(t *testing.T) {
+		d := serve(t, rig.DiscoveryOptions{})
+		pending := open(t, http.MethodGet, d.URL+"/"+d.Mint(1)+"?wait=true", "", "")
+		require.NoError(t, d.Reload(rig.Config{Global: "etcd {\n" + cluster + "\n}", Sites: d.URL + " {\nrespond other\n}"}))
+		require.Empty(t, pending.text(t, http.StatusOK))
+	})
+
 	t.Run("under a public_url", func(t *testing.T) {
-		serve(t, "etcd_discovery {\npublic_url https://discovery.test/etcd/\n}")
-		link := get(t, "/new")
+		d := serve(t, rig.DiscoveryOptions{Handler: "public_url https://discovery.test/etcd/"})
+		link := get(t, d.URL+"/new")
 		token := path.Base(link)
 		require.Equal(t, "https://discovery.test/etcd/"+token, link)
 		require.Contains(t, page(t, d.URL+"/"+token), "--discovery-endpoints https://discovery.test:443 --discovery-insecure-transport=false")
@@ -138,7 +150,7 @@ func TestTokensAreKeptWithTheProxysCredential(t *testing.T) {
 
 	d := rig.StartDiscovery(t, as("reader"))
 	open(t, http.MethodGet, d.URL+"/new", "", "").text(t, http.StatusServiceUnavailable)
-	require.True(t, strings.Contains(d.Log(), "readwrite on --prefix /_etcd/"), "the log must say what to grant")
+	require.Contains(t, d.Log(), "readwrite on --prefix /_etcd/")
 
 	d = rig.StartDiscovery(t, as("keeper"))
 	token := d.Mint(1)
