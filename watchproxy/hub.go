@@ -52,6 +52,9 @@ type hub struct {
 	fresh, running []*group
 
 	matcher matcher
+	deck    deck
+	// lastLive is the payload last given to a live watch, during Apply.
+	lastLive *payload
 	// created is the last acknowledgement made, which most creates share.
 	created *payload
 
@@ -75,6 +78,7 @@ func (h *hub) Apply(changes []mirror.Change) {
 	h.mu.Lock()
 	h.rev = changes[0].Rev
 	h.deliver(changes, index.Live)
+	h.lastLive = nil
 	for s := range h.awaiting {
 		s.answerProgress()
 	}

@@ -33,8 +33,8 @@ const (
 	fieldKey = 1
 )
 
-// A payload is a response without its header and watch ID. What it says never
-// changes, so any number of streams can queue the same one.
+// A payload is a response without its header and watch ID. It never changes, so
+// any number of streams can queue the same one.
 type payload struct {
 	// rev is the header's revision.
 	rev int64
@@ -43,11 +43,6 @@ type payload struct {
 	// events is whether data is events and nothing else, and fragment whether
 	// the watch lets them be split.
 	events, fragment bool
-
-	// tape is nil, or ends with a copy of data. followed is whether another
-	// payload's data comes next on it.
-	tape     tape
-	followed bool
 }
 
 // appendVarint appends a field, unless it has the default value.

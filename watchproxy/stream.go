@@ -29,16 +29,16 @@ const (
 type entry struct {
 	id      int64
 	payload *payload
-	// span, unless 0, is how much of the end of the payload's tape is sent in
-	// place of its data.
-	span int
+	// taped, unless nil, is sent in place of the payload's data. It is the part of
+	// a tape that ends with that data.
+	taped []byte
 }
 
 func (e entry) data() []byte {
-	if e.span == 0 {
-		return e.payload.data
+	if e.taped != nil {
+		return e.taped
 	}
-	return e.payload.tape[len(e.payload.tape)-e.span:]
+	return e.payload.data
 }
 
 // queues holds the memory of queues, which an idle stream does not keep.

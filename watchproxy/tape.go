@@ -1,12 +1,19 @@
 package watchproxy
 
+import "slices"
+
 // A tape is the data of consecutive payloads of one watch, end to end. Streams
 // that are backed up on the same keys share it: each queues one entry for its
 // whole backlog, and writes it without gathering it into a buffer of its own.
 //
-// A tape only grows, under the hub's lock, and never moves. So a writer may read
-// the part that it took while more is added.
-type tape []byte
+// Its data only grows, under the hub's lock, and never moves. So a writer may
+// read the part that it took while more is added.
+type tape struct {
+	data []byte
+	// last is the payload that data ends with. No payload refers to a tape, or a
+	// stream could hold on to one without being charged for it.
+	last *payload
+}
 
 const (
 	// maxTape bounds what a stream can hold on to without needing it.
@@ -15,38 +22,50 @@ const (
 	tapeGrowth = 4
 )
 
-// record copies p's data to a tape, after that of before if there is room.
-func (p *payload) record(before *payload) {
-	t := before.tape
-	if before.followed || cap(t)-len(t) < len(p.data) {
-		t = make(tape, 0, min(maxTape, tapeGrowth*max(len(t), len(p.data))))
-	} else {
-		before.followed = true
-	}
-	p.tape = append(t, p.data...)
-}
+// A deck holds the tapes that can still be added to, the last used first.
+type deck [32]tape
 
-// follows reports whether p's data comes straight after before's on one tape.
-// Both must have been recorded.
-func (p *payload) follows(before *payload) bool {
-	return &p.tape[0] == &before.tape[0] && len(p.tape) == len(before.tape)+len(p.data)
+// record returns the tape that ends with p. If there is none, p goes after before.
+func (d *deck) record(p, before *payload) []byte {
+	if d[0].last == p {
+		return d[0].data
+	}
+	at := slices.IndexFunc(d[:], func(t tape) bool { return t.last == p || t.last == before })
+	var t tape
+	if at >= 0 {
+		t = d[at]
+	} else {
+		at = len(d) - 1
+	}
+	if t.last != p {
+		if cap(t.data)-len(t.data) < len(p.data) {
+			t.data = make([]byte, 0, min(maxTape, tapeGrowth*max(len(t.data), len(p.data))))
+		}
+		t = tape{append(t.data, p.data...), p}
+	}
+	copy(d[1:], d[:at])
+	d[0] = t
+	return t.data
 }
 
 // queueLive is queue for a live watch's events. It uses a tape if the watch was
-// the last to be given something. A stream is charged for all of a tape that it
-// holds on to, so one that is half full takes no more of them.
+// the last to be given something, and another has been given the same payload. A
+// stream is charged for all of each tape that it holds on to, so one that is half
+// full takes no more of them.
 func (s *stream) queueLive(id int64, p *payload) {
-	if s.joins && s.entries != nil && len(p.data) <= maxTape/tapeGrowth {
+	h := s.hub
+	shared := h.lastLive == p
+	h.lastLive = p
+	if shared && s.joins && !s.closed && s.entries != nil && len(p.data) <= maxTape/tapeGrowth {
 		if last := &(*s.entries)[len(*s.entries)-1]; last.id == id && last.payload.events {
-			if p.tape == nil {
-				p.record(last.payload)
-			}
-			if last.span > 0 && p.follows(last.payload) {
-				last.payload, last.span = p, last.span+len(p.data)
+			data := h.deck.record(p, last.payload)
+			tail := data[len(data)-len(p.data):]
+			if n := len(last.taped); n < cap(last.taped) && &last.taped[:n+1][n] == &tail[0] {
+				last.payload, last.taped = p, last.taped[:n+len(tail)]
 				return
 			}
-			if cost := entryCost + cap(p.tape); !s.closed && s.pending+cost <= bufferLimit/2 {
-				*s.entries = append(*s.entries, entry{id, p, len(p.data)})
+			if cost := entryCost + cap(data); s.pending+cost <= bufferLimit/2 {
+				*s.entries = append(*s.entries, entry{id, p, tail})
 				s.pending += cost
 				return
 			}

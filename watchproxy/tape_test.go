@@ -2,7 +2,10 @@ package watchproxy
 
 import (
 	"math/rand/v2"
+	"runtime"
+	"slices"
 	"testing"
+	"weak"
 
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -24,19 +27,52 @@ func revisionsOf(t *testing.T, responses []*pb.WatchResponse) (revs []int64) {
 
 func TestStreamsThatAreBackedUpShareOneCopy(t *testing.T) {
 	w := newWorld(t)
-	first, second := w.connect(), w.connect()
-	first.watch(create{key: []byte("k")})
-	second.watch(create{key: []byte("k"), id: 7})
+	clients := make([]*puppet, 3)
+	for i := range clients {
+		clients[i] = w.connect()
+		clients[i].watch(create{key: []byte("k"), id: int64(i)})
+	}
 	var want []int64
 	for range 1000 {
 		want = append(want, w.put("k", 256))
 	}
 
-	require.Less(t, first.queued(), fewEntries)
-	a, b := (*first.entries)[first.queued()-1].data(), (*second.entries)[second.queued()-1].data()
-	require.Same(t, &a[0], &b[0])
-	require.Equal(t, want, revisionsOf(t, first.drain()))
-	require.Equal(t, want, revisionsOf(t, second.drain()))
+	// Whichever gets each event first cannot know that it is shared.
+	slices.SortFunc(clients, func(a, b *puppet) int { return a.queued() - b.queued() })
+	first, second := *clients[0].entries, *clients[1].entries
+	require.Less(t, len(second), fewEntries)
+	require.Same(t, &first[len(first)-1].data()[0], &second[len(second)-1].data()[0])
+	for _, c := range clients {
+		require.Equal(t, want, revisionsOf(t, c.drain()))
+	}
+}
+
+func TestAStalledStreamDoesNotKeepOtherStreamsTapes(t *testing.T) {
+	w := newWorld(t)
+	stalled, busy := w.connect(), []*puppet{w.connect(), w.connect()}
+	stalled.watch(create{key: []byte("a")})
+	stalled.watch(create{key: []byte("b")})
+	for _, c := range busy {
+		c.watch(create{key: []byte("a"), end: []byte("z")})
+	}
+	round := func(key string) {
+		w.put("x", 1)
+		w.put("y", maxTape/5)
+		w.put(key, 1)
+		for _, c := range busy {
+			c.drain()
+		}
+	}
+	round("a")
+	require.NotEmpty(t, w.hub.deck[0].data)
+	first := weak.Make(&w.hub.deck[0].data[0])
+	for range len(w.hub.deck) {
+		round("b")
+		round("a")
+	}
+	runtime.GC()
+	require.Nil(t, first.Value())
+	require.Len(t, revisionsOf(t, stalled.drain()), 1+2*len(w.hub.deck))
 }
 
 // Watches on a key and on its prefix get the same payload after different ones.
@@ -66,9 +102,7 @@ func TestTapesGiveEachWatchItsOwnEventsAndAreChargedInFull(t *testing.T) {
 			}
 			held := 0
 			for j := range c.queued() {
-				if e := (*c.entries)[j]; e.span > 0 {
-					held += cap(e.payload.tape)
-				}
+				held += cap((*c.entries)[j].taped)
 			}
 			require.LessOrEqual(t, held, c.pending)
 		}
