@@ -130,7 +130,8 @@ func (s *Service) renew(ctx context.Context, token string, id int64, o *outcome)
 		o.resp, o.err = resp, err
 		close(o.done)
 	}
-	s.pool.renew(token, renewal{ctx: ctx, id: id, finish: func(resp *pb.LeaseKeepAliveResponse, err error) {
+	var ask func()
+	finish := func(resp *pb.LeaseKeepAliveResponse, err error) {
 		header := resp.GetHeader()
 		s.watches.Observe(header.GetClusterId(), header.GetRevision(), header.GetRaftTerm())
 		if err != nil || resp.TTL <= 0 || !s.strict.Load() {
@@ -138,11 +139,18 @@ func (s *Service) renew(ctx context.Context, token string, id int64, o *outcome)
 			return
 		}
 		go func() {
+			renewed := time.Now()
 			alive, err := s.keeper.confirm(ctx, id, time.Duration(resp.TTL)*time.Second, header.GetRaftTerm())
+			if alive && time.Since(renewed) > longPause {
+				ask() // etcd's countdown has run meanwhile, perhaps to its end.
+				return
+			}
 			if !alive {
 				resp.TTL = 0
 			}
 			settle(resp, err)
 		}()
-	}})
+	}
+	ask = func() { s.pool.renew(token, renewal{ctx: ctx, id: id, finish: finish}) }
+	ask()
 }
