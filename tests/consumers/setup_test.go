@@ -87,18 +87,10 @@ func (w *website) reload(directives string) {
 	require.NoError(w.t, w.tryReload(directives))
 }
 
-// tryReload waits for the old admin server to stop. Caddy closes old listeners
-// in the background, which resets a connection that has just reached one.
 func (w *website) tryReload(directives string) error {
-	w.t.Helper()
-	options, before := w.Options, len(w.Log())
+	options := w.Options
 	options.Sites = w.block(directives)
-	err := w.Reconfigure(options)
-	rig.Eventually(w.t, "Caddy's old admin server to stop", func() bool {
-		log := w.Log()[before:]
-		return strings.Count(log, "admin endpoint started") == strings.Count(log, "stopped previous server")
-	})
-	return err
+	return w.Reconfigure(options)
 }
 
 func (w *website) awaitStreams(n float64) {

@@ -1,6 +1,7 @@
 package rig
 
 import (
+	"errors"
 	"fmt"
 	"net/http"
 	"os"
@@ -9,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 )
 
 // A Config is a Caddyfile without the options that keep a test to itself.
@@ -68,9 +70,21 @@ func (c *Caddy) Restart() {
 // Reload loads config through the admin API, even if it is unchanged.
 func (c *Caddy) Reload(config Config) error {
 	header := http.Header{"Content-Type": {"text/caddyfile"}, "Cache-Control": {"must-revalidate"}}
+	before := len(c.Log())
 	status, body, err := c.admin().do(patience, http.MethodPost, "/load", header, c.caddyfile(config))
 	if err != nil {
 		return fmt.Errorf("reloading Caddy: %w", err)
+	}
+	// Caddy closes its old admin listener in the background, which resets a
+	// connection that has just reached it.
+	for deadline := time.Now().Add(patience); ; time.Sleep(pollInterval) {
+		log := c.Log()[before:]
+		if strings.Count(log, "admin endpoint started") <= strings.Count(log, "stopped previous server") {
+			break
+		}
+		if time.Now().After(deadline) {
+			return errors.New("reloading Caddy: its old admin server did not stop")
+		}
 	}
 	// Adapter warnings can commit a 200 before the load fails.
 	if status != http.StatusOK || strings.Contains(body, `{"error":`) {
