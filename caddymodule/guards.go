@@ -10,20 +10,30 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/caddyauth"
+	"github.com/caddyserver/caddy/v2/modules/caddytls"
+	"github.com/caddyserver/certmagic"
 )
 
 // guardFields are the parts of Caddy's JSON that decide who gets to a handler:
 // authentication, address matchers, and client certificates.
 var guardFields = []string{"providers", "remote_ip", "client_ip", "client_authentication"}
 
-// describeRoute returns the hosts of the handler that is being provisioned, and
-// a digest of what guards it. Caddy provisions a list's matchers first, then its
-// routes in order, and clears each route's JSON after. So the routes before the
-// handler's own are modules by now, and its own is still JSON.
+// A placement is where a handler stands among its server's routes.
+type placement struct {
+	// hosts are the patterns of its site, and foreign those of the sites before it.
+	hosts, foreign []string
+	// guards is a digest of what decides which requests get to it.
+	guards string
+}
+
+// describeRoute places the handler that is being provisioned. Caddy provisions a
+// list's matchers first, then its routes in order, and clears each route's JSON
+// after. So the routes before the handler's own are modules by now, and its own
+// is still JSON.
 //
 // The digest must not depend on whether a site is wrapped in a subroute, which
 // the Caddyfile adapter does once another site shares its port.
-func describeRoute(ctx caddy.Context, server *caddyhttp.Server) (hosts []string, digest string) {
+func describeRoute(ctx caddy.Context, server *caddyhttp.Server) (p placement) {
 	lists := []caddyhttp.RouteList{server.Routes}
 	for _, ancestor := range ctx.Modules() {
 		if subroute, ok := ancestor.(*caddyhttp.Subroute); ok {
@@ -40,19 +50,47 @@ func describeRoute(ctx caddy.Context, server *caddyhttp.Server) (hosts []string,
 		}
 		own, earlier := routes[i], routes[:i]
 		if depth == 0 {
-			hosts = hostsOf(own)
+			p.hosts = hostsOf(own)
 			earlier = slices.DeleteFunc(slices.Clone(earlier), func(r caddyhttp.Route) bool {
-				return r.Terminal && len(hostsOf(r)) > 0 // It is another site.
+				anotherSite := r.Terminal && len(hostsOf(r)) > 0
+				if anotherSite && len(slices.Concat(r.MatcherSets...)) == 1 {
+					p.foreign = append(p.foreign, hostsOf(r)...)
+				}
+				return anotherSite
 			})
 		}
-		guards = slices.Concat(guards, routeGuards(earlier), addressGuards(own.MatcherSets))
+		guards = slices.Concat(guards, routeGuards(earlier), describeMatchers(own.MatcherSets, func(matcher any) bool {
+			_, host := matcher.(*caddyhttp.MatchHost)
+			return depth > 0 || !host
+		}))
 		if isNextList := len(own.HandlersRaw) == 1 && depth+1 < len(lists); !isNextList {
 			guards = append(guards, jsonGuards(asJSON(own.HandlersRaw))...)
 		}
 	}
-	guards = append(guards, jsonGuards(asJSON(server.TLSConnPolicies))...)
+	for _, policy := range server.TLSConnPolicies {
+		if policy != nil && covers(policy, p.hosts) {
+			guards = append(guards, jsonGuards(asJSON(policy))...)
+		}
+	}
 	sum := sha256.Sum256(asJSON(guards))
-	return hosts, string(sum[:])
+	p.guards = string(sum[:])
+	return p
+}
+
+// covers reports whether a TLS policy may apply to one of hosts. No hosts is all.
+func covers(policy *caddytls.ConnectionPolicy, hosts []string) bool {
+	var names []string
+	if len(hosts) == 0 || json.Unmarshal(policy.MatchersRaw["sni"], &names) != nil {
+		return true
+	}
+	return slices.ContainsFunc(hosts, func(host string) bool {
+		return slices.ContainsFunc(names, func(name string) bool { return matchesHost(name, host) || matchesHost(host, name) })
+	})
+}
+
+// matchesHost takes a pattern with a placeholder to match anything.
+func matchesHost(pattern, host string) bool {
+	return pattern == "" || hasPlaceholder(pattern) || certmagic.MatchWildcard(host, pattern)
 }
 
 func hostsOf(route caddyhttp.Route) (hosts []string) {
@@ -67,7 +105,15 @@ func hostsOf(route caddyhttp.Route) (hosts []string) {
 // routeGuards describes the guards of provisioned routes, and where each applies.
 func routeGuards(routes caddyhttp.RouteList) (guards []string) {
 	for _, route := range routes {
-		found := addressGuards(route.MatcherSets)
+		found := describeMatchers(route.MatcherSets, func(matcher any) bool {
+			switch matcher.(type) {
+			case *caddyhttp.MatchRemoteIP, *caddyhttp.MatchClientIP:
+				return true
+			case *caddyhttp.MatchHeader, *caddyhttp.MatchHeaderRE, *caddyhttp.MatchExpression:
+				return refuses(route)
+			}
+			return false
+		})
 		for _, handler := range route.Handlers {
 			switch h := handler.(type) {
 			case *caddyhttp.Subroute:
@@ -94,11 +140,14 @@ func providerGuards(providers map[string]caddyauth.Authenticator) (guards []stri
 	return guards
 }
 
-func addressGuards(sets caddyhttp.MatcherSets) []string {
-	return describeMatchers(sets, func(matcher any) bool {
-		switch matcher.(type) {
-		case *caddyhttp.MatchRemoteIP, *caddyhttp.MatchClientIP:
+// refuses reports whether a route may answer with respond, abort or error.
+func refuses(route caddyhttp.Route) bool {
+	return slices.ContainsFunc(route.Handlers, func(handler caddyhttp.MiddlewareHandler) bool {
+		switch h := handler.(type) {
+		case *caddyhttp.StaticResponse, *caddyhttp.StaticError:
 			return true
+		case *caddyhttp.Subroute:
+			return slices.ContainsFunc(h.Routes, refuses)
 		}
 		return false
 	})

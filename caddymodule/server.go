@@ -5,6 +5,7 @@ import (
 	"maps"
 	"net"
 	"net/http"
+	"regexp"
 	"slices"
 	"sync"
 
@@ -55,19 +56,20 @@ func (s *site) serveGRPC(log *zap.Logger) {
 	})
 }
 
-// gatewayTokenHeaders are where a caller of the JSON gateway may put a token,
-// apart from Authorization, which Caddy redacts itself.
-var gatewayTokenHeaders = []string{"Grpc-Metadata-Token", "Grpc-Metadata-Authorization"}
+// tokenHeaders are where a caller may put a token, apart from Authorization,
+// which Caddy redacts itself.
+var tokenHeaders = []string{"Token", "Grpc-Metadata-Token", "Grpc-Metadata-Authorization"}
 
 type hiddenTokenKey struct{}
 
 // hideTokens keeps etcd's token out of Caddy's logs. Caddy copies the headers
 // for them before any handler runs, so the token is taken out ahead of Caddy.
+// Only etcd_proxy puts it back, so other sites and paths must be left alone.
 func (s *site) hideTokens() {
 	s.beforeServing(func(server *http.Server) {
 		next := server.Handler
 		server.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			if hidden := tokensOf(r); hidden != nil && s.hostOf(r) >= 0 {
+			if hidden := tokensOf(r); hidden != nil && hostOf(r, s.hosts) >= 0 && hostOf(r, s.foreign) < 0 {
 				for name := range hidden {
 					delete(r.Header, name)
 				}
@@ -78,25 +80,26 @@ func (s *site) hideTokens() {
 	})
 }
 
+// gatewayRoute finds the JSON gateway under a prefix that a route will strip.
+var gatewayRoute = regexp.MustCompile(`/v3(beta)?/(watch$|(kv|lease|auth|cluster|maintenance|lock|election)/)`)
+
 // tokensOf returns the headers of r that hold an etcd token, or nil.
 func tokensOf(r *http.Request) (tokens http.Header) {
-	take := func(name string) {
-		if values := r.Header[name]; len(values) > 0 {
+	for _, name := range tokenHeaders {
+		if values := r.Header[name]; len(values) > 0 && (name != "Token" || rpc.IsGRPC(r)) {
 			if tokens == nil {
 				tokens = http.Header{}
 			}
 			tokens[name] = values
 		}
 	}
-	for _, name := range gatewayTokenHeaders {
-		take(name)
+	if tokens == nil || gatewayRoute.MatchString(r.URL.Path) {
+		return tokens
 	}
-	if len(r.Header["Token"]) > 0 && rpc.IsGRPC(r) {
-		if _, ours := api.Classify(r); ours {
-			take("Token")
-		}
+	if _, ours := api.Classify(r); ours {
+		return tokens
 	}
-	return tokens
+	return nil
 }
 
 func restoreTokens(r *http.Request) *http.Request {

@@ -13,7 +13,6 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
-	"github.com/caddyserver/certmagic"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 )
@@ -58,8 +57,8 @@ func (t *tenure) Destruct() error {
 type site struct {
 	server *caddyhttp.Server
 	listen []caddy.NetworkAddress
-	// hosts are the patterns of its host matcher, or just "".
-	hosts []string
+	// placement's hosts are just "" if the site has none.
+	placement
 	// keys and tenures have an entry for each listen address and host, in order.
 	keys    []tenureKey
 	tenures []*tenure
@@ -74,9 +73,8 @@ func newSite(ctx caddy.Context, policy string) (*site, error) {
 	if !ok {
 		return nil, errors.New("the handler is not in an HTTP server")
 	}
-	s := &site{server: server}
-	hosts, guards := describeRoute(ctx, server)
-	if s.hosts = hosts; len(hosts) == 0 {
+	s := &site{server: server, placement: describeRoute(ctx, server)}
+	if len(s.hosts) == 0 {
 		s.hosts = []string{""}
 	}
 	listen := server.Listen
@@ -88,7 +86,7 @@ func newSite(ctx caddy.Context, policy string) (*site, error) {
 		address, _ := caddy.ParseNetworkAddress(text)
 		s.listen = append(s.listen, address)
 		for _, host := range s.hosts {
-			key := tenureKey{policy + guards, text, host}
+			key := tenureKey{policy + s.guards, text, host}
 			value, _, _ := tenures.LoadOrNew(key, func() (caddy.Destructor, error) {
 				t := new(tenure)
 				t.ctx, t.end = context.WithCancelCause(exiting)
@@ -128,14 +126,12 @@ func (s *site) usage() *tenure { return s.tenures[0] }
 func (s *site) secure() bool { return len(s.server.TLSConnPolicies) > 0 }
 
 // hostOf returns the index of the pattern that r's host matches, or -1.
-func (s *site) hostOf(r *http.Request) int {
+func hostOf(r *http.Request, patterns []string) int {
 	host, _, err := net.SplitHostPort(r.Host)
 	if err != nil {
 		host = strings.Trim(r.Host, "[]")
 	}
-	return slices.IndexFunc(s.hosts, func(pattern string) bool {
-		return pattern == "" || hasPlaceholder(pattern) || certmagic.MatchWildcard(host, pattern)
-	})
+	return slices.IndexFunc(patterns, func(pattern string) bool { return matchesHost(pattern, host) })
 }
 
 func (s *site) tenureOf(r *http.Request) *tenure {
@@ -154,7 +150,7 @@ func (s *site) tenureOf(r *http.Request) *tenure {
 			}
 		}
 	}
-	return s.tenures[listener*len(s.hosts)+max(0, s.hostOf(r))]
+	return s.tenures[listener*len(s.hosts)+max(0, hostOf(r, s.hosts))]
 }
 
 // admit ties a request to its tenure until done is called. When that ends, so

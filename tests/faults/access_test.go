@@ -2,8 +2,12 @@ package faults
 
 import (
 	"context"
+	"crypto/tls"
 	"encoding/base64"
+	"errors"
 	"fmt"
+	"io"
+	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
@@ -12,6 +16,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/crypto/bcrypt"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/metadata"
 
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
@@ -44,6 +50,11 @@ func TestAStreamEndsExactlyWhenItsAccessChanges(t *testing.T) {
 	with := func(option string) string { return "etcd_proxy {\n" + option + "\n}" }
 	guarded := func(matcher, user string) string { return basicAuth(matcher, user) + "\n" + plain }
 	blocking := func(network string) string { return "@blocked remote_ip " + network + "\nabort @blocked\n" + plain }
+	refusing := func(value string) string { return "@bad header X-Key " + value + "\nabort @bad\n" + plain }
+	under := func(name, host, handler string) string {
+		return fmt.Sprintf("@%s host %s\nhandle @%s {\n%s\n}\n", name, host, name, handler)
+	}
+	sibling := under("b", "b.localhost", plain) + "handle /other {\nrespond other\n}\n"
 	neighbour := func(text string) string { return "http://a.localhost:" + port + " {\n" + text + "\n}\n" }
 
 	for _, c := range []struct {
@@ -61,6 +72,9 @@ func TestAStreamEndsExactlyWhenItsAccessChanges(t *testing.T) {
 		{name: "basic_auth changed on a path", before: guarded(watches, "ann"), after: guarded(watches, "bob"), ends: true},
 		{name: "basic_auth moved to its path", before: guarded("/other", "bob"), after: guarded(watches, "bob"), ends: true},
 		{name: "addresses blocked", before: blocking("127.0.0.2"), after: blocking("127.0.0.1"), ends: true},
+		{name: "headers refused", before: refusing("old"), after: refusing("new"), ends: true},
+		{name: "handler removed beside its twin", before: under("a", "127.0.0.1", plain) + sibling, after: sibling, ends: true},
+		{name: "a header that refuses nobody", before: plain, after: "@old header X-Key old\nheader @old X-Old yes\n" + plain},
 		{name: "progress_interval", before: plain, after: with("progress_interval 1m")},
 		{name: "log and encode", before: plain, after: wrapped + "\n" + plain},
 		{name: "basic_auth unchanged", before: guarded(watches, "ann"), after: guarded(watches, "ann")},
@@ -105,5 +119,48 @@ func TestAStreamEndsWhenAPasswordFileChanges(t *testing.T) {
 		require.NoError(t, os.WriteFile(file, hash, 0o600))
 		require.NoError(t, proxy.Reconfigure(proxy.Options))
 		f.requireUnavailable()
+	}
+}
+
+func TestOnlyItsOwnSitesClientCertificatesEndAStream(t *testing.T) {
+	t.Parallel()
+	proxy, direct := proxied(t, rig.ProxyOptions{})
+	write(t, direct)
+	addr := rig.Addr(t)
+	_, port, _ := strings.Cut(addr, ":")
+	const anyone, certified = "tls internal", "tls internal {\nclient_auth {\nmode require\n}\n}"
+	load := func(own, neighbours string) {
+		reconfigure(t, proxy, func(o *rig.ProxyOptions) {
+			o.Sites = fmt.Sprintf("a.localhost:%s {\n%s\netcd_proxy\n}\nb.localhost:%[1]s {\n%[3]s\nrespond b\n}", port, own, neighbours)
+		})
+	}
+	load(anyone, anyone)
+	config := &tls.Config{InsecureSkipVerify: true, ServerName: "a.localhost"}
+	conn := rig.Conn(t, addr, grpc.WithTransportCredentials(credentials.NewTLS(config)), grpc.WithDefaultCallOptions(grpc.WaitForReady(true)))
+	f := open(t.Context(), t, conn, wholePrefix(0)).read()
+
+	load(anyone, certified)
+	f.advance()
+	f.requireAll(direct)
+	load(certified, certified)
+	f.requireUnavailable()
+}
+
+func TestOtherSitesAndRoutesKeepHeadersThatLookLikeTokens(t *testing.T) {
+	t.Parallel()
+	addr := rig.Addr(t)
+	_, port, _ := strings.Cut(addr, ":")
+	const echo = "respond {header.Grpc-Metadata-Token}"
+	proxied(t, rig.ProxyOptions{Sites: fmt.Sprintf("http://:%s {\netcd_proxy\nhandle /app {\n%s\n}\n}\nhttp://app.localhost:%[1]s {\n%[2]s\n}", port, echo)})
+	for host, path := range map[string]string{"127.0.0.1": "/app", "app.localhost": "/v3/kv/range"} {
+		req, err := http.NewRequestWithContext(bounded(t), http.MethodGet, "http://"+addr+path, nil)
+		require.NoError(t, err)
+		req.Host, req.Close = host, true
+		req.Header.Set("Grpc-Metadata-Token", "theirs")
+		resp, err := http.DefaultClient.Do(req)
+		require.NoError(t, err)
+		body, err := io.ReadAll(resp.Body)
+		require.NoError(t, errors.Join(err, resp.Body.Close()))
+		require.Equal(t, "theirs", string(body), host+path)
 	}
 }
