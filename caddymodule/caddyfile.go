@@ -111,6 +111,7 @@ func (t *TLS) syntax() options {
 //		max_watches_per_stream <n>
 //		max_streams <n>
 //		max_request_size <size>
+//		max_in_flight_size <size>
 //	}
 func (p *Proxy) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 	d.Next()
@@ -125,6 +126,7 @@ func (p *Proxy) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 		"max_watches_per_stream": count(&p.MaxWatchesPerStream),
 		"max_streams":            count(&p.MaxStreams),
 		"max_request_size":       size(&p.MaxRequestSize),
+		"max_in_flight_size":     size(&p.MaxInFlightSize),
 	}.parseBlock(d)
 	if err != nil {
 		return err

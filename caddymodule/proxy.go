@@ -30,6 +30,7 @@ const (
 	defaultMaxWatchesPerStream = 2_000_000
 	defaultMaxStreams          = 1_000_000
 	defaultMaxRequestSize      = 16 << 20
+	defaultMaxInFlightSize     = 1 << 30
 	largestRequestSize         = 1 << 30
 )
 
@@ -77,6 +78,10 @@ type Proxy struct {
 	// Default: 16MiB.
 	MaxRequestSize Size `json:"max_request_size,omitempty"`
 
+	// MaxInFlightSize bounds the requests and replies over 64KiB that the handler
+	// holds at once, apart from watch events. Default: 1GiB.
+	MaxInFlightSize Size `json:"max_in_flight_size,omitempty"`
+
 	site *site
 	api  *api.Handler
 }
@@ -98,6 +103,7 @@ func (p *Proxy) check() error {
 	return notNegative(map[string]int64{
 		"max_watches": p.MaxWatches, "max_watches_per_stream": p.MaxWatchesPerStream,
 		"max_streams": p.MaxStreams, "max_request_size": int64(p.MaxRequestSize),
+		"max_in_flight_size": int64(p.MaxInFlightSize),
 	})
 }
 
@@ -131,6 +137,7 @@ func (p *Proxy) Provision(ctx caddy.Context) error {
 		MirrorReads:      p.Reads == readsMirror,
 		AdvertiseMembers: slices.Contains(p.Advertise, advertiseMembers),
 		MaxRequestSize:   int(cmp.Or(p.MaxRequestSize, defaultMaxRequestSize)),
+		MaxInFlight:      int64(cmp.Or(p.MaxInFlightSize, defaultMaxInFlightSize)),
 		MaxStreams:       cmp.Or(p.MaxStreams, defaultMaxStreams),
 		Streams:          &p.site.usage().streams,
 		Finished:         countRPCs(cluster.name),

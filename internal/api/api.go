@@ -16,6 +16,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
+	"github.com/caddyetcd/caddy-etcd/internal/budget"
 	"github.com/caddyetcd/caddy-etcd/internal/cluster"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
@@ -34,6 +35,8 @@ type Options struct {
 	AdvertiseMembers bool
 
 	MaxRequestSize int
+	// MaxInFlight bounds the bytes of all large requests and replies in memory.
+	MaxInFlight int64
 	// MaxStreams bounds Streams, the count of watch and keep-alive streams.
 	MaxStreams int64
 	Streams    *atomic.Int64
@@ -46,12 +49,16 @@ type Options struct {
 type Handler struct {
 	cluster *cluster.Cluster
 	opts    Options
-	gateway func() (http.Handler, error)
+	// inFlight leaves out the replies of streams, whose queues have their own bounds.
+	inFlight *budget.Budget
+	gateway  func() (http.Handler, error)
 }
 
 // New returns a handler for c.
 func New(c *cluster.Cluster, opts Options) *Handler {
 	h := &Handler{cluster: c, opts: opts}
+	h.inFlight = budget.New(opts.MaxInFlight, status.Errorf(codes.ResourceExhausted,
+		"etcd_proxy: large messages in flight have reached max_in_flight_size (%d bytes)", opts.MaxInFlight))
 	h.gateway = sync.OnceValues(h.newGateway)
 	return h
 }
@@ -99,7 +106,11 @@ func (h *Handler) serve(call *rpc.Stream, r *http.Request) (err error) {
 	if err := h.permit(call.Method()); err != nil {
 		return err
 	}
-	if m.shape == Duplex {
+	call.LimitRequests(h.inFlight)
+	defer call.Release()
+	if m.shape != Duplex {
+		call.LimitReplies(h.inFlight)
+	} else {
 		done, err := h.admitStream(call)
 		if err != nil {
 			return err

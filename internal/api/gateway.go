@@ -21,6 +21,7 @@ import (
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/caddyetcd/caddy-etcd/internal/budget"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 )
 
@@ -35,7 +36,10 @@ func gatewayPath(path string) (string, bool) {
 	return path, strings.HasPrefix(path, "/v3/")
 }
 
-type requestKey struct{}
+type (
+	requestKey    struct{}
+	replyClaimKey struct{}
+)
 
 // newGateway returns etcd's own JSON gateway, in front of the handler's gRPC
 // services. So every rule that holds for gRPC holds for JSON.
@@ -54,6 +58,7 @@ func (h *Handler) newGateway() (http.Handler, error) {
 		}),
 		runtime.WithErrorHandler(writeError),
 		runtime.WithForwardResponseOption(keepChunks),
+		runtime.WithForwardResponseOption(claimReply),
 	)
 	conn := gatewayConn{rpc.Local{Limit: h.opts.MaxRequestSize, Handler: h.serveLocal}}
 	ctx := context.Background()
@@ -94,8 +99,13 @@ func (h *Handler) serveGateway(w http.ResponseWriter, r *http.Request) {
 
 	ctx, refuse := context.WithCancelCause(context.WithValue(r.Context(), requestKey{}, r))
 	defer refuse(nil)
-	body := newGatewayBody(r.Body, shape == Duplex, refuse)
+	body := newGatewayBody(r.Body, shape == Duplex, refuse, h.inFlight.Claim())
 	defer body.detach(w, r)
+	if shape != Duplex {
+		claim := h.inFlight.Claim()
+		defer claim.Release()
+		ctx = context.WithValue(ctx, replyClaimKey{}, &claim)
+	}
 
 	inner := r.WithContext(ctx)
 	url := *r.URL
@@ -118,6 +128,14 @@ func writeError(ctx context.Context, mux *runtime.ServeMux, m runtime.Marshaler,
 func keepChunks(_ context.Context, w http.ResponseWriter, msg proto.Message) error {
 	if msg == nil {
 		w.Header().Set("Cache-Control", "no-transform")
+	}
+	return nil
+}
+
+// claimReply covers a reply while its client reads it.
+func claimReply(ctx context.Context, _ http.ResponseWriter, msg proto.Message) error {
+	if claim, ok := ctx.Value(replyClaimKey{}).(*budget.Claim); ok {
+		return claim.Resize(proto.Size(msg))
 	}
 	return nil
 }

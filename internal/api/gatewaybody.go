@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/caddyetcd/caddy-etcd/internal/budget"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 )
 
@@ -26,30 +27,46 @@ type gatewayBody struct {
 	// refuse ends the call with a status.
 	refuse context.CancelCauseFunc
 
+	// claim covers the most that was read for one message, as a decoder keeps its
+	// buffer. message counts the bytes of the present one.
+	claim            budget.Claim
+	message, largest int
+
 	// turn is held during a read, and for good once detach has it.
 	turn     chan struct{}
 	detached chan struct{}
 }
 
-func newGatewayBody(src io.Reader, duplex bool, refuse context.CancelCauseFunc) *gatewayBody {
-	return &gatewayBody{src: src, duplex: duplex, refuse: refuse, turn: make(chan struct{}, 1), detached: make(chan struct{})}
+func newGatewayBody(src io.Reader, duplex bool, refuse context.CancelCauseFunc, claim budget.Claim) *gatewayBody {
+	return &gatewayBody{src: src, duplex: duplex, refuse: refuse, claim: claim, turn: make(chan struct{}, 1), detached: make(chan struct{})}
 }
 
 func (b *gatewayBody) Read(p []byte) (int, error) {
 	select {
 	case b.turn <- struct{}{}:
 		defer func() { <-b.turn }()
-		return b.src.Read(p)
 	case <-b.detached:
 		return 0, io.EOF
 	}
+	n, err := b.src.Read(p)
+	b.message += n
+	b.largest = max(b.largest, b.message)
+	if full := b.claim.Resize(b.largest); full != nil {
+		b.refuse(full)
+		return 0, full
+	}
+	return n, err
 }
+
+// nextMessage is for the reader to call between messages.
+func (b *gatewayBody) nextMessage() { b.message = 0 }
 
 // Close leaves the body to the server.
 func (*gatewayBody) Close() error { return nil }
 
 // detach returns once no read of r's body is in progress, and none can start.
 func (b *gatewayBody) detach(w http.ResponseWriter, r *http.Request) {
+	defer b.claim.Release()
 	if !b.duplex {
 		return
 	}

@@ -8,6 +8,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/caddyetcd/caddy-etcd/internal/budget"
 )
 
 // boundedJSON limits the size of each message of a request.
@@ -34,6 +36,7 @@ func (j boundedJSON) NewDecoder(r io.Reader) runtime.Decoder {
 	decoder := j.JSONPb.NewDecoder(limited)
 	return runtime.DecoderFunc(func(v any) error {
 		limited.N = int64(j.limit)
+		body.nextMessage()
 		err := decoder.Decode(v)
 		if err != nil && limited.N == 0 {
 			err = status.Errorf(codes.ResourceExhausted, "etcd_proxy: the request is larger than max_request_size allows (%d bytes of JSON)", j.limit)
@@ -44,7 +47,9 @@ func (j boundedJSON) NewDecoder(r io.Reader) runtime.Decoder {
 		}
 		// As on etcd, a stream ignores all from a malformed message on. It must
 		// still be read: HTTP/1 notices a client leaving only after the body.
-		_, _ = io.Copy(io.Discard, body)
+		for err = nil; err == nil; body.nextMessage() {
+			_, err = io.CopyN(io.Discard, body, budget.Small)
+		}
 		return io.EOF
 	})
 }

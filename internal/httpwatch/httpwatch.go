@@ -6,16 +6,28 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"net/http"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/caddyetcd/caddy-etcd/internal/budget"
 	"github.com/caddyetcd/caddy-etcd/watchproxy"
 )
 
-// readyWait is how long a request waits for a mirror that is being seeded.
-const readyWait = 5 * time.Second
+const (
+	// readyWait is how long a request waits for a mirror that is being seeded.
+	readyWait = 5 * time.Second
+	// fullReplies is how many replies of the largest size a handler holds at once.
+	fullReplies = 16
+)
+
+var (
+	errTooLarge = errors.New("the snapshot is over max_response_size")
+	errBusy     = errors.New("too many large replies are being sent; try again")
+)
 
 // A Handler serves the keys under Prefix, to anyone who reaches it.
 type Handler struct {
@@ -29,8 +41,8 @@ type Handler struct {
 	MaxStreams int64
 	Streams    *atomic.Int64
 
-	// claimed is the sum of the requests' claims.
-	claimed atomic.Int64
+	once    sync.Once
+	replies *budget.Budget
 }
 
 // A session is one request in progress.
@@ -38,7 +50,17 @@ type session struct {
 	query
 	began    time.Time
 	follower *watchproxy.Follower
-	claim    claim
+	// limit bounds one reply, and claim covers it.
+	limit int
+	claim budget.Claim
+}
+
+// admit makes room for a reply of size bytes.
+func (s *session) admit(size int) error {
+	if size > s.limit {
+		return fmt.Errorf("%w (%d bytes); ask for a narrower prefix", errTooLarge, s.limit)
+	}
+	return s.claim.Resize(size)
 }
 
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
@@ -54,9 +76,12 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		unavailable(w, fmt.Sprintf("the watch has reached max_streams (%d)", h.MaxStreams))
 		return
 	}
-	s := &session{query: q, began: time.Now(), claim: claim{total: &h.claimed, limit: h.MaxResponse}}
-	defer s.claim.release()
-	s.Admit = s.claim.resize
+	h.once.Do(func() {
+		h.replies = budget.New(fullReplies*min(int64(h.MaxResponse), math.MaxInt64/fullReplies), errBusy)
+	})
+	s := &session{query: q, began: time.Now(), limit: h.MaxResponse, claim: h.replies.Claim()}
+	defer s.claim.Release()
+	s.Admit = s.admit
 	s.follower = h.Watches.Follow(s.Selection)
 	defer s.follower.Close()
 

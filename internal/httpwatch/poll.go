@@ -25,7 +25,7 @@ func (s *session) poll(ctx context.Context) (watchproxy.Update, error) {
 	for deadline := time.Now().Add(gatherWait); ; {
 		more, err := s.backlog(ctx, deadline)
 		// What does not fit is the next poll's, as is a snapshot or an error.
-		if size += sizeOf(more); err != nil || more.Snapshot || empty(more) || s.claim.resize(size) != nil {
+		if size += sizeOf(more); err != nil || more.Snapshot || empty(more) || s.admit(size) != nil {
 			return all, nil
 		}
 		all.Revision, all.Items = more.Revision, append(all.Items, more.Items...)

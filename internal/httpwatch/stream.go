@@ -27,7 +27,7 @@ func (s *session) stream(ctx context.Context, w http.ResponseWriter, update watc
 		if writeEvent(w, update, cursor) != nil || http.NewResponseController(w).Flush() != nil || ctx.Err() != nil {
 			return
 		}
-		if s.claim.release(); update.Snapshot || update.Revision > cursor {
+		if s.claim.Release(); update.Snapshot || update.Revision > cursor {
 			cursor = update.Revision
 		}
 		var err error

@@ -10,6 +10,8 @@ import (
 	"google.golang.org/grpc/encoding"
 	_ "google.golang.org/grpc/encoding/gzip" // Clients may compress their requests.
 	"google.golang.org/grpc/status"
+
+	"github.com/caddyetcd/caddy-etcd/internal/budget"
 )
 
 const (
@@ -32,6 +34,8 @@ type frameReader struct {
 	src        io.Reader
 	limit      int
 	compressor encoding.Compressor
+	// claim covers buf, and the last message if it was inflated.
+	claim budget.Claim
 
 	// buf[pos:] has been read from src, and not yet returned.
 	buf []byte
@@ -80,7 +84,9 @@ func (r *frameReader) fill(need int) error {
 			}
 			return r.err
 		}
-		r.makeRoom(need)
+		if err := r.makeRoom(need); err != nil {
+			return err
+		}
 		var n int
 		n, r.err = r.src.Read(r.buf[len(r.buf):cap(r.buf)])
 		r.buf = r.buf[:len(r.buf)+n]
@@ -88,7 +94,7 @@ func (r *frameReader) fill(need int) error {
 	return nil
 }
 
-func (r *frameReader) makeRoom(need int) {
+func (r *frameReader) makeRoom(need int) error {
 	rest, size := r.buf[r.pos:], cap(r.buf)
 	switch {
 	case len(r.buf) == size:
@@ -98,12 +104,16 @@ func (r *frameReader) makeRoom(need int) {
 	case len(rest) == 0:
 		size = min(size, maxBuffer)
 	}
+	if err := r.claim.Resize(size); err != nil {
+		return err
+	}
 	if size != cap(r.buf) {
 		r.buf = append(make([]byte, 0, size), rest...)
 	} else if r.pos > 0 {
 		r.buf = append(r.buf[:0], rest...)
 	}
 	r.pos = 0
+	return nil
 }
 
 func (r *frameReader) inflate(msg []byte) ([]byte, error) {
@@ -120,5 +130,5 @@ func (r *frameReader) inflate(msg []byte) ([]byte, error) {
 	if len(msg) > r.limit {
 		return nil, status.Errorf(codes.ResourceExhausted, "grpc: received message after decompression larger than max %d", r.limit)
 	}
-	return msg, nil
+	return msg, r.claim.Resize(cap(r.buf) + cap(msg))
 }

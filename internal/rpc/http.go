@@ -56,9 +56,8 @@ func Serve(w http.ResponseWriter, r *http.Request, limit int, h Handler) {
 // Interrupt releases a handler's blocked reads and writes once ctx ends. The
 // handler must call the result before it returns.
 func Interrupt(ctx context.Context, w http.ResponseWriter, r *http.Request) (stop func()) {
-	done := make(chan struct{})
+	stopped := make(chan struct{})
 	cancel := context.AfterFunc(ctx, func() {
-		defer close(done)
 		// Only net/http's own writer takes deadlines during a write.
 		conn := http.NewResponseController(innermost(w))
 		_ = conn.SetWriteDeadline(time.Now().Add(writeGrace))
@@ -67,10 +66,19 @@ func Interrupt(ctx context.Context, w http.ResponseWriter, r *http.Request) (sto
 		} else {
 			_ = r.Body.Close()
 		}
+		// Caddy's wrappers move the deadline again with each write.
+		for {
+			select {
+			case <-stopped:
+				return
+			case <-time.After(writeGrace):
+				_ = conn.SetWriteDeadline(time.Now())
+			}
+		}
 	})
 	return func() {
 		if !cancel() {
-			<-done
+			stopped <- struct{}{}
 		}
 	}
 }

@@ -15,6 +15,8 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/caddyetcd/caddy-etcd/internal/budget"
 )
 
 // A Handler serves one call. Its error is the call's status. No goroutine may
@@ -31,6 +33,8 @@ type Stream struct {
 	md     metadata.MD
 	in     frameReader
 	out    sink
+	// sending covers the write in progress.
+	sending budget.Claim
 
 	// Header is sent before the first message, and Trailer with the status.
 	Header, Trailer metadata.MD
@@ -57,6 +61,16 @@ var peerSeed = maphash.MakeSeed()
 
 // Metadata is what the caller sent. It must not be changed.
 func (s *Stream) Metadata() metadata.MD { return s.md }
+
+// LimitRequests makes Recv fail if b has no room for a large message. The handler
+// must call Release before it returns.
+func (s *Stream) LimitRequests(b *budget.Budget) { s.in.claim = b.Claim() }
+
+// LimitReplies makes a write fail if b has no room for it.
+func (s *Stream) LimitReplies(b *budget.Budget) { s.sending = b.Claim() }
+
+// Release gives back what the last request held of its budget.
+func (s *Stream) Release() { s.in.claim.Release() }
 
 // Recv returns the next message, which is valid until the following Recv, or
 // io.EOF once the caller has half-closed.
@@ -91,7 +105,13 @@ func (s *Stream) Buffered() bool { return s.in.buffered() }
 
 // Write sends bytes that are already framed; see AppendPrefix. They may wait
 // for Flush, or for the end of the call.
-func (s *Stream) Write(framed []byte) (int, error) { return s.out.Write(framed) }
+func (s *Stream) Write(framed []byte) (int, error) {
+	if err := s.sending.Resize(len(framed)); err != nil {
+		return 0, err
+	}
+	defer s.sending.Release()
+	return s.out.Write(framed)
+}
 
 // Flush sends all that has been written.
 func (s *Stream) Flush() error { return s.out.Flush() }
