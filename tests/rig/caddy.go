@@ -70,20 +70,15 @@ func (c *Caddy) Restart() {
 // Reload loads config through the admin API, even if it is unchanged.
 func (c *Caddy) Reload(config Config) error {
 	header := http.Header{"Content-Type": {"text/caddyfile"}, "Cache-Control": {"must-revalidate"}}
-	before := len(c.Log())
 	status, body, err := c.admin().do(patience, http.MethodPost, "/load", header, c.caddyfile(config))
 	if err != nil {
 		return fmt.Errorf("reloading Caddy: %w", err)
 	}
-	// Caddy closes its old admin listener in the background, which resets a
-	// connection that has just reached it.
-	for deadline := time.Now().Add(patience); ; time.Sleep(pollInterval) {
-		log := c.Log()[before:]
-		if strings.Count(log, "admin endpoint started") <= strings.Count(log, "stopped previous server") {
-			break
-		}
+	// Caddy closes its old listeners in the background, which drops a connection
+	// that has just reached one.
+	for deadline := time.Now().Add(patience); listensTwice(c.PID()); time.Sleep(pollInterval) {
 		if time.Now().After(deadline) {
-			return errors.New("reloading Caddy: its old admin server did not stop")
+			return errors.New("reloading Caddy: its old listeners are still open")
 		}
 	}
 	// Adapter warnings can commit a 200 before the load fails.
