@@ -63,6 +63,15 @@ func (s *session) admit(size int) error {
 	return s.claim.Resize(size)
 }
 
+// cover makes room for an update that is about to be written. A snapshot has been
+// admitted already, and a revision cannot be split, whatever its size.
+func (s *session) cover(u watchproxy.Update) error {
+	if u.Snapshot {
+		return nil
+	}
+	return s.claim.Resize(sizeOf(u))
+}
+
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("Cache-Control", "no-store")
 	w.Header().Set("X-Content-Type-Options", "nosniff")
@@ -93,7 +102,9 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		s.stream(r.Context(), w, update, h.Heartbeat)
 		return
 	case err == nil && !update.Snapshot:
-		update, err = s.poll(r.Context())
+		if update, err = s.poll(r.Context()); err == nil {
+			err = s.cover(update)
+		}
 	}
 	switch {
 	case errors.Is(err, errTooLarge):

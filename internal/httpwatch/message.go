@@ -1,6 +1,8 @@
 package httpwatch
 
 import (
+	"bufio"
+	"encoding/base64"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -9,18 +11,12 @@ import (
 	"github.com/caddyetcd/caddy-etcd/watchproxy"
 )
 
-// writeBytes is the size after which encoded items are written out, so that a
-// large message is never in memory twice.
-const writeBytes = 32 << 10
-
-type item struct {
-	Op          string  `json:"op"`
-	Key         *string `json:"key,omitempty"`
-	KeyBase64   []byte  `json:"key_base64,omitempty"`
-	Value       *string `json:"value,omitempty"`
-	ValueBase64 []byte  `json:"value_base64,omitempty"`
-	Revision    int64   `json:"revision"`
-}
+const (
+	// A message is encoded as it is written, so that it is never in memory twice:
+	// through a buffer of up to writeBytes, and a long text in pieces of textBytes.
+	writeBytes = 32 << 10
+	textBytes  = 4 << 10
+)
 
 func typeOf(u watchproxy.Update) string {
 	if u.Snapshot {
@@ -32,38 +28,47 @@ func typeOf(u watchproxy.Update) string {
 // writeMessage writes a long poll's body, or an event's data, as one line. JSON
 // escapes line breaks, so no key or value can end that line.
 func writeMessage(w io.Writer, u watchproxy.Update) error {
-	buf := fmt.Appendf(nil, `{"type":%q,"revision":%d,"items":[`, typeOf(u), u.Revision)
-	for i, in := range u.Items {
-		encoded, err := json.Marshal(itemOf(in))
-		if err != nil {
+	// out keeps its first error, and reports it at each later write.
+	out := bufio.NewWriterSize(w, min(writeBytes, 128+2*sizeOf(u)))
+	_, _ = fmt.Fprintf(out, `{"type":%q,"revision":%d,"items":[`, typeOf(u), u.Revision)
+	for i, item := range u.Items {
+		if i > 0 {
+			_ = out.WriteByte(',')
+		}
+		if item.Deleted {
+			_, _ = out.WriteString(`{"op":"delete"`)
+			writeField(out, "key", item.Key)
+		} else {
+			_, _ = out.WriteString(`{"op":"put"`)
+			writeField(out, "key", item.Key)
+			writeField(out, "value", item.Value)
+		}
+		if _, err := fmt.Fprintf(out, `,"revision":%d}`, item.Revision); err != nil {
 			return err
 		}
-		if i > 0 {
-			buf = append(buf, ',')
-		}
-		if buf = append(buf, encoded...); len(buf) >= writeBytes {
-			if _, err := w.Write(buf); err != nil {
-				return err
+	}
+	_, _ = out.WriteString("]}\n")
+	return out.Flush()
+}
+
+// writeField writes b as text if it is UTF-8, and otherwise as name_base64.
+func writeField(out *bufio.Writer, name string, b []byte) {
+	if !utf8.Valid(b) {
+		_, _ = fmt.Fprintf(out, `,"%s_base64":"`, name)
+		encoder := base64.NewEncoder(base64.StdEncoding, out)
+		_, _ = encoder.Write(b)
+		_ = encoder.Close()
+	} else {
+		_, _ = fmt.Fprintf(out, `,"%s":"`, name)
+		for len(b) > 0 {
+			n := min(len(b), textBytes)
+			for n < len(b) && !utf8.RuneStart(b[n]) {
+				n++
 			}
-			buf = buf[:0]
+			quoted, _ := json.Marshal(string(b[:n])) // A string cannot fail.
+			_, _ = out.Write(quoted[1 : len(quoted)-1])
+			b = b[n:]
 		}
 	}
-	_, err := w.Write(append(buf, "]}\n"...))
-	return err
-}
-
-func itemOf(in watchproxy.Item) item {
-	out := item{Op: "delete", Revision: in.Revision}
-	if out.Key, out.KeyBase64 = textOrBytes(in.Key); !in.Deleted {
-		out.Op = "put"
-		out.Value, out.ValueBase64 = textOrBytes(in.Value)
-	}
-	return out
-}
-
-func textOrBytes(b []byte) (*string, []byte) {
-	if utf8.Valid(b) {
-		return new(string(b)), nil
-	}
-	return nil, b
+	_ = out.WriteByte('"')
 }

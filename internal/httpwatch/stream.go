@@ -31,7 +31,10 @@ func (s *session) stream(ctx context.Context, w http.ResponseWriter, update watc
 			cursor = update.Revision
 		}
 		var err error
-		if update, err = s.next(ctx, heartbeat); err != nil {
+		if update, err = s.next(ctx, heartbeat); err == nil {
+			err = s.cover(update)
+		}
+		if err != nil {
 			_, _ = fmt.Fprintf(w, ": %s\n\n", explain(err))
 			return
 		}

@@ -228,6 +228,12 @@ func TestClientsThatStallCannotHoldMoreThanTheBudget(t *testing.T) {
 		require.LessOrEqual(t, len(stalled), 16)
 	}
 	require.Len(t, w.poll("/?key=small").Items, 1)
+	// A change draws on the same budget as a snapshot.
+	const change = "/?key=a&after=1"
+	require.Equal(t, http.StatusServiceUnavailable, w.open(change).status)
+	_, events := w.get(change, "Accept", "text/event-stream")
+	require.Contains(t, events, "too many large replies")
+	require.NotContains(t, events, "id:")
 	require.NoError(t, stalled[0].body.Close())
 	rig.Eventually(t, "a large reply to fit again", func() bool { return w.open("/").status == http.StatusOK })
 }
