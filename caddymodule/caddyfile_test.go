@@ -96,6 +96,8 @@ func TestAMistakeThatOnlyLoadingShowsNamesItsCause(t *testing.T) {
 		{"endpoints {env.BAD}", "", `endpoint "b:x"`},
 		{"endpoints {env.UNSET}", "", "env.UNSET"},
 		{"embedded", "etcd_proxy {\nnamespace {env.UNSET}\n}", "namespace: "},
+		{"discover http://127.0.0.1:8087", "", "it takes a token and"},
+		{"discover http://127.0.0.1:8087/ 0123abcd", "", "it takes a token and"},
 		{"embedded", "etcd_proxy {\ncluster other\n}", `no etcd cluster named "other"`},
 	} {
 		config, err := adapt(caddyfileWith(c.cluster, c.site))

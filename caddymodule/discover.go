@@ -58,7 +58,7 @@ func (d *Discover) client(files upstream.TLS, secure bool) (discovery.Client, er
 	c.Token = strings.TrimSpace(d.Token)
 	addresses := upstream.SplitList(d.Endpoints...)
 	if u, err := url.Parse(c.Token); err == nil && u.Host != "" {
-		if c.Token = path.Base(u.Path); len(addresses) == 0 {
+		if _, c.Token = path.Split(strings.TrimRight(u.Path, "/")); len(addresses) == 0 {
 			addresses = []string{u.Scheme + "://" + u.Host}
 		}
 	}

@@ -210,7 +210,9 @@ func (x *exchange) waitV2(req v2Request, t *token) (resp v2Response, err error) 
 		return resp, err
 	}
 	defer done()
-	// etcd's client gives up on a reply whose headers are slow to come.
+	// etcd's client gives up on a reply whose headers are slow to come. Without
+	// this header, Caddy's encode would hold them until the body.
+	x.w.Header().Set("Incremental", "?1")
 	x.startV2(http.StatusOK, t.Rev)
 	_ = http.NewResponseController(x.w).Flush()
 	from := cmp.Or(req.waitIndex, t.Rev+1)

@@ -157,3 +157,12 @@ func TestTokensAreKeptWithTheProxysCredential(t *testing.T) {
 	register(t, d, token, 1)
 	require.Equal(t, []string{registration(1)}, listV3(t, rig.Client(t, d.Addr), token))
 }
+
+func TestAWaitSendsItsHeadersAtOnceBehindEncode(t *testing.T) {
+	t.Parallel()
+	d := rig.StartDiscovery(t, rig.DiscoveryOptions{Site: "encode gzip"})
+	token := d.Mint(1)
+	pending := open(t, http.MethodGet, d.URL+"/"+token+"?wait=true", "", "")
+	register(t, d, token, 1)
+	require.Equal(t, registration(1), pending.v2(t, http.StatusOK).Node.Value)
+}
