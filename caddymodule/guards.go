@@ -24,6 +24,8 @@ type placement struct {
 	hosts, foreign []string
 	// guards is a digest of what decides which requests get to it.
 	guards string
+	// lateRefusal is whether a later route looks meant to guard it.
+	lateRefusal bool
 }
 
 // describeRoute places the handler that is being provisioned. Caddy provisions a
@@ -48,10 +50,16 @@ func describeRoute(ctx caddy.Context, server *caddyhttp.Server) (p placement) {
 			guards = append(guards, routeGuards(routes)...)
 			continue
 		}
-		own, earlier := routes[i], routes[:i]
+		own, earlier := routes[i], slices.Clone(routes[:i])
+		p.lateRefusal = p.lateRefusal || slices.ContainsFunc(routes[i+1:], refusesSome)
+		for j, route := range earlier {
+			if route.Group != "" && route.Group == own.Group && !refuses(route) {
+				earlier[j].Handlers = nil // No request meets both these and the handler.
+			}
+		}
 		if depth == 0 {
 			p.hosts = hostsOf(own)
-			earlier = slices.DeleteFunc(slices.Clone(earlier), func(r caddyhttp.Route) bool {
+			earlier = slices.DeleteFunc(earlier, func(r caddyhttp.Route) bool {
 				anotherSite := r.Terminal && len(hostsOf(r)) > 0
 				if anotherSite && len(slices.Concat(r.MatcherSets...)) == 1 {
 					p.foreign = append(p.foreign, hostsOf(r)...)
@@ -64,7 +72,9 @@ func describeRoute(ctx caddy.Context, server *caddyhttp.Server) (p placement) {
 			return depth > 0 || !host
 		}))
 		if isNextList := len(own.HandlersRaw) == 1 && depth+1 < len(lists); !isNextList {
-			guards = append(guards, jsonGuards(asJSON(own.HandlersRaw))...)
+			for _, handler := range own.HandlersRaw {
+				guards = append(guards, handlerGuards(handler)...)
+			}
 		}
 	}
 	for _, policy := range server.TLSConnPolicies {
@@ -109,10 +119,8 @@ func routeGuards(routes caddyhttp.RouteList) (guards []string) {
 			switch matcher.(type) {
 			case *caddyhttp.MatchRemoteIP, *caddyhttp.MatchClientIP:
 				return true
-			case *caddyhttp.MatchHeader, *caddyhttp.MatchHeaderRE, *caddyhttp.MatchExpression:
-				return refuses(route)
 			}
-			return false
+			return refuses(route)
 		})
 		for _, handler := range route.Handlers {
 			switch h := handler.(type) {
@@ -140,18 +148,49 @@ func providerGuards(providers map[string]caddyauth.Authenticator) (guards []stri
 	return guards
 }
 
-// refuses reports whether a route may answer with respond, abort or error.
+// handlerGuards describes a handler that is still JSON. The Caddyfile adapter puts
+// basic_auth in the handler's own route or in an earlier one, by what stands
+// between them, so it is described as providerGuards would.
+func handlerGuards(config json.RawMessage) []string {
+	var handler struct {
+		Providers map[string]*caddyauth.HTTPBasicAuth `json:"providers"`
+	}
+	if json.Unmarshal(config, &handler) != nil || len(handler.Providers) != 1 || handler.Providers["http_basic"] == nil {
+		return jsonGuards(config)
+	}
+	basic, repl := handler.Providers["http_basic"], caddy.NewReplacer()
+	basic.Accounts = map[string]caddyauth.Account{}
+	for _, account := range basic.AccountList {
+		account.Username, account.Password = repl.ReplaceKnown(account.Username, ""), repl.ReplaceKnown(account.Password, "")
+		basic.Accounts[account.Username] = account
+	}
+	return providerGuards(map[string]caddyauth.Authenticator{"http_basic": basic})
+}
+
+// refuses reports whether a provisioned route may turn a request away.
 func refuses(route caddyhttp.Route) bool {
 	return slices.ContainsFunc(route.Handlers, func(handler caddyhttp.MiddlewareHandler) bool {
 		switch h := handler.(type) {
-		case *caddyhttp.StaticResponse, *caddyhttp.StaticError:
+		case *caddyhttp.StaticError:
 			return true
+		case *caddyhttp.StaticResponse:
+			return h.Abort || denial(h.StatusCode)
 		case *caddyhttp.Subroute:
 			return slices.ContainsFunc(h.Routes, refuses)
 		}
 		return false
 	})
 }
+
+// refusesSome reports whether a route that is still JSON is "respond @some 403".
+func refusesSome(route caddyhttp.Route) bool {
+	return len(route.MatcherSets) > 0 && slices.ContainsFunc(route.HandlersRaw, func(config json.RawMessage) bool {
+		var response caddyhttp.StaticResponse
+		return json.Unmarshal(config, &response) == nil && denial(response.StatusCode)
+	})
+}
+
+func denial(status caddyhttp.WeakString) bool { return status == "401" || status == "403" }
 
 // describeMatchers sorts its result, as Caddy loads a set's matchers from a map.
 func describeMatchers(sets caddyhttp.MatcherSets, wanted func(matcher any) bool) (texts []string) {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"go.uber.org/zap"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 )
@@ -74,6 +75,10 @@ func newSite(ctx caddy.Context, policy string) (*site, error) {
 		return nil, errors.New("the handler is not in an HTTP server")
 	}
 	s := &site{server: server, placement: describeRoute(ctx, server)}
+	if s.lateRefusal {
+		ctx.Logger().Warn(`a "respond" with a matcher and status 401 or 403 comes after this handler, and does not guard it; use "error" or "abort" for that`,
+			zap.Strings("listen", server.Listen))
+	}
 	if len(s.hosts) == 0 {
 		s.hosts = []string{""}
 	}

@@ -55,6 +55,9 @@ func TestAStreamEndsExactlyWhenItsAccessChanges(t *testing.T) {
 		return fmt.Sprintf("@%s host %s\nhandle @%s {\n%s\n}\n", name, host, name, handler)
 	}
 	sibling := under("b", "b.localhost", plain) + "handle /other {\nrespond other\n}\n"
+	beside := func(user string) string {
+		return "handle /other {\n" + basicAuth("", user) + "\n}\nhandle {\n" + plain + "\n}"
+	}
 	neighbour := func(text string) string { return "http://a.localhost:" + port + " {\n" + text + "\n}\n" }
 
 	for _, c := range []struct {
@@ -74,6 +77,10 @@ func TestAStreamEndsExactlyWhenItsAccessChanges(t *testing.T) {
 		{name: "addresses blocked", before: blocking("127.0.0.2"), after: blocking("127.0.0.1"), ends: true},
 		{name: "headers refused", before: refusing("old"), after: refusing("new"), ends: true},
 		{name: "handler removed beside its twin", before: under("a", "127.0.0.1", plain) + sibling, after: sibling, ends: true},
+		{name: "a query refused", before: plain, after: "@bad query key=old\nerror @bad 403\n" + plain, ends: true},
+		{name: "its path refused", before: plain, after: "handle " + watches + " {\nrespond 403\n}\n" + plain, ends: true},
+		{name: "a route after its basic_auth", before: guarded("", "ann"), after: "handle /other {\nrespond other\n}\n" + guarded("", "ann")},
+		{name: "a sibling's basic_auth", before: beside("ann"), after: beside("bob")},
 		{name: "a header that refuses nobody", before: plain, after: "@old header X-Key old\nheader @old X-Old yes\n" + plain},
 		{name: "progress_interval", before: plain, after: with("progress_interval 1m")},
 		{name: "log and encode", before: plain, after: wrapped + "\n" + plain},
@@ -163,4 +170,16 @@ func TestOtherSitesAndRoutesKeepHeadersThatLookLikeTokens(t *testing.T) {
 		require.NoError(t, errors.Join(err, resp.Body.Close()))
 		require.Equal(t, "theirs", string(body), host+path)
 	}
+}
+
+func TestErrorGuardsAHandlerAndRespondIsWarnedOf(t *testing.T) {
+	t.Parallel()
+	const outside, warning = "@outside not remote_ip 127.0.0.3\n", "does not guard it"
+	proxy, _ := proxied(t, rig.ProxyOptions{Site: outside + "error @outside 403", NoWait: true})
+	code, _ := proxy.GetSite("/livez")
+	require.Equal(t, http.StatusForbidden, code)
+	require.NotContains(t, proxy.Log(), warning)
+
+	reconfigure(t, proxy, func(o *rig.ProxyOptions) { o.Site = outside + "respond @outside 403" })
+	require.Contains(t, proxy.Log(), warning)
 }
