@@ -46,6 +46,7 @@ func (u *Upstream) Run(ctx context.Context) {
 	for {
 		if cfg := u.wanted.Load(); cfg != t.cfg {
 			t.reset(cfg)
+			u.applied.Store(cfg)
 		}
 		interval := retryInterval
 		if err := t.check(ctx); ctx.Err() != nil {

@@ -49,6 +49,7 @@ type Upstream struct {
 
 	resync  atomic.Bool
 	wanted  atomic.Pointer[Config]
+	applied atomic.Pointer[Config]
 	link    atomic.Pointer[Link]
 	origin  atomic.Pointer[Origin]
 	members atomic.Pointer[[]*pb.Member]
@@ -78,6 +79,9 @@ func (u *Upstream) Configure(cfg Config) {
 		u.recheck.Ring()
 	}
 }
+
+// Configured reports whether new calls use the latest config.
+func (u *Upstream) Configured() bool { return u.applied.Load() == u.wanted.Load() }
 
 // Recheck has the current member probed now.
 func (u *Upstream) Recheck() { u.recheck.Ring() }

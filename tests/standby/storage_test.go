@@ -71,7 +71,7 @@ func TestCorruptEmbeddedDataLeavesOtherSitesUp(t *testing.T) {
 	requireKept := spoil(t, dir)
 
 	proxy.Restart()
-	require.NoError(t, proxy.Reconfigure(options))
+	require.NoError(t, reconfigure(t, proxy, options))
 	code, body := proxy.GetSite("/other")
 	require.Equal(t, http.StatusOK, code)
 	require.Equal(t, "up", body)
@@ -112,6 +112,6 @@ func TestADirectoryThatAnEtcdHasOpenIsRefused(t *testing.T) {
 	t.Parallel()
 	etcd := rig.StartEtcd(t)
 	proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{etcd.Addr}})
-	err := proxy.Reconfigure(rig.ProxyOptions{Cluster: "embedded {\ndata_dir " + etcd.DataDir + "\n}"})
+	err := reconfigure(t, proxy, rig.ProxyOptions{Cluster: "embedded {\ndata_dir " + etcd.DataDir + "\n}"})
 	require.ErrorContains(t, err, "in use by an etcd")
 }
