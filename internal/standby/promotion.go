@@ -180,7 +180,8 @@ func (n *Node) claimVote(ctx context.Context, v *view, me *pb.Member) error {
 	if len(me.ClientURLs) == 0 {
 		return errors.New("the learner has not caught up; the voters must be able to reach its peer_url")
 	}
-	// A follower passes a token on to the leader, but not a certificate's name.
+	// A follower does not pass a certificate's name on to the leader, nor in etcd
+	// 3.6.5 a token.
 	conn, release := n.Upstream.OwnAt(ctx, v.byID(m.Leader()).GetClientURLs())
 	defer release()
 	_, err := pb.NewClusterClient(conn).MemberPromote(ctx, &pb.MemberPromoteRequest{ID: me.ID})

@@ -80,8 +80,9 @@ func TestPromotionNeedsRootAndWorksWithItsPassword(t *testing.T) {
 	t.Parallel()
 	etcd := rig.Cluster(t, 3, rig.EtcdOptions{Flags: []string{"--bcrypt-cost=4"}})
 	enableAuth(t, etcd.Client())
+	// With the leader among the endpoints, the proxy may log in there.
 	as := func(user string) setup {
-		return setup{cluster: endpoints(follower(etcd)).cluster + "\nmember_sync off\nusername " + user + "\npassword " + user + "-secret"}
+		return setup{cluster: endpoints(etcd.Members...).cluster + "\nmember_sync off\nusername " + user + "\npassword " + user + "-secret"}
 	}
 	n := startNode(t, "heir", as("writer"))
 	n.WaitReady()
