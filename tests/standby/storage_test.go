@@ -71,12 +71,12 @@ func TestCorruptEmbeddedDataLeavesOtherSitesUp(t *testing.T) {
 	requireKept := spoil(t, dir)
 
 	proxy.Restart()
-	require.NoError(t, reconfigure(t, proxy, options))
 	code, body := proxy.GetSite("/other")
 	require.Equal(t, http.StatusOK, code)
 	require.Equal(t, "up", body)
 	require.False(t, proxy.Ready())
 	require.Contains(t, proxy.Log(), "the embedded member did not start")
+	require.NoError(t, reconfigure(t, proxy, options))
 	require.NoError(t, proxy.Stop())
 	requireKept()
 }
