@@ -43,7 +43,7 @@ func TestFiveNodesOnATokenOfThree(t *testing.T) {
 		n.reload(setup{cluster: f.cluster + "\nmember_sync 5s", standby: f.standby + "\nquota 1GiB"})
 		bad := n.options(f.setup)
 		bad.Handler = "cluster absent"
-		require.Error(t, reconfigure(t, n.Proxy, bad))
+		require.Error(t, n.Reconfigure(bad))
 		n.awaitLog("a reload does not restart a member")
 		n.promote("")
 

@@ -72,20 +72,7 @@ func (n *node) options(s setup) rig.ProxyOptions {
 
 func (n *node) reload(s setup) {
 	n.t.Helper()
-	require.NoError(n.t, reconfigure(n.t, n.Proxy, n.options(s)))
-}
-
-// reconfigure also waits for Caddy's old admin server to stop, which would reset
-// the next request.
-func reconfigure(t *testing.T, proxy *rig.Proxy, options rig.ProxyOptions) error {
-	t.Helper()
-	before := len(proxy.Log())
-	err := proxy.Reconfigure(options)
-	eventually(t, "the old admin server to stop", func() bool {
-		log := proxy.Log()[before:]
-		return strings.Count(log, "admin endpoint started") == strings.Count(log, "stopped previous server")
-	})
-	return err
+	require.NoError(n.t, n.Reconfigure(n.options(s)))
 }
 
 func (n *node) role() string {

@@ -136,7 +136,7 @@ func TestAConfigThatCannotWorkIsRefused(t *testing.T) {
 		"less than 1s":                "embedded {\nauto_compaction 1ms\n}",
 		"address already in use":      fmt.Sprintf("embedded {\ndata_dir %s\nclient_url %s\npeer_url %[2]s\n}", t.TempDir(), both),
 	} {
-		require.ErrorContains(t, reconfigure(t, proxy, rig.ProxyOptions{Cluster: cluster}), reason)
+		require.ErrorContains(t, proxy.Reconfigure(rig.ProxyOptions{Cluster: cluster}), reason)
 	}
 	put(t, rig.Client(t, proxy.Addr), "still", "serving")
 }

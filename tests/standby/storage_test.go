@@ -76,7 +76,7 @@ func TestCorruptEmbeddedDataLeavesOtherSitesUp(t *testing.T) {
 	require.Equal(t, "up", body)
 	require.False(t, proxy.Ready())
 	require.Contains(t, proxy.Log(), "the embedded member did not start")
-	require.NoError(t, reconfigure(t, proxy, options))
+	require.NoError(t, proxy.Reconfigure(options))
 	require.NoError(t, proxy.Stop())
 	requireKept()
 }
@@ -112,6 +112,6 @@ func TestADirectoryThatAnEtcdHasOpenIsRefused(t *testing.T) {
 	t.Parallel()
 	etcd := rig.StartEtcd(t)
 	proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{etcd.Addr}})
-	err := reconfigure(t, proxy, rig.ProxyOptions{Cluster: "embedded {\ndata_dir " + etcd.DataDir + "\n}"})
+	err := proxy.Reconfigure(rig.ProxyOptions{Cluster: "embedded {\ndata_dir " + etcd.DataDir + "\n}"})
 	require.ErrorContains(t, err, "in use by an etcd")
 }
