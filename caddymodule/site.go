@@ -16,6 +16,8 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 )
 
 const (
@@ -162,7 +164,7 @@ func (s *site) tenureOf(r *http.Request) *tenure {
 // does the request's context, with a gRPC status as its cause.
 func (s *site) admit(r *http.Request, stream bool) (_ *http.Request, done func()) {
 	t := s.tenureOf(r)
-	ctx, cancel := context.WithCancelCause(r.Context())
+	ctx, cancel := rpc.WithAbort(r.Context())
 	var finished atomic.Bool
 	stop := context.AfterFunc(t.ctx, func() {
 		grace := shortCallGrace

@@ -28,6 +28,18 @@ func IsGRPC(r *http.Request) bool {
 	return r.Method == http.MethodPost && (mediaType == "application/grpc" || mediaType == "application/grpc+proto")
 }
 
+type abortable struct {
+	context.Context
+	cancel context.CancelCauseFunc
+}
+
+// WithAbort is context.WithCancelCause for one request. Serve takes that context
+// as the call's own, which saves each stream half a kilobyte.
+func WithAbort(parent context.Context) (context.Context, context.CancelCauseFunc) {
+	ctx, cancel := context.WithCancelCause(parent)
+	return &abortable{ctx, cancel}, cancel
+}
+
 // Serve answers the gRPC call r with h. A message may hold up to limit bytes.
 func Serve(w http.ResponseWriter, r *http.Request, limit int, h Handler) {
 	if r.ProtoMajor < 2 {
@@ -37,7 +49,11 @@ func Serve(w http.ResponseWriter, r *http.Request, limit int, h Handler) {
 	s := &Stream{method: r.URL.Path, peer: r.RemoteAddr, in: frameReader{src: r.Body, limit: limit}}
 	out := &httpSink{w: w, stream: s}
 	s.out = out
-	s.ctx, s.cancel = context.WithCancelCause(r.Context())
+	if own, ok := r.Context().(*abortable); ok {
+		s.ctx, s.cancel = own, own.cancel
+	} else {
+		s.ctx, s.cancel = context.WithCancelCause(r.Context())
+	}
 	defer s.cancel(nil)
 
 	timeout, err := s.readHeaders(r.Header)
