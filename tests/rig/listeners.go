@@ -22,7 +22,7 @@ func listensTwice(pid int) bool {
 		return false
 	}
 	open, _ := proc.FileDescriptorTargets()
-	sockets, _ := fs.NetTCP()
+	sockets, _ := fs.NetTCP() //nolint:staticcheck // Netlink would be faster, and another dependency.
 	inodes := map[string]uint64{}
 	for _, s := range sockets {
 		if s.St != listening || !slices.Contains(open, fmt.Sprintf("socket:[%d]", s.Inode)) {
