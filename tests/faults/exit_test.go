@@ -100,6 +100,8 @@ func TestExitIsPromptAndSaysWhereToResume(t *testing.T) {
 			freezeWatcher(t, proxy)
 			open(t.Context(), t, narrowConn(t, proxy.Addr), wholePrefix(0))
 			filled := jam(t, direct)
+			// A watch on a mirror that lags would get the jam too, and fall behind.
+			awaitStatus(t, proxy, "the mirror to be past the jam", func(s cluster.Status) bool { return s.Revision >= filled })
 
 			followers := []*follower{follow(t, proxy.Addr)}
 			quiet := open(t.Context(), t, rig.Conn(t, proxy.Addr), &pb.WatchCreateRequest{Key: []byte("/quiet")}).read()
