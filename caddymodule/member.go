@@ -133,7 +133,9 @@ type host struct {
 	embedded *member.Member
 	endpoint upstream.Endpoint
 
+	// node works for the cluster of this name.
 	node    *standby.Node
+	cluster string
 	running *task
 }
 
@@ -149,6 +151,9 @@ func (c *Cluster) startHost() error {
 	if (c.host.node != nil) != (c.Standby != nil) {
 		return fmt.Errorf("data_dir %s cannot change between embedded and standby in a reload; restart Caddy", c.dataDir)
 	}
+	if c.host.node != nil && c.host.cluster != c.name {
+		return fmt.Errorf("data_dir %s is the standby's of etcd %q, and cannot change names in a reload; restart Caddy", c.dataDir, c.host.cluster)
+	}
 	if c.config.Standby = c.host.node; c.Embedded != nil {
 		c.config.Embedded, c.config.Upstream.MemberSync = true, 0
 		c.config.Upstream.Endpoints = []upstream.Endpoint{c.host.endpoint}
@@ -163,7 +168,7 @@ func (c *Cluster) newHost() (caddy.Destructor, error) {
 	}
 	h := &host{dir: dir, config: c.member, log: newMovableLog(c.log)}
 	if c.Standby != nil {
-		h.node = standby.New(dir, h.log.Named("standby"))
+		h.node, h.cluster = standby.New(dir, h.log.Named("standby")), c.name
 		return h, nil
 	}
 	if err := c.member.Check(); err != nil {
@@ -190,6 +195,7 @@ func (h *host) apply(c *Cluster) {
 	}
 	h.node.Configure(standby.Config{
 		Member: c.member, ReplaceAfter: time.Duration(c.Standby.ReplaceAfter), Discovery: c.config.Discovery, Upstream: c.shared.Upstream,
+		Storage: c.config.Storage,
 	})
 	if h.running == nil {
 		h.running = startTask(h.node.Run)

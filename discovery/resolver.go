@@ -48,6 +48,9 @@ type Resolver struct {
 	PeerTLS  upstream.TLS
 	Memory   Memory
 	Upstream *upstream.Upstream
+	// Hosted returns the peer URL of a member of the cluster in this process, or "".
+	// It is asked when nothing is remembered and the token cannot be read.
+	Hosted func() string
 	// Found is given the URLs whenever the proxy needs others than it has.
 	Found func(clientURLs []string)
 	Log   *zap.Logger
@@ -147,10 +150,13 @@ func (r Resolver) ask(ctx context.Context, known remembered) (remembered, error)
 	peerURLs := known.PeerURLs
 	if len(peerURLs) == 0 {
 		members, err := r.Client.Await(ctx, nil)
-		if err != nil {
+		if err == nil {
+			peerURLs = members.URLs()
+		} else if own := r.Hosted(); own != "" {
+			peerURLs = []string{own}
+		} else {
 			return known, err
 		}
-		peerURLs = members.URLs()
 	}
 	err := errors.New("no member has published a client URL yet")
 	for _, url := range peerURLs {

@@ -3,6 +3,7 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"fmt"
@@ -29,7 +30,7 @@ type Config struct {
 	Discovery discovery.Client
 	PeerTLS   upstream.TLS
 	// Storage keeps the members' addresses, for discovery and for a standby.
-	Storage Storage
+	Storage standby.Storage
 
 	MirrorDir    string
 	StrictLeases bool
@@ -38,13 +39,6 @@ type Config struct {
 	Embedded bool
 	// Standby is nil unless this node may host a member.
 	Standby *standby.Node
-}
-
-// Storage is small values that outlive the process. Load returns fs.ErrNotExist
-// for a key that has none.
-type Storage interface {
-	Load(ctx context.Context, key string) ([]byte, error)
-	Store(ctx context.Context, key string, value []byte) error
 }
 
 // A Cluster touches neither network nor disk before its first Configure.
@@ -151,6 +145,12 @@ func (c *Cluster) resolve(src source) {
 		defer close(done)
 		discovery.Resolver{
 			Client: src.discovery, PeerTLS: src.peerTLS, Memory: memory{c, src.key()}, Upstream: c.Upstream, Log: c.log,
+			Hosted: func() string {
+				if node := c.Standby(); node != nil {
+					return node.PeerURL(src.discovery.Token)
+				}
+				return ""
+			},
 			Found: func(urls []string) { c.connect(func() { c.found = urls }) },
 		}.Run(ctx)
 	})
@@ -183,6 +183,9 @@ func (c *Cluster) Close() {
 func (c *Cluster) Fault() error {
 	if fault := c.Upstream.Fault(); fault != nil {
 		return fault
+	}
+	if node := c.Standby(); node != nil {
+		return cmp.Or(c.Watches.Fault(), node.Fault())
 	}
 	return c.Watches.Fault()
 }

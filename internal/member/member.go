@@ -146,11 +146,21 @@ func (m *Member) Fault() error {
 func (m *Member) Close() {
 	if m.etcd != nil {
 		select {
-		case <-m.isolate(m.etcd.Close):
+		case <-m.isolate(m.stop):
 		case <-time.After(stopTimeout):
 		}
 	}
 	if m.tempDir != "" {
 		_ = os.RemoveAll(m.tempDir)
 	}
+}
+
+func (m *Member) stop() {
+	select {
+	case <-m.etcd.Server.ReadyNotify():
+	default:
+		// Close would wait for the client listeners, which wait for a quorum.
+		m.etcd.Server.HardStop()
+	}
+	m.etcd.Close()
 }

@@ -36,6 +36,15 @@ type Config struct {
 	// Discovery has no token if the cluster was formed elsewhere.
 	Discovery discovery.Client
 	Upstream  *upstream.Upstream
+	// Storage is apart from the data directory, and so can tell that it was lost.
+	Storage Storage
+}
+
+// Storage is small values that outlive the process. Load returns fs.ErrNotExist
+// for a key that has none.
+type Storage interface {
+	Load(ctx context.Context, key string) ([]byte, error)
+	Store(ctx context.Context, key string, value []byte) error
 }
 
 // A Node is a proxy that may host a member.
@@ -45,6 +54,11 @@ type Node struct {
 	wanted   atomic.Pointer[Config]
 	running  atomic.Pointer[member.Member]
 	requests chan request
+	// founding is true from the first start of one of a cluster's first members
+	// until the node has tried to mark it as hosted.
+	founding atomic.Bool
+	// underToken is the config of a running member that belongs to its token.
+	underToken atomic.Pointer[Config]
 	// configured tells of a new wanted, and stopped is closed when Run returns.
 	configured wake.Signal
 	stopped    chan struct{}
@@ -53,6 +67,8 @@ type Node struct {
 	Config
 	// broken is whether the member has failed, and may hold its files and ports.
 	broken bool
+	// witnessed is whether the storage has been told that the member has run.
+	witnessed bool
 	// lease keeps this member's presence key.
 	lease int64
 	// promotion is this node's own change of membership, if one is under way.
@@ -86,6 +102,23 @@ func (n *Node) Role() string {
 		return "voter"
 	}
 	return "learner"
+}
+
+// Fault keeps a new cluster's node from being ready before its member is marked as
+// hosted. Nobody would replace it if it died then.
+func (n *Node) Fault() error {
+	if n.founding.Load() {
+		return errors.New("this node's member is taking its seat")
+	}
+	return nil
+}
+
+// PeerURL is that of the running member, if it is of the token's cluster, or "".
+func (n *Node) PeerURL(token string) string {
+	if cfg := n.underToken.Load(); cfg != nil && cfg.Discovery.Token == token {
+		return cfg.Member.PeerURL
+	}
+	return ""
 }
 
 // Run does the node's work until ctx ends, and then stops its member.
@@ -124,7 +157,7 @@ func (n *Node) report(ctx context.Context, err error) {
 }
 
 func (n *Node) step(ctx context.Context, asked *request) error {
-	local := errors.Join(n.discover(ctx), n.host(ctx))
+	local := errors.Join(n.discover(ctx), n.host(ctx), n.witness(ctx))
 	v, err := n.look(ctx)
 	if err != nil {
 		// Without a quorum nothing is known, and nothing is done.
@@ -143,5 +176,7 @@ func (n *Node) step(ctx context.Context, asked *request) error {
 	if asked != nil {
 		n.take(ctx, v, *asked)
 	}
-	return errors.Join(local, n.announce(ctx, v), n.advance(ctx, v))
+	local = errors.Join(local, n.announce(ctx, v))
+	n.founding.Store(false)
+	return errors.Join(local, n.advance(ctx, v))
 }

@@ -43,7 +43,7 @@ func (n *Node) down(ctx context.Context, v *view, members []*pb.Member) []*pb.Me
 // leader. It also removes the marks of members that are gone.
 func (n *Node) announce(ctx context.Context, v *view) error {
 	m, id := n.running.Load(), n.dir.State.MemberID
-	if m == nil || m.Leader() == 0 || v.byID(id) == nil {
+	if m == nil || v.byID(id) == nil {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
@@ -58,9 +58,11 @@ func (n *Node) announce(ctx context.Context, v *view) error {
 		ops = append(ops, clientv3.OpPut(hostedPrefix+hex(id), hostedValue))
 	}
 	var err error
-	if v.present[id] && n.lease != 0 {
+	switch {
+	case m.Leader() == 0:
+	case v.present[id] && n.lease != 0:
 		err = n.renewPresence(ctx)
-	} else {
+	default:
 		var grant *pb.LeaseGrantResponse
 		if grant, err = pb.NewLeaseClient(n.Upstream.Own()).LeaseGrant(ctx, &pb.LeaseGrantRequest{TTL: presenceTTL}); err == nil {
 			n.lease = grant.ID

@@ -114,7 +114,7 @@ func (n *Node) take(ctx context.Context, v *view, r request) {
 		}
 	case me != nil && n.running.Load() == nil:
 		err = refusal("this node's member is not running; its log says why")
-	case me != nil && !me.IsLearner && replace == nil:
+	case me != nil && !me.IsLearner && (replace == nil || replace == me):
 		r.done <- nil
 		return
 	case me != nil:

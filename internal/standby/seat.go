@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"io/fs"
 	"reflect"
 	"slices"
 	"strings"
@@ -81,12 +82,39 @@ func (n *Node) host(ctx context.Context) error {
 		return n.start(ctx, member.Bootstrap{})
 	case state.InitialCluster == "" || state.Discovered != n.tokenDigest():
 		return nil
-	case n.seatIsSpent(ctx):
+	}
+	_, unknown := n.Storage.Load(ctx, n.witnessKey())
+	switch {
+	case unknown != nil && !errors.Is(unknown, fs.ErrNotExist):
+		return fmt.Errorf("asking Caddy's storage whether this member has run before: %w", unknown)
+	case unknown == nil || n.seatIsSpent(ctx):
 		n.log.Warn("the cluster has formed, and this member's data is gone; serving as a proxy")
 		state.InitialCluster = ""
 		return n.dir.Save()
 	}
+	n.founding.Store(true)
 	return n.start(ctx, member.Bootstrap{Members: state.InitialCluster, Token: n.Discovery.Token})
+}
+
+// witnessKey is where the storage says that this node has run under its token.
+func (n *Node) witnessKey() string {
+	self, _ := n.Member.Registration(n.Discovery.Token)
+	return fmt.Sprintf("etcd/seats/%s-%s.json", n.tokenDigest(), self)
+}
+
+// witness leaves word of a running member, for when its data is lost and no peer
+// is up to say so.
+func (n *Node) witness(ctx context.Context) error {
+	if n.witnessed || n.underToken.Load() == nil || n.dir.State.Discovered != n.tokenDigest() {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
+	defer cancel()
+	if err := n.Storage.Store(ctx, n.witnessKey(), []byte(`{"format":1}`)); err != nil {
+		return fmt.Errorf("noting the member in Caddy's storage: %w", err)
+	}
+	n.witnessed = true
+	return nil
 }
 
 // seatIsSpent reports whether one of the first members knows that this node's has
@@ -122,6 +150,9 @@ func (n *Node) start(ctx context.Context, how member.Bootstrap) error {
 	}
 	n.running.Store(m)
 	state := &n.dir.State
+	if n.Discovery.Token != "" && state.Discovered == n.tokenDigest() {
+		n.underToken.Store(new(n.Config))
+	}
 	state.InitialCluster = ""
 	state.ClusterID, state.MemberID = m.IDs()
 	n.log.Info("hosting a member", zap.String("name", n.Member.Name), zap.String("id", hex(state.MemberID)))
@@ -132,7 +163,8 @@ func (n *Node) stop() {
 	if m := n.running.Swap(nil); m != nil {
 		m.Close()
 	}
-	n.lease = 0
+	n.underToken.Store(nil)
+	n.lease, n.witnessed = 0, false
 }
 
 // checkSeat gives up a seat that has been taken away, and takes up one that the

@@ -9,6 +9,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
@@ -99,7 +100,10 @@ func TestAVoterThatLostItsDataRejoinsOnlyAsANewMember(t *testing.T) {
 	lost.refuses("", "has this node's name or peer URL")
 	lost.promote("?replace=" + lost.name)
 	awaitVoters(t, other.client, names(f.voters...)...)
-	require.NotEqual(t, before[lost.name], members(t, other.client)[lost.name])
+	after := members(t, other.client)
+	require.NotEqual(t, before[lost.name], after[lost.name])
+	lost.promote("?replace=" + lost.name)
+	require.Equal(t, after, members(t, other.client), "asking again changes nothing")
 
 	t.Log("nor does it start under the token's ID once that has been removed")
 	lost.Kill()
@@ -108,6 +112,60 @@ func TestAVoterThatLostItsDataRejoinsOnlyAsANewMember(t *testing.T) {
 	eventually(t, "the second loss to be noticed", func() bool { return strings.Count(lost.Log(), "data is gone") == 2 })
 	lost.awaitRole("proxy")
 	require.NoDirExists(t, filepath.Join(lost.dataDir, "member"))
+}
+
+func TestAVoterThatLostItsDataKnowsItWhileEveryPeerIsDown(t *testing.T) {
+	t.Parallel()
+	f := startFleet(t, 3, setup{})
+	lost, behind, keeper := f.voters[0], f.voters[1], f.voters[2]
+	behind.Kill()
+	put(t, keeper.client, "acknowledged", "by two")
+	lost.Kill()
+	keeper.Kill()
+	require.NoError(t, os.RemoveAll(lost.dataDir))
+	lost.Restart()
+	lost.awaitLog("data is gone")
+
+	behind.Restart()
+	keeper.Restart()
+	lost.awaitRole("proxy")
+	require.Equal(t, "by two", get(t, lost.client, "acknowledged"))
+}
+
+func TestAFirstMemberIsMarkedAsHostedBeforeItsNodeIsReady(t *testing.T) {
+	t.Parallel()
+	service := startDiscovery(t)
+	n := startNode(t, "only", setup{cluster: fmt.Sprintf("discover %s %s", mint(t, service, 1), service.Addr)})
+	n.WaitReady()
+	marks, err := n.client.Get(t.Context(), hostedPrefix, clientv3.WithPrefix())
+	require.NoError(t, err)
+	require.EqualValues(t, 1, marks.Count)
+}
+
+func TestVotersNeedOnlyTheirDataToStartAgain(t *testing.T) {
+	t.Parallel()
+	f := startFleet(t, 3, setup{})
+	f.service.Kill()
+	for _, n := range f.nodes {
+		n.Kill()
+		require.NoError(t, os.RemoveAll(n.DataDir))
+	}
+	first := f.nodes[0]
+	first.Restart()
+	first.awaitLog("hosting a member")
+
+	t.Log("a member without a quorum lets go of its data when it is stopped")
+	require.NoError(t, first.Reconfigure(rig.ProxyOptions{Cluster: f.cluster}))
+	first.reload(f.setup)
+	renamed := first.options(f.setup)
+	renamed.Cluster, renamed.Global = f.cluster, "etcd other {\n"+renamed.Cluster+"\n}"
+	require.ErrorContains(t, first.Reconfigure(renamed), "cannot change names")
+
+	for _, n := range f.nodes[1:] {
+		n.Restart()
+	}
+	requireAllServe(t, f.nodes...)
+	first.awaitRole("voter")
 }
 
 func TestAFirstMemberThatComesLateTakesItsSeat(t *testing.T) {
