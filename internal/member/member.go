@@ -23,6 +23,8 @@ const (
 	// maxSocketPath fits every platform's sockaddr_un.
 	maxSocketPath = 100
 	stopTimeout   = 10 * time.Second
+	// abandonTimeout is for a member that is no longer wanted while it starts.
+	abandonTimeout = 3 * time.Second
 )
 
 // ErrFailed marks an error at which etcd would have exited. The member may still
@@ -73,10 +75,11 @@ func Start(ctx context.Context, dir *Dir, cfg Config, how Bootstrap, log *zap.Lo
 			err = context.Cause(m.failed)
 		case <-ctx.Done():
 			err = ctx.Err()
-			m.isolate(func() {
+			// A start cannot be interrupted, and may be waiting for a frozen peer.
+			m.await(abandonTimeout, func() {
 				select {
 				case late := <-started:
-					late.Close()
+					stop(late)
 				case <-m.failed.Done():
 				}
 			})
@@ -145,22 +148,27 @@ func (m *Member) Fault() error {
 // Close stops the member. One that has failed may never stop, and is left.
 func (m *Member) Close() {
 	if m.etcd != nil {
-		select {
-		case <-m.isolate(m.stop):
-		case <-time.After(stopTimeout):
-		}
+		m.await(stopTimeout, func() { stop(m.etcd) })
 	}
 	if m.tempDir != "" {
 		_ = os.RemoveAll(m.tempDir)
 	}
 }
 
-func (m *Member) stop() {
+// await runs f in isolation, and leaves it running after timeout.
+func (m *Member) await(timeout time.Duration, f func()) {
 	select {
-	case <-m.etcd.Server.ReadyNotify():
+	case <-m.isolate(f):
+	case <-time.After(timeout):
+	}
+}
+
+func stop(etcd *embed.Etcd) {
+	select {
+	case <-etcd.Server.ReadyNotify():
 	default:
 		// Close would wait for the client listeners, which wait for a quorum.
-		m.etcd.Server.HardStop()
+		etcd.Server.HardStop()
 	}
-	m.etcd.Close()
+	etcd.Close()
 }

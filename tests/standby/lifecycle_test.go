@@ -152,7 +152,7 @@ func TestVotersNeedOnlyTheirDataToStartAgain(t *testing.T) {
 	}
 	first := f.nodes[0]
 	first.Restart()
-	first.awaitLog("hosting a member")
+	eventually(t, "the member to run again", func() bool { return first.role() == "voter" })
 
 	t.Log("a member without a quorum lets go of its data when it is stopped")
 	require.NoError(t, first.Reconfigure(rig.ProxyOptions{Cluster: f.cluster}))
