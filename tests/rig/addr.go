@@ -39,7 +39,8 @@ func Addr(tb TB) string {
 	tb.Helper()
 	start := rand.IntN(portCount)
 	for i := range portCount {
-		port := strconv.Itoa(portLimit() - 1 - (start+i)%portCount)
+		number := portLimit() - 1 - (start+i)%portCount
+		port := strconv.Itoa(number)
 		lock, err := lockFile(filepath.Join(cacheDir(), "ports", port), syscall.LOCK_EX|syscall.LOCK_NB)
 		if errors.Is(err, syscall.EWOULDBLOCK) {
 			continue
@@ -48,14 +49,26 @@ func Addr(tb TB) string {
 			tb.Fatalf("reserving port %s: %v", port, err)
 		}
 		release := func() { _ = lock.Close() }
-		addr := net.JoinHostPort("127.0.0.1", port)
-		if l, err := net.Listen("tcp", addr); err != nil || l.Close() != nil {
+		if !bindable(number) {
 			release()
 			continue
 		}
 		tb.Cleanup(release)
-		return addr
+		return net.JoinHostPort("127.0.0.1", port)
 	}
 	tb.Fatalf("all %d ports below %d are taken", portCount, portLimit())
 	return ""
+}
+
+// bindable does not listen. A child that is being started meanwhile has a copy of
+// the socket for a moment, and a listener's would keep the port taken.
+func bindable(port int) bool {
+	fd, err := syscall.Socket(syscall.AF_INET, syscall.SOCK_STREAM, 0)
+	if err != nil {
+		return false
+	}
+	defer func() { _ = syscall.Close(fd) }()
+	syscall.CloseOnExec(fd)
+	return syscall.SetsockoptInt(fd, syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1) == nil &&
+		syscall.Bind(fd, &syscall.SockaddrInet4{Port: port, Addr: [4]byte{127, 0, 0, 1}}) == nil
 }
