@@ -5,13 +5,9 @@ package interop
 import (
 	"bytes"
 	"context"
-	"crypto/ecdsa"
-	"crypto/elliptic"
 	"crypto/rand"
 	"crypto/tls"
-	"crypto/x509"
 	"encoding/json"
-	"encoding/pem"
 	"errors"
 	"io"
 	"net"
@@ -67,7 +63,7 @@ func startAPIServer(t *testing.T, etcdAddr string, flags ...string) *apiserver {
 	dir, addr := t.TempDir(), rig.Addr(t)
 	host, port, err := net.SplitHostPort(addr)
 	require.NoError(t, err)
-	cert, key, roots := apiserverCertificate(t, dir)
+	cert, key, roots := rig.SelfSigned(t, "kube-apiserver")
 	a := &apiserver{
 		url:    "https://" + addr,
 		token:  rand.Text(),
@@ -109,30 +105,6 @@ func startAPIServer(t *testing.T, etcdAddr string, flags ...string) *apiserver {
 		}
 	}
 	return a
-}
-
-// apiserverCertificate writes a self-signed certificate for loopback, and its key.
-func apiserverCertificate(t *testing.T, dir string) (certFile, keyFile string, roots *x509.CertPool) {
-	t.Helper()
-	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	require.NoError(t, err)
-	template := &x509.Certificate{
-		IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)},
-		NotBefore:   time.Now().Add(-time.Hour),
-		NotAfter:    time.Now().Add(time.Hour),
-	}
-	certDER, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
-	require.NoError(t, err)
-	keyDER, err := x509.MarshalECPrivateKey(key)
-	require.NoError(t, err)
-
-	certFile, keyFile = filepath.Join(dir, "cert.pem"), filepath.Join(dir, "key.pem")
-	certPEM := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certDER})
-	require.NoError(t, os.WriteFile(certFile, certPEM, 0o600))
-	require.NoError(t, os.WriteFile(keyFile, pem.EncodeToMemory(&pem.Block{Type: "EC PRIVATE KEY", Bytes: keyDER}), 0o600))
-	roots = x509.NewCertPool()
-	require.True(t, roots.AppendCertsFromPEM(certPEM))
-	return certFile, keyFile, roots
 }
 
 func (a *apiserver) send(ctx context.Context, method, path string, body []byte) (*http.Response, error) {

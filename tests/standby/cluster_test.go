@@ -4,9 +4,7 @@ import (
 	"context"
 	"fmt"
 	"maps"
-	"net/http"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
@@ -25,36 +23,16 @@ const (
 // A fleet is nodes that found each other under a token of size 3.
 type fleet struct {
 	setup
-	service         *rig.Proxy
+	service         *rig.Discovery
 	token           string
 	nodes           []*node
 	voters, proxies []*node
 }
 
-func startDiscovery(t *testing.T) *rig.Proxy {
-	t.Helper()
-	addr := rig.Addr(t)
-	service := &rig.Proxy{Addr: addr, Caddy: rig.StartCaddy(t, rig.Config{
-		Global: "etcd {\nembedded\n}", Sites: "http://" + addr + " {\netcd_discovery\n}",
-	})}
-	eventually(t, "the discovery service", func() bool {
-		code, _ := service.GetSite("/health")
-		return code == http.StatusOK
-	})
-	return service
-}
-
-func mint(t *testing.T, service *rig.Proxy, size int) (token string) {
-	t.Helper()
-	code, url := service.GetSite(fmt.Sprintf("/new?size=%d", size))
-	require.Equal(t, http.StatusOK, code, url)
-	return strings.TrimSpace(url[strings.LastIndexByte(url, '/')+1:])
-}
-
 func startFleet(t *testing.T, count int, s setup) *fleet {
 	t.Helper()
-	f := &fleet{setup: s, service: startDiscovery(t)}
-	f.token = mint(t, f.service, 3)
+	f := &fleet{setup: s, service: rig.StartDiscovery(t, rig.DiscoveryOptions{})}
+	f.token = f.service.Mint(3)
 	f.cluster += fmt.Sprintf("\ndiscover %s http://%s", f.token, f.service.Addr)
 	for i := range count {
 		f.nodes = append(f.nodes, startNode(t, fmt.Sprint("n", i), f.setup))

@@ -2,6 +2,7 @@ package standby
 
 import (
 	"fmt"
+	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
@@ -134,8 +135,8 @@ func TestAVoterThatLostItsDataKnowsItWhileEveryPeerIsDown(t *testing.T) {
 
 func TestAFirstMemberIsMarkedAsHostedBeforeItsNodeIsReady(t *testing.T) {
 	t.Parallel()
-	service := startDiscovery(t)
-	n := startNode(t, "only", setup{cluster: fmt.Sprintf("discover %s %s", mint(t, service, 1), service.Addr)})
+	service := rig.StartDiscovery(t, rig.DiscoveryOptions{})
+	n := startNode(t, "only", setup{cluster: fmt.Sprintf("discover %s %s", service.Mint(1), service.Addr)})
 	n.WaitReady()
 	marks, err := n.client.Get(t.Context(), hostedPrefix, clientv3.WithPrefix())
 	require.NoError(t, err)
@@ -173,8 +174,8 @@ func TestAFirstMemberThatComesLateTakesItsSeat(t *testing.T) {
 	for name, serviceGone := range map[string]bool{"by its token": false, "by endpoints": true} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			service := startDiscovery(t)
-			token := mint(t, service, 3)
+			service := rig.StartDiscovery(t, rig.DiscoveryOptions{})
+			token := service.Mint(3)
 			s := setup{cluster: fmt.Sprintf("discover %s %s", token, service.Addr)}
 			late := startNode(t, "late", s)
 			late.awaitRegistration(service, token)
@@ -196,22 +197,22 @@ func TestAFirstMemberThatComesLateTakesItsSeat(t *testing.T) {
 	}
 }
 
-func (n *node) awaitRegistration(service *rig.Proxy, token string) {
+func (n *node) awaitRegistration(service *rig.Discovery, token string) {
 	n.t.Helper()
 	eventually(n.t, n.name+" to register", func() bool {
-		_, page := service.GetSite("/" + token)
+		_, page := service.Request(http.MethodGet, "/"+token, "")
 		return strings.Contains(page, n.peerAddr)
 	})
 }
 
 func TestAReloadCorrectsATokenThatWouldNeverFill(t *testing.T) {
 	t.Parallel()
-	service := startDiscovery(t)
+	service := rig.StartDiscovery(t, rig.DiscoveryOptions{})
 	under := func(token string) setup { return setup{cluster: fmt.Sprintf("discover %s %s", token, service.Addr)} }
-	wrong := mint(t, service, 3)
+	wrong := service.Mint(3)
 	n := startNode(t, "only", under(wrong))
 	n.awaitRegistration(service, wrong)
-	n.reload(under(mint(t, service, 1)))
+	n.reload(under(service.Mint(1)))
 	n.awaitRole("voter")
 	requireAllServe(t, n)
 }
