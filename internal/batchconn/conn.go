@@ -33,7 +33,7 @@ var (
 )
 
 // A Conn takes one reader and one writer at a time. A write that fails closes the
-// connection, and is reported by the next one.
+// connection, and may be reported only by the next one.
 type Conn struct {
 	net.Conn
 

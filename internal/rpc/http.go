@@ -34,7 +34,7 @@ type abortable struct {
 }
 
 // WithAbort is context.WithCancelCause for one request. Serve takes that context
-// as the call's own, which saves each stream half a kilobyte.
+// as the call's own, which saves each stream a context.
 func WithAbort(parent context.Context) (context.Context, context.CancelCauseFunc) {
 	ctx, cancel := context.WithCancelCause(parent)
 	return &abortable{ctx, cancel}, cancel
