@@ -19,7 +19,7 @@ func (n *Node) silent(ctx context.Context, members []*pb.Member) []*pb.Member {
 	var probes sync.WaitGroup
 	for i, m := range members {
 		probes.Go(func() {
-			if n.Upstream.Serves(ctx, m.ClientURLs) {
+			if n.Upstream.Serves(ctx, m) {
 				members[i] = nil
 			}
 		})

@@ -8,7 +8,6 @@ import (
 	"math"
 	"net"
 	"net/http"
-	"slices"
 	"sync/atomic"
 	"time"
 
@@ -127,48 +126,3 @@ func AskPeer(ctx context.Context, peerURL string, files TLS) (peers []Peer, err 
 	return peers, nil
 }
 
-// Serves reports whether the member at one of these client URLs answers, with a
-// quorum behind it.
-func (u *Upstream) Serves(ctx context.Context, clientURLs []string) bool {
-	// No password is sent, since a refusal is as good as an answer.
-	m := u.visit(ctx, Config{TLS: u.wanted.Load().TLS}, clientURLs)
-	if m != nil {
-		m.close()
-	}
-	return m != nil
-}
-
-// OwnAt is Own at the member with these client URLs. It is plain Own if the proxy
-// has no credential, or that member does not answer or may not be given it.
-func (u *Upstream) OwnAt(ctx context.Context, clientURLs []string) (conn grpc.ClientConnInterface, release func()) {
-	if cfg := u.wanted.Load(); cfg.Username != "" || cfg.TLS.Cert != "" {
-		if m := u.visit(ctx, *cfg, clientURLs); m != nil {
-			return m.own, m.close
-		}
-	}
-	return u.Own(), func() {}
-}
-
-// mayLogIn reports whether the password may go to e: only where the tracker
-// could send it too.
-func (c Config) mayLogIn(e Endpoint) bool {
-	secure := slices.ContainsFunc(c.Endpoints, func(given Endpoint) bool { return given.TLS })
-	return slices.Contains(c.Endpoints, e) || c.MemberSync != 0 && (e.TLS || !secure)
-}
-
-// visit connects to the first URL that serves this cluster, or returns nil.
-func (u *Upstream) visit(ctx context.Context, cfg Config, clientURLs []string) *member {
-	for _, url := range clientURLs {
-		e, err := ParseEndpoint(url, false)
-		if err != nil || cfg.Username != "" && !cfg.mayLogIn(e) {
-			continue
-		}
-		if m, err := newMember(e, cfg, u.id); err == nil {
-			if v := probe(ctx, m); v.err == nil && (v.header == nil || v.header.ClusterId == u.Origin().Cluster) {
-				return m
-			}
-			m.close()
-		}
-	}
-	return nil
-}
