@@ -10,6 +10,7 @@ import (
 	"go.uber.org/zap/zapcore"
 
 	"github.com/caddyetcd/caddy-etcd/internal/cluster"
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 )
 
 // clusters holds a *sharedCluster by name.
@@ -59,6 +60,7 @@ func (s *sharedCluster) apply() {
 	}
 	c := s.offers[0]
 	s.log.moveTo(c.log)
+	contain.SetLog(c.log)
 	s.Configure(c.config)
 	if c.host != nil {
 		c.host.apply(c)

@@ -1,6 +1,10 @@
 package caddymodule
 
-import "context"
+import (
+	"context"
+
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
+)
 
 // A task is a goroutine that a module owns.
 type task struct {
@@ -11,7 +15,7 @@ type task struct {
 func startTask(run func(context.Context)) *task {
 	ctx, cancel := context.WithCancel(context.Background())
 	t := &task{cancel, make(chan struct{})}
-	go func() { defer close(t.done); run(ctx) }()
+	contain.Go(func() { defer close(t.done); run(ctx) })
 	return t
 }
 

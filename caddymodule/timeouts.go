@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 )
 
 const forever = 100 * 365 * 24 * time.Hour
@@ -62,7 +64,7 @@ func guardStalls(w http.ResponseWriter, r *http.Request) (_ http.ResponseWriter,
 		ResponseWriter: writer.Unwrap(), body: reader.ReadCloser,
 		read: reader.Deadline.Timeout, write: writer.Deadline.Timeout, chunk: cmp.Or(writer.MaxChunk, caddyhttp.DefaultMaxWriteChunk),
 	}
-	g.timer = time.AfterFunc(forever, g.expire)
+	g.timer = contain.After(forever, g.expire)
 	r.Body = g
 	return g, g.finish
 }

@@ -2,11 +2,7 @@ package discovery
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
-	"fmt"
-	"io/fs"
-	"slices"
 	"time"
 
 	"go.uber.org/zap"
@@ -19,24 +15,8 @@ const (
 	resolveInterval = 250 * time.Millisecond
 	// maxResolveInterval spaces out tries at a service that is down, or a token
 	// that is gone.
-	maxResolveInterval = 4 * time.Second
-
-	memoryFormat = 1
+	maxResolveInterval = 2 * time.Second
 )
-
-// A Memory keeps one value across restarts. Load returns fs.ErrNotExist if there
-// is none.
-type Memory interface {
-	Load(context.Context) ([]byte, error)
-	Store(context.Context, []byte) error
-}
-
-// remembered is the stored format: the members as they were last seen.
-type remembered struct {
-	Format     int      `json:"format"`
-	ClientURLs []string `json:"client_urls"`
-	PeerURLs   []string `json:"peer_urls"`
-}
 
 // A Resolver finds a cluster's client URLs, and remembers them, as the token
 // will expire and the members that it names may all be replaced.
@@ -45,13 +25,14 @@ type Resolver struct {
 	// then only remembers.
 	Client Client
 	// PeerTLS is for asking members at their peer URLs.
-	PeerTLS  upstream.TLS
-	Memory   Memory
-	Upstream *upstream.Upstream
+	PeerTLS upstream.TLS
+	// Memory keeps the members' URLs, and IDs, unless it is nil, whose they are.
+	Memory, IDs Memory
+	Upstream    *upstream.Upstream
 	// Hosted returns the peer URL of a member of the cluster in this process, or "".
 	// It is asked when nothing is remembered and the token cannot be read.
 	Hosted func() string
-	// Found is given the URLs whenever the proxy needs others than it has.
+	// Found, unless it is nil, is told of the URLs that are suggested to Upstream.
 	Found func(clientURLs []string)
 	Log   *zap.Logger
 }
@@ -62,10 +43,12 @@ func (r Resolver) Run(ctx context.Context) {
 	if unread != nil {
 		r.Log.Error("cannot read the remembered members", zap.Error(unread))
 	}
-	known, given, logged := stored, stored.ClientURLs, ""
-	if r.Found(given); r.Client.Token != "" && len(given) == 0 {
+	known, logged := stored, ""
+	suggested := r.suggest(known)
+	if r.Client.Token != "" && !suggested {
 		r.Log.Info("waiting for the token's members to form their cluster")
 	}
+	retry := wake.NewBackoff(resolveInterval, maxResolveInterval)
 	for wait := time.Duration(0); wake.Sleep(ctx, wait); {
 		if unread != nil && len(known.ClientURLs) == 0 {
 			// The storage may be back, and the token gone for good.
@@ -75,65 +58,46 @@ func (r Resolver) Run(ctx context.Context) {
 		var err error
 		// Until it is given a token's members, the upstream may still be on the
 		// cluster of an earlier config.
-		if r.Upstream.Fault() == nil && (r.Client.Token == "" || len(given) > 0) {
+		if r.Upstream.Fault() == nil && (r.Client.Token == "" || suggested) {
 			known = r.observe(known)
-		} else if known, err = r.ask(ctx, known); !slices.Equal(known.ClientURLs, given) {
-			given = known.ClientURLs
-			r.Found(given)
+		} else {
+			known, err = r.ask(ctx, known)
+			suggested = r.suggest(known)
 		}
-		if err == nil && (!slices.Equal(known.ClientURLs, stored.ClientURLs) || !slices.Equal(known.PeerURLs, stored.PeerURLs)) {
+		if err == nil && !known.equal(stored) {
 			if err = r.remember(ctx, known); err == nil {
 				stored = known
 			}
 		}
 		if err == nil {
 			wait, logged = resolveInterval, ""
+			retry.Reset()
 			continue
 		}
-		if wait = min(wait+resolveInterval/2, maxResolveInterval); ctx.Err() == nil && err.Error() != logged {
+		if wait = retry.Next(); ctx.Err() == nil && err.Error() != logged {
 			logged = err.Error()
 			r.Log.Warn("looking for the cluster's members", zap.Error(err))
 		}
 	}
 }
 
-func (r Resolver) recall(ctx context.Context) (known remembered, err error) {
-	data, err := r.Memory.Load(ctx)
-	if errors.Is(err, fs.ErrNotExist) {
-		return known, nil
+// suggest reports whether there was any member to suggest.
+func (r Resolver) suggest(known remembered) bool {
+	if len(known.ClientURLs) == 0 {
+		return false
 	}
-	if err == nil {
-		err = json.Unmarshal(data, &known)
+	r.Upstream.Suggest(known.listing)
+	if r.Found != nil {
+		r.Found(known.ClientURLs)
 	}
-	if err == nil && known.Format != memoryFormat {
-		err = fmt.Errorf("they have format %d, and this release knows only %d", known.Format, memoryFormat)
-	}
-	if err != nil {
-		return remembered{}, err
-	}
-	return known, nil
-}
-
-func (r Resolver) remember(ctx context.Context, known remembered) error {
-	known.Format = memoryFormat
-	data, err := json.Marshal(known)
-	if err != nil {
-		return err
-	}
-	return r.Memory.Store(ctx, data)
-}
-
-func (m *remembered) add(clientURLs, peerURLs []string) {
-	m.ClientURLs, m.PeerURLs = append(m.ClientURLs, clientURLs...), append(m.PeerURLs, peerURLs...)
-	slices.Sort(m.ClientURLs)
-	slices.Sort(m.PeerURLs)
+	return true
 }
 
 // observe returns the cluster's own member list, if that has been read.
 func (r Resolver) observe(known remembered) remembered {
 	var listed remembered
 	for _, m := range r.Upstream.Members() {
-		listed.add(m.ClientURLs, m.PeerURLs)
+		listed.add(m.ID, m.ClientURLs, m.PeerURLs)
 	}
 	if len(listed.ClientURLs) == 0 {
 		return known
@@ -166,7 +130,7 @@ func (r Resolver) ask(ctx context.Context, known remembered) (remembered, error)
 		}
 		var listed remembered
 		for _, m := range members {
-			listed.add(m.ClientURLs, m.PeerURLs)
+			listed.add(m.ID, m.ClientURLs, m.PeerURLs)
 		}
 		if len(listed.ClientURLs) > 0 {
 			return listed, nil

@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
@@ -51,7 +52,7 @@ func (s *Service) watchV3(call *rpc.Stream, allowed *allowance) (err error) {
 			stop()
 		}
 	}()
-	silence := time.AfterFunc(silenceLimit, func() {
+	silence := contain.After(silenceLimit, func() {
 		call.Abort(status.Error(codes.DeadlineExceeded, "etcd_discovery: the stream has no watch"))
 	})
 	defer silence.Stop()
@@ -142,8 +143,11 @@ func (v *v3Stream) create(req *pb.WatchCreateRequest) error {
 	created := v.send(&pb.WatchResponse{Header: v.header(t.Rev), WatchId: id, Created: true})
 
 	ctx, cancel := context.WithCancel(v.call.Context())
-	var running sync.WaitGroup
-	running.Go(func() { v.announce(ctx, id, t, cmp.Or(req.StartRevision, t.Rev+1)) })
+	var running contain.Group
+	running.Go(func() {
+		defer contain.Handle(v.call.Abort)
+		v.announce(ctx, id, t, cmp.Or(req.StartRevision, t.Rev+1))
+	})
 	v.stops[id] = func() { cancel(); running.Wait(); done() }
 	return created
 }

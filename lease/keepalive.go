@@ -4,11 +4,11 @@ import (
 	"context"
 	"errors"
 	"io"
-	"sync"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
@@ -31,8 +31,9 @@ type outcome struct {
 // order, and only once etcd has renewed the lease for it.
 func (s *Service) KeepAlive(call *rpc.Stream) error {
 	first, window := make(chan *outcome, 1), make(chan struct{}, maxInFlight)
-	var reader sync.WaitGroup
+	var reader contain.Group
 	reader.Go(func() {
+		defer contain.Handle(call.Abort)
 		if err := s.readKeepAlives(call, first, window); err != nil {
 			call.Abort(err)
 		}
@@ -138,7 +139,8 @@ func (s *Service) renew(ctx context.Context, token string, id int64, o *outcome)
 			settle(resp, err)
 			return
 		}
-		go func() {
+		contain.Go(func() {
+			defer contain.Handle(func(err error) { settle(nil, err) })
 			renewed := time.Now()
 			alive, err := s.keeper.confirm(ctx, id, time.Duration(resp.TTL)*time.Second, header.GetRaftTerm())
 			if alive && time.Since(renewed) > longPause {
@@ -149,7 +151,7 @@ func (s *Service) renew(ctx context.Context, token string, id int64, o *outcome)
 				resp.TTL = 0
 			}
 			settle(resp, err)
-		}()
+		})
 	}
 	ask = func() { s.pool.renew(token, renewal{ctx: ctx, id: id, finish: finish}) }
 	ask()

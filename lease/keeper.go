@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
@@ -88,7 +89,7 @@ func (k *keeper) granted(ctx context.Context, id int64, ttl time.Duration, term 
 // confirm reports whether a renewal that etcd has made may be acknowledged. It
 // tries until it knows, or ctx ends.
 func (k *keeper) confirm(ctx context.Context, id int64, ttl time.Duration, term uint64) (alive bool, err error) {
-	for {
+	for retry := wake.NewBackoff(minRetry, maxRetry); ; {
 		step, cancel := context.WithTimeout(ctx, stepTimeout)
 		alive, known, err := k.tryConfirm(step, id, ttl, term)
 		cancel()
@@ -98,7 +99,7 @@ func (k *keeper) confirm(ctx context.Context, id int64, ttl time.Duration, term 
 		case errors.Is(err, upstream.ErrCredential):
 			k.log.Error("cannot take over a lease", zap.Error(err))
 			return false, status.Errorf(codes.Unavailable, "etcd_proxy: %v", err)
-		case err != nil && !wake.Sleep(ctx, retryDelay):
+		case err != nil && !retry.Sleep(ctx):
 			return false, context.Cause(ctx)
 		}
 	}
@@ -180,7 +181,7 @@ func (k *keeper) run(ctx context.Context, enabled func() bool) {
 				break
 			}
 			limiter.Reserve()
-			workers.Go(func() error {
+			workers.Go(contain.Func(func() error {
 				step, cancel := context.WithTimeout(ctx, stepTimeout)
 				defer cancel()
 				again, err := k.expire(step, e, seen, calm)
@@ -193,7 +194,7 @@ func (k *keeper) run(ctx context.Context, enabled func() bool) {
 				}
 				k.table.release(e, seen, again)
 				return nil
-			})
+			}))
 		}
 	}
 }

@@ -19,6 +19,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 	"github.com/caddyetcd/caddy-etcd/watchproxy"
@@ -73,7 +74,7 @@ func (s *Service) SetStrict(strict bool) {
 // Run expires leases, and tidies up, until ctx ends.
 func (s *Service) Run(ctx context.Context) {
 	defer s.pool.close()
-	var wg sync.WaitGroup
+	var wg contain.Group
 	defer wg.Wait()
 	wg.Go(func() { s.keeper.run(ctx, s.strict.Load) })
 	for wait := sweepInterval; s.sweepNow.Wait(ctx, wait); {
@@ -102,7 +103,7 @@ func (s *Service) Granted(ctx context.Context, resp *pb.LeaseGrantResponse, chos
 	if !s.strict.Load() {
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, ledgerTimeout)
+	ctx, cancel := wake.Briefly(ctx, ledgerTimeout)
 	defer cancel()
 	if chosen {
 		return unavailable(s.keeper.disown(ctx, resp.ID))
@@ -125,7 +126,7 @@ func (s *Service) Correct(ctx context.Context, resp *pb.LeaseTimeToLiveResponse)
 	if !s.strict.Load() || resp.TTL <= 0 {
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, ledgerTimeout)
+	ctx, cancel := wake.Briefly(ctx, ledgerTimeout)
 	defer cancel()
 	var err error
 	resp.TTL, err = s.keeper.remaining(ctx, resp.ID, resp.TTL)

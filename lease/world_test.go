@@ -279,7 +279,7 @@ func (n *node) keepAlive(id int64, patience time.Duration) bool {
 		return renewed{l.ttl, n.term}
 	}
 	r, err := call(ctx, n, renew)
-	for err != nil && wake.Sleep(ctx, retryDelay) {
+	for err != nil && wake.Sleep(ctx, 100*time.Millisecond) {
 		r, err = call(ctx, n, renew)
 	}
 	acknowledged := false

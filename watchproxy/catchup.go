@@ -83,11 +83,11 @@ func (h *hub) step(page *mirror.Page) bool {
 
 // offer serves a page, unless its store was replaced or compacted during the read.
 func (h *hub) offer(store *mirror.Store, page *mirror.Page, from int64) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if h.store == store && h.compacted <= from {
-		h.serve(page, from)
-	}
+	h.locked(func() {
+		if h.store == store && h.compacted <= from {
+			h.serve(page, from)
+		}
+	})
 }
 
 // plan gives the turn to the first group that can take it.

@@ -88,9 +88,8 @@ const followID = 1
 func (p *Proxy) Follow(sel Selection) *Follower {
 	f := &Follower{proxy: p, sel: sel, bell: wake.NewBell()}
 	f.stream.wake, f.stream.abort = f.bell.Ring, func(error) { f.bell.Ring() }
-	p.hub.mu.Lock()
-	defer p.hub.mu.Unlock()
-	p.hub.add(&f.stream)
+	f.stream.hub = p.hub
+	p.hub.locked(func() { p.hub.add(&f.stream) })
 	return f
 }
 
@@ -190,13 +189,13 @@ func (f *Follower) Start(ctx context.Context) (snapshot Update, err error) {
 			}
 			after = snapshot.Revision
 		}
-		h.mu.Lock()
-		if f.watching = h.store == store; f.watching {
-			s.cancel(followID)
-			s.create(&create{key: f.sel.Key, end: f.sel.End, start: after + 1, id: followID})
-			f.sel.Resume, f.sel.After = true, after
-		}
-		h.mu.Unlock()
+		h.locked(func() {
+			if f.watching = h.store == store; f.watching {
+				s.cancel(followID)
+				s.create(&create{key: f.sel.Key, end: f.sel.End, start: after + 1, id: followID})
+				f.sel.Resume, f.sel.After = true, after
+			}
+		})
 	}
 	return snapshot, nil
 }
@@ -235,7 +234,7 @@ func (f *Follower) Position() (rev int64, current bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	news := func(e entry) bool { return e.payload.events }
-	if !f.watching || s.active == 0 || slices.ContainsFunc(f.unread, news) ||
+	if h.wrecked || !f.watching || s.active == 0 || slices.ContainsFunc(f.unread, news) ||
 		s.entries != nil && slices.ContainsFunc(*s.entries, news) {
 		return f.sel.After, false
 	}
@@ -248,11 +247,8 @@ func (f *Follower) Position() (rev int64, current bool) {
 
 // Close ends the watch.
 func (f *Follower) Close() {
-	h, s := f.proxy.hub, &f.stream
-	h.mu.Lock()
-	s.closed, s.entries, s.draining = true, nil, false
-	h.mu.Unlock()
-	s.close()
+	f.stream.discard()
+	f.stream.close()
 }
 
 // FollowEach calls f with each update of sel, until f fails or ctx ends. It

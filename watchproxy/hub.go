@@ -6,6 +6,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/index"
 	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/mirror"
@@ -36,6 +37,8 @@ type hub struct {
 	store *mirror.Store
 	// fault is why there is no store, if the wait for one may be long.
 	fault error
+	// wrecked is set for good by a panic, after which the watches are not touched.
+	wrecked bool
 	// rev is the last revision given to live watches. Nothing before compacted
 	// is read from the store, which compacts only after the hub has.
 	rev, compacted int64
@@ -70,19 +73,46 @@ func newHub(floor func() int64) *hub {
 	}
 }
 
+// locked runs f under the lock, and reports whether it ran to its end. A panic may
+// leave a watch with half of a revision, so it wrecks the hub.
+func (h *hub) locked(f func()) (ok bool) {
+	defer contain.Handle(h.wreck)
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.wrecked {
+		return false
+	}
+	// Whoever gets the lock between a panic and the call of wreck must keep out too.
+	h.wrecked = true
+	f()
+	h.wrecked = false
+	return true
+}
+
+// wreck ends every stream, and refuses all later ones.
+func (h *hub) wreck(cause error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.wrecked, h.store, h.fault = true, nil, cause
+	for s := range h.streams {
+		s.abort(cause)
+	}
+	clear(h.streams)
+}
+
 // now is the revision after which a watch "from now" starts.
 func (h *hub) now() int64 { return max(h.rev, h.floor()) }
 
 // Apply gives live watches the next revision.
 func (h *hub) Apply(changes []mirror.Change) {
-	h.mu.Lock()
-	h.rev = changes[0].Rev
-	h.deliver(changes, index.Live)
-	h.lastLive = nil
-	for s := range h.awaiting {
-		s.answerProgress()
-	}
-	h.mu.Unlock()
+	h.locked(func() {
+		h.rev = changes[0].Rev
+		h.deliver(changes, index.Live)
+		h.lastLive = nil
+		for s := range h.awaiting {
+			s.answerProgress()
+		}
+	})
 	// Writers that woke under the lock would only queue for it.
 	wakeAll(h.woken)
 	h.woken = h.woken[:0]
@@ -90,64 +120,64 @@ func (h *hub) Apply(changes []mirror.Change) {
 
 // Compact dooms the watches that are behind rev. They are told in their turn.
 func (h *hub) Compact(rev int64) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	h.compacted = rev
+	h.locked(func() {
+		h.compacted = rev
+	})
 }
 
 // Adopt goes on from a new store, whose history covers the revisions in between.
 func (h *hub) Adopt(store *mirror.Store) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if store.Rev() > h.rev {
-		for s := range h.streams {
-			for ref, w := range s.all() {
-				if w.Group == s.live.id && !w.Retired() {
-					s.park(ref, h.rev+1)
+	h.locked(func() {
+		if store.Rev() > h.rev {
+			for s := range h.streams {
+				for ref, w := range s.all() {
+					if w.Group == s.live.id && !w.Retired() {
+						s.park(ref, h.rev+1)
+					}
 				}
 			}
 		}
-	}
-	h.store, h.fault = store, nil
-	h.rev, h.compacted = store.Rev(), store.Compacted()
-	for s := range h.awaiting {
-		s.answerProgress()
-	}
-	h.work.Ring()
-	h.adopted.Broadcast()
+		h.store, h.fault = store, nil
+		h.rev, h.compacted = store.Rev(), store.Compacted()
+		for s := range h.awaiting {
+			s.answerProgress()
+		}
+		h.work.Ring()
+		h.adopted.Broadcast()
+	})
 }
 
 // Suspend pauses every watch. With a fault it ends their streams, so that
 // clients go to a proxy that works.
 func (h *hub) Suspend(fault error) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	h.store = nil
-	if fault != nil {
-		h.fault = status.Errorf(codes.Unavailable, "etcd_proxy: %v", fault)
-		for s := range h.streams {
-			s.abort(h.fault)
+	h.locked(func() {
+		h.store = nil
+		if fault != nil {
+			h.fault = status.Errorf(codes.Unavailable, "etcd_proxy: %v", fault)
+			for s := range h.streams {
+				s.abort(h.fault)
+			}
 		}
-	}
+	})
 }
 
 // Replace cancels every watch as compacted, the one reason after which all
 // clients list again.
 func (h *hub) Replace(rev int64) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	h.store, h.rev, h.compacted = nil, 0, 0
-	notice := compactedPayload(max(rev, 1), "etcd_proxy: the cluster was restored or replaced, so its history is not the one watched")
-	for s := range h.streams {
-		for ref, w := range s.all() {
-			if !w.Retired() {
-				s.retire(ref, notice, reasonHistoryLost)
+	h.locked(func() {
+		h.store, h.rev, h.compacted = nil, 0, 0
+		notice := compactedPayload(max(rev, 1), "etcd_proxy: the cluster was restored or replaced, so its history is not the one watched")
+		for s := range h.streams {
+			for ref, w := range s.all() {
+				if !w.Retired() {
+					s.retire(ref, notice, reasonHistoryLost)
+				}
 			}
+			s.progress.forget()
+			s.kick()
 		}
-		s.progress.forget()
-		s.kick()
-	}
-	clear(h.awaiting)
+		clear(h.awaiting)
+	})
 }
 
 // A reason is why a watch ended, or never began.

@@ -6,6 +6,7 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/index"
 )
 
@@ -138,28 +139,29 @@ func (s *stream) answerProgress() {
 // watch does not come back at a revision that has since been compacted.
 func (s *stream) bookmark() {
 	h := s.hub
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if p := &s.progress; s.active > 0 && s.behind == 0 && h.rev >= p.floor && !s.startsAfter(h.rev+1) {
-		s.queue(clientv3.InvalidWatchID, &payload{rev: h.rev})
-	}
+	h.locked(func() {
+		if p := &s.progress; s.active > 0 && s.behind == 0 && h.rev >= p.floor && !s.startsAfter(h.rev+1) {
+			s.queue(clientv3.InvalidWatchID, &payload{rev: h.rev})
+		}
+	})
 }
 
 // scheduleRound spreads streams' rounds, as clients tend to connect together.
 func (s *stream) scheduleRound() {
 	p := &s.progress
-	p.timer = time.AfterFunc(p.interval+rand.N(p.interval/10+1), func() {
-		s.hub.mu.Lock()
-		defer s.hub.mu.Unlock()
-		if p.timer = nil; s.closed || p.notified == 0 {
-			return
-		}
-		s.scheduleRound()
-		if !p.notifying {
-			p.notifying, p.cursor = true, 0
-			s.kick()
-		}
-	})
+	p.timer = contain.After(p.interval+rand.N(p.interval/10+1), func() { s.hub.locked(s.startRound) })
+}
+
+func (s *stream) startRound() {
+	p := &s.progress
+	if p.timer = nil; s.closed || p.notified == 0 {
+		return
+	}
+	s.scheduleRound()
+	if !p.notifying {
+		p.notifying, p.cursor = true, 0
+		s.kick()
+	}
 }
 
 // notifySome goes on with the round, at the pace at which the client reads.

@@ -8,7 +8,6 @@ package watchproxy
 import (
 	"context"
 	"errors"
-	"sync"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -16,6 +15,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/caddyetcd/caddy-etcd/internal/authz"
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/mirror"
 )
@@ -45,10 +45,15 @@ func (p *Proxy) SetDir(dir string) { p.mirror.SetDir(dir) }
 
 // Run follows the cluster until ctx ends.
 func (p *Proxy) Run(ctx context.Context) {
-	var wg sync.WaitGroup
-	wg.Go(func() { p.hub.catchUp(ctx) })
-	p.mirror.Run(ctx)
-	wg.Wait()
+	var catchingUp contain.Group
+	defer catchingUp.Wait()
+	catchingUp.Go(func() {
+		defer contain.Handle(p.hub.wreck)
+		p.hub.catchUp(ctx)
+	})
+	if err := contain.Do(func() error { return p.mirror.Run(ctx) }); ctx.Err() == nil {
+		p.hub.wreck(err)
+	}
 }
 
 // Fault says why the mirror is not following the cluster, or is nil.

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/caddyetcd/caddy-etcd/internal/authz"
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
@@ -39,7 +40,7 @@ func (p *Proxy) Watch(call *rpc.Stream, opts WatchOptions) error {
 	s := &c.stream
 	s.namespace, s.limits, s.progress.interval = opts.Namespace, opts.Limits, opts.ProgressInterval
 	s.joins, s.connection = true, call.Connection()
-	s.abort, s.wake = call.Abort, func() { go c.write() }
+	s.abort, s.wake = call.Abort, func() { contain.Go(c.write) }
 	if err := p.hub.open(s); err != nil {
 		return err
 	}
@@ -64,13 +65,19 @@ func (c *watchCall) write() {
 		if err != nil {
 			continue
 		}
-		if err = writeResponses(c.call, c.up.Origin(), *entries); err == nil {
-			err = c.call.Flush()
-		}
+		err = c.send(*entries)
 		if err != nil {
 			c.call.Abort(err)
 		}
 	}
+}
+
+func (c *watchCall) send(entries []entry) (err error) {
+	defer contain.Handle(func(panicked error) { err = panicked })
+	if err := writeResponses(c.call, c.up.Origin(), entries); err != nil {
+		return err
+	}
+	return c.call.Flush()
 }
 
 func (c *watchCall) read() error {
@@ -129,20 +136,24 @@ func (c *watchCall) create(req *create) error {
 func (s *stream) request(ctx context.Context, f func()) error {
 	h := s.hub
 	for {
-		h.mu.Lock()
 		var next <-chan struct{}
-		switch {
-		case h.store == nil:
-			next = h.adopted.Next()
-		case s.pending >= requestLimit:
-			next = s.room.Next()
-		default:
-			f()
-			h.mu.Unlock()
+		ok := h.locked(func() {
+			switch {
+			case h.store == nil:
+				next = h.adopted.Next()
+			case s.pending >= requestLimit:
+				next = s.room.Next()
+			default:
+				f()
+				return
+			}
+			s.kick()
+		})
+		if !ok {
+			return contain.ErrPanic
+		} else if next == nil {
 			return nil
 		}
-		s.kick()
-		h.mu.Unlock()
 		select {
 		case <-next:
 		case <-ctx.Done():

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/index"
@@ -79,13 +80,15 @@ type stream struct {
 	progress progress
 }
 
-func (h *hub) open(s *stream) error {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if h.fault == nil {
-		h.add(s)
-	}
-	return h.fault
+func (h *hub) open(s *stream) (err error) {
+	err = contain.ErrPanic
+	h.locked(func() {
+		if h.fault == nil {
+			h.add(s)
+		}
+		err = h.fault
+	})
+	return err
 }
 
 func (h *hub) add(s *stream) {
@@ -146,9 +149,7 @@ func wakeAll(streams []*stream) {
 
 // flush has what is queued sent.
 func (s *stream) flush() {
-	s.hub.mu.Lock()
-	defer s.hub.mu.Unlock()
-	s.kick()
+	s.hub.locked(s.kick)
 }
 
 // take returns the queued responses in exchange for the last ones, which must
@@ -161,22 +162,32 @@ func (s *stream) take(written *[]entry) *[]entry {
 	}
 	defer s.room.Broadcast()
 	h := s.hub
-	for {
-		h.mu.Lock()
-		s.pending -= s.taken
-		if s.behind > 0 && !s.full() {
-			h.work.Ring()
-		}
-		s.notifySome()
-		next := s.entries
-		s.entries, s.taken = nil, s.pending
-		s.draining = next != nil || s.progress.notifying && !s.closed
-		again := next == nil && s.draining
-		h.mu.Unlock()
-		if !again {
-			return next
+	var next *[]entry
+	for again := true; again; {
+		ok := h.locked(func() {
+			s.pending -= s.taken
+			if s.behind > 0 && !s.full() {
+				h.work.Ring()
+			}
+			s.notifySome()
+			next = s.entries
+			s.entries, s.taken = nil, s.pending
+			s.draining = next != nil || s.progress.notifying && !s.closed
+			again = next == nil && s.draining
+		})
+		if !ok {
+			s.discard()
+			return nil
 		}
 	}
+	return next
+}
+
+// discard drops what is queued, for a stream whose drainer is done.
+func (s *stream) discard() {
+	s.hub.mu.Lock()
+	defer s.hub.mu.Unlock()
+	s.closed, s.entries, s.draining = true, nil, false
 }
 
 // await waits for a condition on the stream's state.
@@ -193,21 +204,24 @@ func (s *stream) await(ctx context.Context, done func() bool) error {
 // returns when that is done; whoever drains must not block for long.
 func (s *stream) close() {
 	h := s.hub
-	h.mu.Lock()
-	s.closed = true
-	s.progress.stop()
-	delete(h.awaiting, s)
-	delete(h.streams, s)
-	h.cancels[reasonStreamClosed] += s.active
-	for from := 0; s.set.Len() > 0; from += closeBatch {
-		for ref := range h.index.Walk(&s.set, from, from+closeBatch) {
-			s.remove(ref)
-		}
-		h.mu.Unlock()
-		h.mu.Lock() // Others get their turn in between.
+	more := h.locked(func() {
+		s.closed = true
+		s.progress.stop()
+		delete(h.awaiting, s)
+		delete(h.streams, s)
+		h.cancels[reasonStreamClosed] += s.active
+	})
+	// Others get their turn between batches.
+	for from, left := 0, true; more && left; from += closeBatch {
+		more = h.locked(func() {
+			for ref := range h.index.Walk(&s.set, from, from+closeBatch) {
+				s.remove(ref)
+			}
+			if left = s.set.Len() > 0; !left {
+				h.dropGroup(s.live)
+				h.index.Trim()
+			}
+		})
 	}
-	h.dropGroup(s.live)
-	h.index.Trim()
-	h.mu.Unlock()
 	_ = s.await(context.Background(), func() bool { return !s.draining })
 }

@@ -18,6 +18,7 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/internal/budget"
 	"github.com/caddyetcd/caddy-etcd/internal/cluster"
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/watchproxy"
@@ -128,9 +129,14 @@ func (h *Handler) serve(call *rpc.Stream, r *http.Request) (err error) {
 // admitStream counts a stream against the limit, and ties it to the leader if it
 // asks for that, until done is called.
 func (h *Handler) admitStream(call *rpc.Stream) (done func(), err error) {
+	// A learner refuses every stream, and this proxy has nobody else.
+	if upstream.Is(h.cluster.Upstream.Fault(), rpctypes.ErrGRPCNotSupportedForLearner) {
+		return nil, rpctypes.ErrGRPCNotSupportedForLearner
+	}
 	leader, delay := context.Background(), time.Duration(0)
 	if upstream.RequiresLeader(call.Metadata()) {
-		if leader = h.cluster.Upstream.Leader(); call.Method() == pb.Lease_LeaseKeepAlive_FullMethodName {
+		leader = h.cluster.Upstream.RequireLeader(call.Context())
+		if call.Method() == pb.Lease_LeaseKeepAlive_FullMethodName {
 			delay = keepAliveHearing
 		} else if leader.Err() != nil {
 			return nil, rpctypes.ErrGRPCNoLeader
@@ -140,8 +146,8 @@ func (h *Handler) admitStream(call *rpc.Stream) (done func(), err error) {
 		h.opts.Streams.Add(-1)
 		return nil, status.Errorf(codes.ResourceExhausted, "etcd_proxy: the proxy has reached max_streams (%d)", h.opts.MaxStreams)
 	}
-	stop := context.AfterFunc(leader, func() {
-		time.AfterFunc(delay, func() { call.Abort(rpctypes.ErrGRPCNoLeader) })
+	stop := contain.OnDone(leader, func() {
+		contain.After(delay, func() { call.Abort(rpctypes.ErrGRPCNoLeader) })
 	})
 	return func() { stop(); h.opts.Streams.Add(-1) }, nil
 }

@@ -13,8 +13,10 @@ import (
 	"google.golang.org/grpc/mem"
 	"google.golang.org/protobuf/encoding/protowire"
 
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
 
 // compactWait bounds how long a compaction's reply waits for the mirror.
@@ -37,18 +39,14 @@ func (h *Handler) forward(call *rpc.Stream, m method, f filter) error {
 			return err
 		}
 	}
-	conn, release, err := h.cluster.Upstream.Acquire(call.Context())
-	if err != nil {
-		return err
-	}
-	defer release()
+	conn := h.cluster.Upstream.Callers()
 	ctx := upstream.OnBehalf(call.Context(), call.Metadata())
 	if m.shape != Unary {
 		return h.forwardStream(ctx, conn, call, m, request, f)
 	}
 
 	var response reply
-	err = conn.Invoke(ctx, call.Method(), request, &response, asBytes, grpc.Header(&call.Header), grpc.Trailer(&call.Trailer))
+	err := conn.Invoke(ctx, call.Method(), request, &response, asBytes, grpc.Header(&call.Header), grpc.Trailer(&call.Trailer))
 	if err != nil {
 		return err
 	}
@@ -60,7 +58,7 @@ func (h *Handler) forward(call *rpc.Stream, m method, f filter) error {
 func (h *Handler) afterwards(call *rpc.Stream) {
 	name := call.Method()
 	if name == pb.KV_Compact_FullMethodName {
-		ctx, cancel := context.WithTimeout(call.Context(), compactWait)
+		ctx, cancel := wake.Briefly(call.Context(), compactWait)
 		defer cancel()
 		_ = h.cluster.Watches.Sync(ctx) // If it fails, the next poll tells the mirror.
 	} else if strings.HasPrefix(name, authService) && rules[name]&reads == 0 {
@@ -76,9 +74,9 @@ func (h *Handler) forwardStream(ctx context.Context, conn grpc.ClientConnInterfa
 		return err
 	}
 	if m.shape == Duplex {
-		done := make(chan struct{})
-		go func() { defer close(done); pump(call, stream) }()
-		defer func() { cancel(); call.Abort(err); <-done }()
+		var pumping contain.Group
+		pumping.Go(func() { pump(call, stream) })
+		defer func() { cancel(); call.Abort(err); pumping.Wait() }()
 	} else {
 		_ = stream.SendMsg(request) // RecvMsg reports what went wrong.
 	}
@@ -103,6 +101,7 @@ func (h *Handler) forwardStream(ctx context.Context, conn grpc.ClientConnInterfa
 
 // pump sends a caller's messages on to etcd.
 func pump(call *rpc.Stream, stream grpc.ClientStream) {
+	defer contain.Handle(call.Abort)
 	for {
 		msg, err := call.Recv()
 		if errors.Is(err, io.EOF) {

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"go.etcd.io/etcd/api/v3/version"
 	"google.golang.org/grpc/codes"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
@@ -101,7 +102,11 @@ func (h *Handler) versionFromStatus(ctx context.Context) ([]byte, error) {
 func (h *Handler) health(call *rpc.Stream) error {
 	switch call.Method() {
 	case healthpb.Health_Check_FullMethodName:
-		return rpc.Unary(call, func(_ context.Context, req *healthpb.HealthCheckRequest) (*healthpb.HealthCheckResponse, error) {
+		return rpc.Unary(call, func(ctx context.Context, req *healthpb.HealthCheckRequest) (*healthpb.HealthCheckResponse, error) {
+			// This is how the proxy of a lower tier asks whether there is a leader.
+			if upstream.RequiresLeader(call.Metadata()) && h.cluster.Upstream.RequireLeader(ctx).Err() != nil {
+				return nil, rpctypes.ErrGRPCNoLeader
+			}
 			if req.Service != "" {
 				return nil, status.Error(codes.NotFound, "unknown service")
 			}

@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
@@ -133,13 +134,13 @@ func (h *Handler) hideForeignLeases(call *rpc.Stream, list *pb.LeaseLeasesRespon
 	lookups, ctx := errgroup.WithContext(upstream.OnBehalf(call.Context(), call.Metadata()))
 	lookups.SetLimit(leaseLookups)
 	for i, l := range list.Leases {
-		lookups.Go(func() error {
+		lookups.Go(contain.Func(func() error {
 			foreign, err := h.foreignLease(ctx, l.ID)
 			if foreign {
 				list.Leases[i] = nil
 			}
 			return err
-		})
+		}))
 	}
 	err := lookups.Wait()
 	list.Leases = slices.DeleteFunc(list.Leases, func(l *pb.LeaseStatus) bool { return l == nil })

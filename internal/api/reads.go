@@ -9,6 +9,7 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+	"github.com/caddyetcd/caddy-etcd/internal/wake"
 	"github.com/caddyetcd/caddy-etcd/watchproxy"
 )
 
@@ -39,7 +40,7 @@ func (h *Handler) tryMirror(ctx context.Context, token string, req *pb.RangeRequ
 	if len(req.Key) == 0 || !knownOrder || !knownTarget || h.cluster.Fault() != nil {
 		return nil, watchproxy.ErrNoAnswer
 	}
-	ctx, cancel := context.WithTimeout(ctx, mirrorPatience)
+	ctx, cancel := wake.Briefly(ctx, mirrorPatience)
 	defer cancel()
 	if h.cluster.Auth.Try(ctx, token, req.Key, req.RangeEnd) != nil {
 		return nil, watchproxy.ErrNoAnswer

@@ -25,8 +25,11 @@ const (
 	maxCached     = 4 << 20
 	entryOverhead = 256
 
-	askTimeout = 2 * time.Second
-	retryDelay = 100 * time.Millisecond
+	// askTimeout bounds a question that etcd holds, as it does for a simple token from
+	// a raft index that it has not reached.
+	askTimeout = 5 * time.Second
+	minRetry   = 50 * time.Millisecond
+	maxRetry   = 500 * time.Millisecond
 )
 
 // An Authorizer is safe for concurrent use.
@@ -81,7 +84,7 @@ func (a *Authorizer) Unrestricted(token string) bool {
 // an error for which upstream.Denied holds. While etcd cannot be asked it waits
 // until ctx ends, because clients take a refusal as final.
 func (a *Authorizer) Check(ctx context.Context, token string, key, end []byte) error {
-	for {
+	for retry := wake.NewBackoff(minRetry, maxRetry); ; {
 		err := a.Try(ctx, token, key, end)
 		if err == nil || upstream.Denied(err) {
 			return err
@@ -90,7 +93,7 @@ func (a *Authorizer) Check(ctx context.Context, token string, key, end []byte) e
 		if status.Code(err) == codes.ResourceExhausted {
 			return err
 		}
-		if !wake.Sleep(ctx, retryDelay) {
+		if !retry.Sleep(ctx) {
 			return context.Cause(ctx)
 		}
 	}

@@ -10,6 +10,8 @@ import (
 	"runtime"
 	"sync"
 	"time"
+
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 )
 
 const (
@@ -121,7 +123,7 @@ func (c *Conn) Write(p []byte) (int, error) {
 		*c.pending = append(*c.pending, p...)
 		if !c.flushing {
 			c.flushing = true
-			go c.flush()
+			contain.Go(c.flush)
 		}
 	}
 	if c.err != nil {

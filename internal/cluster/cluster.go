@@ -8,7 +8,6 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"reflect"
-	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -16,6 +15,7 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/discovery"
 	"github.com/caddyetcd/caddy-etcd/internal/authz"
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/standby"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/lease"
@@ -54,17 +54,12 @@ type Cluster struct {
 	start   sync.Once
 	ctx     context.Context
 	stop    context.CancelFunc
-	running sync.WaitGroup
+	running contain.Group
 
 	// source is what the running resolver was started for, and stopResolver ends
 	// it. Calls of Configure do not overlap.
 	source       source
 	stopResolver func()
-
-	// mu orders changes of the upstream's config.
-	mu sync.Mutex
-	// found is the client URLs that the resolver has given.
-	found []string
 }
 
 // A source is how a cluster's members are found.
@@ -93,11 +88,11 @@ func (c *Cluster) Configure(cfg Config) {
 	if moved {
 		c.stopResolver()
 	}
-	c.connect(func() {
-		if c.config.Store(&cfg); src.key() != c.source.key() || !src.resolves {
-			c.found = nil
-		}
-	})
+	if cfg.Discovery.Token != "" {
+		cfg.Upstream.TokenKey = src.key()
+	}
+	c.config.Store(&cfg)
+	c.Upstream.Configure(cfg.Upstream)
 	if c.source = src; moved && src.resolves {
 		c.resolve(src)
 	}
@@ -110,31 +105,9 @@ func (c *Cluster) Configure(cfg Config) {
 	})
 }
 
-// connect makes a change, and gives the upstream the endpoints that result.
-func (c *Cluster) connect(change func()) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	change()
-	cfg := c.config.Load()
-	up := cfg.Upstream
-	if len(up.Endpoints) == 0 || up.MemberSync != 0 {
-		up.Endpoints = slices.Clone(up.Endpoints)
-		for _, url := range c.found {
-			// A member list must not be able to move the password off TLS.
-			if e, err := upstream.ParseEndpoint(url, false); err == nil && (e.TLS || up.TLS == upstream.TLS{}) {
-				up.Endpoints = append(up.Endpoints, e)
-			}
-		}
-		if len(up.Endpoints) == 0 && len(c.found) > 0 {
-			c.log.Error("none of the members' client URLs can be used; with a tls block they must be https", zap.Strings("client_urls", c.found))
-		}
-	}
-	c.Upstream.Configure(up)
-}
-
 // key names the source in storage, without giving its token away.
 func (s source) key() string {
-	return fmt.Sprintf("etcd/members/%.16x.json", sha256.Sum256(fmt.Append(nil, s.discovery.Token, s.endpoints)))
+	return fmt.Sprintf("%.16x.json", sha256.Sum256(fmt.Append(nil, s.discovery.Token, s.endpoints)))
 }
 
 func (c *Cluster) resolve(src source) {
@@ -144,14 +117,14 @@ func (c *Cluster) resolve(src source) {
 	c.running.Go(func() {
 		defer close(done)
 		discovery.Resolver{
-			Client: src.discovery, PeerTLS: src.peerTLS, Memory: memory{c, src.key()}, Upstream: c.Upstream, Log: c.log,
+			Client: src.discovery, PeerTLS: src.peerTLS, Upstream: c.Upstream, Log: c.log,
+			Memory: memory{c, "etcd/members/" + src.key()}, IDs: memory{c, "etcd/member-ids/" + src.key()},
 			Hosted: func() string {
 				if node := c.Standby(); node != nil {
 					return node.PeerURL(src.discovery.Token)
 				}
 				return ""
 			},
-			Found: func(urls []string) { c.connect(func() { c.found = urls }) },
 		}.Run(ctx)
 	})
 }
@@ -181,7 +154,7 @@ func (c *Cluster) Close() {
 
 // Fault says why the proxy is not ready, or is nil.
 func (c *Cluster) Fault() error {
-	if fault := c.Upstream.Fault(); fault != nil {
+	if fault := cmp.Or(contain.Fault(), c.Upstream.Fault()); fault != nil {
 		return fault
 	}
 	if node := c.Standby(); node != nil {

@@ -16,6 +16,8 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 )
 
 // writeGrace is how long a call that has ended may take to send what it has
@@ -72,8 +74,10 @@ func Serve(w http.ResponseWriter, r *http.Request, limit int, h Handler) {
 // Interrupt releases a handler's blocked reads and writes once ctx ends. The
 // handler must call the result before it returns.
 func Interrupt(ctx context.Context, w http.ResponseWriter, r *http.Request) (stop func()) {
+	// The handler receives from stopped, which ends the interruption.
 	stopped := make(chan struct{})
-	cancel := context.AfterFunc(ctx, func() {
+	cancel := contain.OnDone(ctx, func() {
+		defer close(stopped)
 		// Only net/http's own writer takes deadlines during a write.
 		conn := http.NewResponseController(innermost(w))
 		_ = conn.SetWriteDeadline(time.Now().Add(writeGrace))
@@ -85,7 +89,7 @@ func Interrupt(ctx context.Context, w http.ResponseWriter, r *http.Request) (sto
 		// Caddy's wrappers move the deadline again with each write.
 		for {
 			select {
-			case <-stopped:
+			case stopped <- struct{}{}:
 				return
 			case <-time.After(writeGrace):
 				_ = conn.SetWriteDeadline(time.Now())
@@ -94,7 +98,7 @@ func Interrupt(ctx context.Context, w http.ResponseWriter, r *http.Request) (sto
 	})
 	return func() {
 		if !cancel() {
-			stopped <- struct{}{}
+			<-stopped
 		}
 	}
 }

@@ -5,12 +5,13 @@ import (
 	"errors"
 	"io"
 	"math"
-	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 )
 
 // Local is a client connection whose calls go straight to a Handler. A call
@@ -54,15 +55,15 @@ func (l Local) start(ctx context.Context, method string) *localCall {
 	s := &Stream{method: method, in: frameReader{src: requestsOut, limit: l.Limit}, out: pipeSink{responsesIn}}
 	s.md, _ = metadata.FromOutgoingContext(ctx)
 	s.ctx, s.cancel = context.WithCancelCause(ctx)
-	context.AfterFunc(s.ctx, func() { _ = requestsOut.Close() })
-	stop := context.AfterFunc(ctx, func() { time.AfterFunc(writeGrace, func() { _ = responsesIn.Close() }) })
-	go func() {
+	contain.OnDone(s.ctx, func() { _ = requestsOut.Close() })
+	stop := contain.OnDone(ctx, func() { contain.After(writeGrace, func() { _ = responsesIn.Close() }) })
+	contain.Go(func() {
 		defer stop()
-		call.status = s.Status(l.Handler(s))
+		call.status = s.Status(contain.Do(func() error { return l.Handler(s) }))
 		s.cancel(nil)
 		close(call.done)
 		_ = responsesIn.Close()
-	}()
+	})
 	return call
 }
 

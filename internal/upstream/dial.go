@@ -12,14 +12,16 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/keepalive"
 )
 
-// maxPage bounds what is read of an HTTP answer.
-const maxPage = 1 << 20
+const (
+	// maxPage bounds what is read of an HTTP answer.
+	maxPage     = 1 << 20
+	peerTimeout = 2 * time.Second
+)
 
 // A target is an endpoint, and how to secure connections to it.
 type target struct {
@@ -41,25 +43,23 @@ func (t target) dial(ctx context.Context, _ string) (net.Conn, error) {
 	return new(net.Dialer).DialContext(ctx, t.endpoint.Network, t.endpoint.Address)
 }
 
-// connect returns a connection that is made on first use; see fileCredentials
-// for named.
-func (t target) connect(named *atomic.Bool, opts ...grpc.DialOption) (*grpc.ClientConn, error) {
-	transport := insecure.NewCredentials()
+// credentials secures a connection; see fileCredentials for named.
+func (t target) credentials(named *atomic.Bool) credentials.TransportCredentials {
 	if t.endpoint.TLS {
-		transport = fileCredentials{credentials.NewTLS(nil), t.tls, named}
+		return fileCredentials{credentials.NewTLS(nil), t.tls, named}
 	}
+	return insecure.NewCredentials()
+}
+
+// connect returns a connection that is made on first use. opts must say how it is
+// dialled and secured.
+func (t target) connect(opts ...grpc.DialOption) (*grpc.ClientConn, error) {
 	return grpc.NewClient("passthrough:///etcd", append(opts,
 		grpc.WithAuthority(t.authority()),
-		grpc.WithContextDialer(t.dial),
-		grpc.WithTransportCredentials(transport),
 		grpc.WithIdleTimeout(0),
 		grpc.WithStaticStreamWindowSize(1<<20),
 		grpc.WithStaticConnWindowSize(16<<20),
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 10 * time.Second, Timeout: 5 * time.Second}),
-		grpc.WithConnectParams(grpc.ConnectParams{
-			Backoff:           backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: 500 * time.Millisecond},
-			MinConnectTimeout: 5 * time.Second,
-		}),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)),
 	)...)
 }
@@ -98,7 +98,8 @@ func (t target) get(ctx context.Context, path string, via []string) ([]byte, err
 // and so may have a public certificate, under its own name.
 func DialService(e Endpoint, files TLS) (*grpc.ClientConn, error) {
 	files.ServerName, files.systemRoots = "", true
-	return target{e, files}.connect(new(atomic.Bool))
+	t := target{e, files}
+	return t.connect(grpc.WithContextDialer(t.dial), grpc.WithTransportCredentials(t.credentials(new(atomic.Bool))))
 }
 
 // A Peer is an entry of the member list that etcd shows at its peer URLs.
@@ -114,7 +115,7 @@ func AskPeer(ctx context.Context, peerURL string, files TLS) (peers []Peer, err 
 	if err != nil {
 		return nil, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
+	ctx, cancel := context.WithTimeout(ctx, peerTimeout)
 	defer cancel()
 	page, err := target{e, files}.get(ctx, "/members", nil)
 	if err == nil {
@@ -125,4 +126,3 @@ func AskPeer(ctx context.Context, peerURL string, files TLS) (peers []Peer, err 
 	}
 	return peers, nil
 }
-

@@ -6,12 +6,9 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"sync"
 	"sync/atomic"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 )
@@ -89,16 +86,16 @@ func stale(err error) bool {
 }
 
 // A viaStamp adds the proxy's own metadata to each request, after gRPC has
-// picked its connection.
+// made its connection.
 type viaStamp struct {
 	id string
-	// named is set on callers' connections; see fileCredentials.
+	// named is whether the connection's certificate has a name; see fileCredentials.
 	named *atomic.Bool
 }
 
 func (v viaStamp) GetRequestMetadata(ctx context.Context, _ ...string) (map[string]string, error) {
 	stamp := map[string]string{ViaKey: v.id}
-	if v.named != nil && v.named.Load() {
+	if v.named.Load() && ctx.Value(ownCallKey{}) == nil {
 		// This stops etcd from taking an anonymous caller for the proxy. etcd
 		// logs each use, so it is sent only when it matters.
 		if md, _ := metadata.FromOutgoingContext(ctx); Token(md) == "" {
@@ -110,69 +107,13 @@ func (v viaStamp) GetRequestMetadata(ctx context.Context, _ ...string) (map[stri
 
 func (viaStamp) RequireTransportSecurity() bool { return false }
 
-// An ownConn makes calls as the proxy itself, and logs in when etcd asks.
-type ownConn struct {
-	conn           *grpc.ClientConn
-	user, password string
-
-	token atomic.Pointer[string]
-	// login is held while the token is renewed, which costs etcd a bcrypt.
-	login sync.Mutex
-}
-
-func (c *ownConn) Invoke(ctx context.Context, method string, req, resp any, opts ...grpc.CallOption) error {
-	for retries := 2; ; retries-- {
-		token := c.token.Load()
-		err := c.conn.Invoke(c.sign(ctx, token), method, req, resp, opts...)
-		// A certificate's name can turn "no token" into "permission denied".
-		if c.user == "" || retries == 0 || !stale(err) && (token != nil || !Denied(err)) {
-			return err
-		}
-		if err := c.renew(ctx, token); err != nil {
-			return err
-		}
-	}
-}
-
-// NewStream uses the token that the last unary call left.
-func (c *ownConn) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	return c.conn.NewStream(c.sign(ctx, c.token.Load()), desc, method, opts...)
-}
-
-// sign replaces the metadata of ctx, which may be a caller's.
-func (c *ownConn) sign(ctx context.Context, token *string) context.Context {
-	md := metadata.MD{rpctypes.MetadataRequireLeaderKey: {rpctypes.MetadataHasLeader}}
-	if token != nil {
-		md[rpctypes.TokenFieldNameGRPC] = []string{*token}
-	}
-	return metadata.NewOutgoingContext(ctx, md)
-}
-
-func (c *ownConn) renew(ctx context.Context, expired *string) error {
-	c.login.Lock()
-	defer c.login.Unlock()
-	if c.token.Load() != expired {
-		return nil
-	}
-	resp, err := pb.NewAuthClient(c.conn).Authenticate(c.sign(ctx, nil), &pb.AuthenticateRequest{Name: c.user, Password: c.password})
-	switch {
-	case err == nil:
-		c.token.Store(&resp.Token)
-	case Is(err, rpctypes.ErrGRPCAuthNotEnabled):
-		c.token.Store(nil)
-	default:
-		return err
-	}
-	return nil
-}
-
 // ErrCredential marks a fault that only a change of credential or role mends.
 var ErrCredential = errors.New("the proxy's credential is not enough")
 
 // Explain turns etcd's refusal to show the proxy the whole keyspace into advice.
 // Other errors are returned as they are.
 func (l *Link) Explain(err error) error {
-	user := l.member.own.user
+	user := l.user
 	switch {
 	case Is(err, rpctypes.ErrGRPCAuthFailed):
 		return fmt.Errorf("%w: etcd refused the password of user %q", ErrCredential, user)

@@ -3,73 +3,100 @@ package upstream
 import (
 	"context"
 	"errors"
-	"slices"
+	"fmt"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
 )
 
 // A Visit is a connection to one chosen member, apart from those that carry calls.
-type Visit struct{ member *member }
+type Visit struct{ conn *conn }
 
-// Visit connects to m, if that answers with a quorum behind it and may be given
-// the proxy's credential.
+// Visit connects to m, if that proves itself and has a quorum behind it.
 func (u *Upstream) Visit(ctx context.Context, m *pb.Member) (*Visit, error) {
-	if found := u.visit(ctx, *u.wanted.Load(), m.GetClientURLs()); found != nil {
-		return &Visit{found}, nil
+	failure := errors.New("the member has no address that the proxy may use")
+	for _, url := range m.GetClientURLs() {
+		c := u.openVisit(url, m, true)
+		if c == nil {
+			continue
+		}
+		if failure = c.examineOnce(ctx); failure == nil {
+			c.locked(func() {
+				if failure = c.verify(); failure == nil && c.who.Member != m.ID {
+					failure = fmt.Errorf("member %x answers there", c.who.Member)
+				}
+			})
+		}
+		v := &Visit{c}
+		if failure == nil {
+			return v, nil
+		}
+		v.Close()
+		failure = fmt.Errorf("%s: %w", c.endpoint, failure)
 	}
-	return nil, errors.New("the member does not answer at an address that the proxy may use")
+	return nil, failure
 }
 
 // Own makes calls with the proxy's own credential. They require a leader.
-func (v *Visit) Own() grpc.ClientConnInterface { return v.member.own }
+func (v *Visit) Own() grpc.ClientConnInterface { return v.conn.own }
 
 // Callers makes calls with no credential but what their context carries.
-func (v *Visit) Callers() grpc.ClientConnInterface { return v.member.callers }
-
-// Close ends the visit.
-func (v *Visit) Close() { v.member.close() }
+func (v *Visit) Callers() grpc.ClientConnInterface { return v.conn.client }
 
 // Login returns a new token of the proxy's own user, from this member.
-func (v *Visit) Login(ctx context.Context) (string, error) {
-	own := v.member.own
-	resp, err := pb.NewAuthClient(own.conn).Authenticate(own.sign(ctx, nil), &pb.AuthenticateRequest{Name: own.user, Password: own.password})
-	return resp.GetToken(), err
+func (v *Visit) Login(ctx context.Context) (string, error) { return v.conn.own.logIn(ctx) }
+
+// Close ends the visit.
+func (v *Visit) Close() {
+	v.conn.giveUp(errUnneeded)
+	_ = v.conn.client.Close()
 }
 
 // HasPassword reports whether the proxy has a user to log in as.
-func (u *Upstream) HasPassword() bool { return u.wanted.Load().Username != "" }
+func (u *Upstream) HasPassword() bool {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	return u.cfg.Username != ""
+}
 
-// Serves reports whether m answers, with a quorum behind it.
+// Serves reports whether m may be alive: whether a member of this cluster answers at
+// one of its addresses, with a quorum behind it. It sends no password.
 func (u *Upstream) Serves(ctx context.Context, m *pb.Member) bool {
-	// No password is sent, since a refusal is as good as an answer.
-	found := u.visit(ctx, Config{TLS: u.wanted.Load().TLS}, m.GetClientURLs())
-	if found != nil {
-		found.close()
-	}
-	return found != nil
-}
-
-// mayLogIn reports whether the password may go to e: only where the tracker
-// could send it too.
-func (c Config) mayLogIn(e Endpoint) bool {
-	secure := slices.ContainsFunc(c.Endpoints, func(given Endpoint) bool { return given.TLS })
-	return slices.Contains(c.Endpoints, e) || c.MemberSync != 0 && (e.TLS || !secure)
-}
-
-// visit connects to the first URL that serves this cluster, or returns nil.
-func (u *Upstream) visit(ctx context.Context, cfg Config, clientURLs []string) *member {
-	for _, url := range clientURLs {
-		e, err := ParseEndpoint(url, false)
-		if err != nil || cfg.Username != "" && !cfg.mayLogIn(e) {
-			continue
-		}
-		if m, err := newMember(e, cfg, u.id); err == nil {
-			if v := probe(ctx, m); v.err == nil && (v.header == nil || v.header.ClusterId == u.Origin().Cluster) {
-				return m
+	for _, url := range m.GetClientURLs() {
+		if c := u.openVisit(url, m, false); c != nil {
+			err := c.examineOnce(ctx)
+			(&Visit{c}).Close()
+			if err == nil && (c.who.Cluster == 0 || c.who.Cluster == u.Origin().Cluster) {
+				return true
 			}
-			m.close()
 		}
 	}
-	return nil
+	return false
+}
+
+// openVisit returns nil if the URL is of no use.
+func (u *Upstream) openVisit(url string, m *pb.Member, withPassword bool) *conn {
+	e, err := ParseEndpoint(url, false)
+	if err != nil {
+		return nil
+	}
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	expected, usable := u.expect(e, []uint64{m.ID})
+	session := new(login)
+	if withPassword {
+		if !usable {
+			return nil
+		}
+		session.user, session.password = u.cfg.Username, u.cfg.Password
+	}
+	c, _ := u.open(context.Background(), &address{expectation: expected}, session)
+	return c
+}
+
+// examineOnce makes one probe, which must not be late.
+func (c *conn) examineOnce(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, lateTicks*tick)
+	defer cancel()
+	return c.probe(ctx)
 }

@@ -10,6 +10,8 @@ import (
 	"go.etcd.io/etcd/server/v3/storage/backend"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
+
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 )
 
 // lockTimeout bounds the wait for a store whose failure may have left a lock held.
@@ -73,11 +75,11 @@ func guarded[T any](s *Store, f func() (T, error)) (none T, _ error) {
 	var result T
 	var err error
 	done := make(chan struct{})
-	go func() {
+	contain.Go(func() {
 		defer close(done)
 		defer s.users.RUnlock()
 		s.contain(func() { result, err = f() })
-	}()
+	})
 	select {
 	case <-done:
 		if s.failed.Err() == nil {

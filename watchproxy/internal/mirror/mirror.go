@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
@@ -124,30 +125,34 @@ func (m *Mirror) Observe(cluster uint64, rev int64) {
 	}
 }
 
-// Run follows etcd until ctx ends, and then removes the store.
-func (m *Mirror) Run(ctx context.Context) {
+// Run follows etcd until ctx ends or a session panics, and then removes the store.
+func (m *Mirror) Run(ctx context.Context) error {
 	defer m.discard()
-	for retry := minRetry; ; retry *= 2 {
+	reconnect, reseed := wake.NewBackoff(minRetry, maxRetry), wake.NewBackoff(minRetry, maxReseedDelay)
+	for {
 		link, err := m.up.Link(ctx)
 		if err != nil {
-			return
+			return err
 		}
 		began := time.Now()
 		err = m.follow(ctx, link)
-		if ctx.Err() != nil {
-			return
+		if ctx.Err() != nil || errors.Is(err, contain.ErrPanic) {
+			return err
 		}
-		costly := m.recover(err)
-		if time.Since(began) > maxReseedDelay || !costly && time.Since(began) > maxRetry {
-			retry = minRetry
+		if errors.Is(err, errDiverged) {
+			link.SetLandmark(nil)
 		}
-		if retry = min(retry, maxReseedDelay); !costly {
-			retry = min(retry, maxRetry)
+		retry, calm := &reconnect, maxRetry
+		if m.recover(err) {
+			retry, calm = &reseed, maxReseedDelay
+		}
+		if time.Since(began) > calm {
+			retry.Reset()
 		}
 		m.up.Recheck()
 		// A new link may be a new config, which is worth trying at once.
 		pause, unbind := link.Bind(ctx)
-		wake.Sleep(pause, retry)
+		retry.Sleep(pause)
 		unbind()
 	}
 }

@@ -23,6 +23,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
@@ -232,7 +233,7 @@ func (s *seeder) copyRevision(ctx context.Context, rev int64, certain bool) erro
 		return err
 	}
 	if !certain {
-		defer time.AfterFunc(tombstoneWait, func() {
+		defer contain.After(tombstoneWait, func() {
 			if feed.received.Load() == 1 {
 				cancel()
 			}

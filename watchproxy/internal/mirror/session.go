@@ -8,8 +8,12 @@ import (
 	"sync/atomic"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.uber.org/zap"
 
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
@@ -56,7 +60,7 @@ type session struct {
 func (m *Mirror) follow(ctx context.Context, link *upstream.Link) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	defer context.AfterFunc(link.Context(), func() { cancel(errMoved) })()
+	defer contain.OnDone(link.Context(), func() { cancel(errMoved) })()
 	s := &session{Mirror: m, link: link, ctx: ctx, asked: wake.NewBell()}
 	s.waiting.Store(newRound())
 
@@ -64,14 +68,14 @@ func (m *Mirror) follow(ctx context.Context, link *upstream.Link) error {
 		cancel(err)
 		return verdict(ctx, err)
 	}
-	defer context.AfterFunc(s.store.failed, func() { cancel(context.Cause(s.store.failed)) })()
+	defer contain.OnDone(s.store.failed, func() { cancel(context.Cause(s.store.failed)) })()
 	m.watches.Add(1)
 	defer m.watches.Add(-1)
 
-	var poller sync.WaitGroup
+	var poller contain.Group
 	var polled error
-	poller.Go(func() { polled = s.poll(); cancel(polled) })
-	received := s.receive()
+	poller.Go(func() { polled = contain.Do(s.poll); cancel(polled) })
+	received := contain.Do(s.receive)
 	cancel(received)
 	poller.Wait()
 	err := verdict(ctx, received, polled, context.Cause(s.store.failed))
@@ -84,7 +88,7 @@ func (m *Mirror) follow(ctx context.Context, link *upstream.Link) error {
 // verdict is why a session ended. That is the first cause, unless one that
 // condemns the store came just after: it would not be found a second time.
 func verdict(ctx context.Context, outcomes ...error) error {
-	for _, kind := range []error{errDiverged, ErrStore} {
+	for _, kind := range []error{contain.ErrPanic, errDiverged, ErrStore} {
 		for _, err := range outcomes {
 			if errors.Is(err, kind) {
 				return err
@@ -208,6 +212,12 @@ func (s *session) receive() error {
 				s.served = s.last
 				s.sink.Apply(changes)
 			}
+			for _, ev := range events {
+				if ev.Type == mvccpb.Event_PUT {
+					s.link.SetLandmark(ev.Kv)
+					break
+				}
+			}
 			s.applied.Store(s.last.rev)
 			s.stallLimit = minStall
 			return errors.Join(s.settle(), s.store.commitIfDue())
@@ -237,6 +247,7 @@ func (s *session) settle() error {
 		if err := s.store.Compact(s.compactTo); err != nil {
 			return err
 		}
+		s.renewLandmark()
 	}
 	if s.last.rev < s.start.rev || s.live.Load() == s {
 		return nil
@@ -246,9 +257,22 @@ func (s *session) settle() error {
 			return err
 		}
 	}
+	s.renewLandmark()
 	s.logged = ""
 	s.live.Store(s)
 	return nil
+}
+
+// renewLandmark gives the upstream a put that compaction has not taken: the last one
+// if its key is still there, and otherwise that of the first key.
+func (s *session) renewLandmark() {
+	first, end := keyspace.Prefix("")
+	for _, req := range []*pb.RangeRequest{{Key: s.last.key}, {Key: first, RangeEnd: end, Limit: 1}} {
+		if resp, _ := s.store.Range(s.ctx, req); len(resp.GetKvs()) > 0 {
+			s.link.SetLandmark(resp.Kvs[0])
+			return
+		}
+	}
 }
 
 // adopt hands the store to the sink, whose watches go on only if the store

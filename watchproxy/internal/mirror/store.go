@@ -17,6 +17,8 @@ import (
 	"go.etcd.io/etcd/server/v3/storage/backend"
 	"go.etcd.io/etcd/server/v3/storage/mvcc"
 	"go.etcd.io/etcd/server/v3/storage/schema"
+
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 )
 
 const (
@@ -170,10 +172,10 @@ func (s *Store) Compact(rev int64) error {
 func (s *Store) Close() error {
 	_ = s.poison(errClosed)
 	closed := make(chan struct{})
-	go func() {
+	contain.Go(func() {
 		defer close(closed)
 		s.contain(s.release)
-	}()
+	})
 	select {
 	case <-closed:
 	case <-time.After(lockTimeout):

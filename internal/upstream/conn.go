@@ -1,0 +1,168 @@
+package upstream
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"sync/atomic"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/connectivity"
+	"google.golang.org/grpc/credentials"
+
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/wake"
+)
+
+// errSpent is how a connection refuses gRPC's attempt to dial it again. A call that
+// fails with it was never sent.
+var errSpent = errors.New("the connection to etcd has closed")
+
+// A conn is one network connection. What it proves holds for its life, because it
+// is never dialled again.
+type conn struct {
+	target
+	up       *Upstream
+	address  *address
+	dialedAt time.Time
+
+	client *grpc.ClientConn
+	own    *ownConn
+	frames frameTap
+	// ctx ends when the connection is given up. Its cause is the reason.
+	ctx      context.Context
+	giveUp   context.CancelCauseFunc
+	probeNow wake.Bell
+
+	// The rest is guarded by up.mu.
+	proof
+	health health
+	// trouble is why it is not healthy.
+	trouble error
+	// outdoneSince is since when it has been unhealthy while another member served.
+	outdoneSince time.Time
+
+	// pool is nil until it is chosen to carry calls.
+	pool      *pool
+	calls     int
+	idleSince time.Time
+	// A retired connection takes no new calls, and closes after the last. A spent one
+	// is retired by its peer, and so cannot be probed either.
+	retired, spent bool
+}
+
+// open starts a connection, which lasts until it is given up or ctx ends. It needs
+// u.mu.
+func (u *Upstream) open(ctx context.Context, a *address, session *login) (*conn, error) {
+	c := &conn{target: target{a.endpoint, u.cfg.TLS}, up: u, address: a, dialedAt: time.Now(), probeNow: wake.NewBell()}
+	var dialed, named atomic.Bool
+	var err error
+	c.client, err = c.connect(
+		grpc.WithContextDialer(func(ctx context.Context, addr string) (net.Conn, error) {
+			if dialed.Swap(true) {
+				return nil, errSpent
+			}
+			return c.dial(ctx, addr)
+		}),
+		grpc.WithTransportCredentials(tappedCredentials{c.credentials(&named), c}),
+		grpc.WithPerRPCCredentials(viaStamp{u.id, &named}),
+	)
+	if err != nil {
+		return nil, err
+	}
+	c.ctx, c.giveUp = context.WithCancelCause(ctx)
+	c.own = newOwnConn(c.client, session)
+	return c, nil
+}
+
+// run probes the connection until it is given up, and then closes it.
+func (c *conn) run() {
+	var watching contain.Group
+	watching.Go(c.noticeClosing)
+	if err := contain.Do(c.keepProbing); err != nil {
+		c.giveUp(err)
+	}
+	<-c.ctx.Done()
+	c.up.steerNow.Ring()
+	watching.Wait()
+	// Its calls are ending with the socket's error, and would be told by Close that
+	// they were cancelled.
+	c.awaitIdle()
+	_ = c.client.Close()
+}
+
+func (c *conn) awaitIdle() {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+	defer cancel()
+	for busy := true; busy; {
+		c.locked(func() { busy = c.calls > 0 })
+		busy = busy && wake.Sleep(ctx, probeGap)
+	}
+}
+
+// noticeClosing marks the connection as spent when its peer closes it, or says that
+// it will.
+func (c *conn) noticeClosing() {
+	c.client.Connect()
+	for state := c.client.GetState(); state != connectivity.Ready; state = c.client.GetState() {
+		if !c.client.WaitForStateChange(c.ctx, state) {
+			return
+		}
+	}
+	if c.client.WaitForStateChange(c.ctx, connectivity.Ready) {
+		c.spend()
+	}
+}
+
+func (c *conn) spend() {
+	c.locked(func() { c.retire(); c.spent = true })
+	c.up.steerNow.Ring()
+}
+
+func (c *conn) locked(f func()) {
+	c.up.mu.Lock()
+	defer c.up.mu.Unlock()
+	f()
+}
+
+// retire, inPlay and verify need up.mu.
+func (c *conn) retire() { c.retired = true }
+
+func (c *conn) inPlay() bool { return !c.retired && c.ctx.Err() == nil }
+
+func (c *conn) verify() error { return c.address.verify(c.proof, c.up.history) }
+
+// tappedCredentials puts a conn's tap between TLS and gRPC.
+type tappedCredentials struct {
+	credentials.TransportCredentials
+	conn *conn
+}
+
+func (t tappedCredentials) ClientHandshake(ctx context.Context, authority string, raw net.Conn) (net.Conn, credentials.AuthInfo, error) {
+	// Closing the socket has gRPC end the calls that were sent with Unavailable.
+	contain.OnDone(t.conn.ctx, func() { _ = raw.Close() })
+	secured, info, err := t.TransportCredentials.ClientHandshake(ctx, authority, raw)
+	if err != nil {
+		return nil, nil, err
+	}
+	return tappedConn{secured, t.conn}, info, nil
+}
+
+func (t tappedCredentials) Clone() credentials.TransportCredentials { return t }
+
+type tappedConn struct {
+	net.Conn
+	conn *conn
+}
+
+func (t tappedConn) Read(p []byte) (int, error) {
+	n, err := t.Conn.Read(p)
+	t.conn.frames.see(p[:n])
+	if err != nil && t.conn.ctx.Err() != nil {
+		// The cause is not quoted: callers tell etcd's errors by their text.
+		err = fmt.Errorf("etcd_proxy gave up its connection to %s", t.conn.endpoint)
+	}
+	return n, err
+}

@@ -1,0 +1,55 @@
+package upstream
+
+import (
+	"context"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"google.golang.org/grpc"
+
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
+)
+
+// A Link is the proxy's stay at one member. What is worth starting again at the
+// next member, such as the mirror's watch, binds itself to it.
+type Link struct {
+	up       *Upstream
+	endpoint Endpoint
+	history  *history
+	user     string
+	ctx      context.Context
+	end      context.CancelFunc
+}
+
+// Link waits for a member.
+func (u *Upstream) Link(ctx context.Context) (link *Link, err error) {
+	err = u.await(ctx, func() bool {
+		link = u.link
+		return link != nil
+	})
+	return link, err
+}
+
+// unlink needs u.mu.
+func (u *Upstream) unlink() {
+	if u.link != nil {
+		u.link.end()
+	}
+	u.link, u.lead = nil, nil
+}
+
+// Context ends when the proxy leaves the member.
+func (l *Link) Context() context.Context { return l.ctx }
+
+// Own is Upstream.Own, for as long as the link lasts.
+func (l *Link) Own() grpc.ClientConnInterface { return caller{up: l.up, own: true, link: l} }
+
+// Bind returns a context that ends with ctx or with the link.
+func (l *Link) Bind(ctx context.Context) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancel(ctx)
+	stop := contain.OnDone(l.ctx, cancel)
+	return ctx, func() { stop(); cancel() }
+}
+
+// SetLandmark gives a put from the cluster's history, as late a one as is known, by
+// which new connections are tested. It is nil if none is known.
+func (l *Link) SetLandmark(kv *mvccpb.KeyValue) { l.history.landmark.Store(kv) }

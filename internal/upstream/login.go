@@ -1,0 +1,117 @@
+package upstream
+
+import (
+	"context"
+	"sync/atomic"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+)
+
+// refusalLife is how long a refused password is not sent again. Each try costs etcd
+// a bcrypt.
+const refusalLife = time.Second
+
+// A login is the proxy's own credential, and the token that it has bought. The
+// connections to one address share it.
+type login struct {
+	user, password string
+	token          atomic.Pointer[string]
+	refusedAt      atomic.Pointer[time.Time]
+}
+
+// An ownConn makes calls as the proxy itself, and logs in when etcd asks.
+type ownConn struct {
+	*login
+	client *grpc.ClientConn
+	// allowed is whether the password and the token may go on this connection.
+	allowed atomic.Bool
+	// renewing is full while the token is renewed. It is not the login's, or a frozen
+	// member could keep the others from it.
+	renewing chan struct{}
+}
+
+func newOwnConn(client *grpc.ClientConn, l *login) *ownConn {
+	return &ownConn{login: l, client: client, renewing: make(chan struct{}, 1)}
+}
+
+func (c *ownConn) allow(yes bool) { c.allowed.Store(yes) }
+
+func (c *ownConn) currentToken() *string {
+	if !c.allowed.Load() {
+		return nil
+	}
+	return c.token.Load()
+}
+
+func (c *ownConn) Invoke(ctx context.Context, method string, req, resp any, opts ...grpc.CallOption) error {
+	for retries := 2; ; retries-- {
+		token := c.currentToken()
+		err := c.client.Invoke(asProxy(ctx, token), method, req, resp, opts...)
+		// A certificate's name can turn "no token" into "permission denied".
+		loginHelps := stale(err) || token == nil && Denied(err)
+		if !loginHelps || c.user == "" || !c.allowed.Load() || retries == 0 {
+			return err
+		}
+		if err := c.renew(ctx, token); err != nil {
+			return err
+		}
+	}
+}
+
+// NewStream uses the token that the last unary call left.
+func (c *ownConn) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+	return c.client.NewStream(asProxy(ctx, c.currentToken()), desc, method, opts...)
+}
+
+// ownCallKey marks the context of a call that may act under the name in the proxy's
+// certificate.
+type ownCallKey struct{}
+
+// asProxy replaces the metadata of ctx, which may be a caller's.
+func asProxy(ctx context.Context, token *string) context.Context {
+	md := metadata.MD{rpctypes.MetadataRequireLeaderKey: {rpctypes.MetadataHasLeader}}
+	if token != nil {
+		md[rpctypes.TokenFieldNameGRPC] = []string{*token}
+	}
+	return metadata.NewOutgoingContext(context.WithValue(ctx, ownCallKey{}, true), md)
+}
+
+func (c *ownConn) renew(ctx context.Context, expired *string) error {
+	select {
+	case c.renewing <- struct{}{}:
+		defer func() { <-c.renewing }()
+	case <-ctx.Done():
+		return status.FromContextError(ctx.Err()).Err()
+	}
+	if c.token.Load() != expired {
+		return nil
+	}
+	if at := c.refusedAt.Load(); at != nil && time.Since(*at) < refusalLife {
+		return rpctypes.ErrGRPCAuthFailed
+	}
+	token, err := c.logIn(ctx)
+	switch {
+	case err == nil:
+		c.token.Store(&token)
+	case Is(err, rpctypes.ErrGRPCAuthNotEnabled):
+		c.token.Store(nil)
+		return nil
+	case Is(err, rpctypes.ErrGRPCAuthFailed):
+		c.refusedAt.Store(new(time.Now()))
+	}
+	return err
+}
+
+// logIn is the only place from which the password is sent.
+func (c *ownConn) logIn(ctx context.Context) (token string, err error) {
+	if !c.allowed.Load() {
+		return "", ErrUnreachable
+	}
+	resp, err := pb.NewAuthClient(c.client).Authenticate(asProxy(ctx, nil), &pb.AuthenticateRequest{Name: c.user, Password: c.password})
+	return resp.GetToken(), err
+}

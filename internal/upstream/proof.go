@@ -1,0 +1,172 @@
+package upstream
+
+import (
+	"context"
+	"crypto/sha1"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"slices"
+	"sync/atomic"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
+)
+
+// A connection has to prove itself before it carries a call.
+//
+// It first says, to a caller with no credential, which cluster and member it is.
+// Those IDs are hashes of peer URLs, and usually tell clusters apart. They do not
+// for a member that founded its cluster alone: every etcd with the default flags
+// has the same two, and so does a founder that starts again on an empty disk. Nor
+// do they show a restore. So the connection is also asked for a put that the
+// mirror has seen. A different answer always disproves it. No answer, as when the
+// put is compacted or the read is refused, proves nothing; a founder at an address
+// that the operator did not name is then left alone.
+
+// A history is one cluster, from its start or from a restore.
+type history struct {
+	// cluster is 0 until a member has said who it is.
+	cluster uint64
+	// landmark is a put that the history holds, or nil.
+	landmark atomic.Pointer[mvccpb.KeyValue]
+}
+
+// An expectation is what the proxy knows of an endpoint before it dials.
+type expectation struct {
+	endpoint Endpoint
+	// named is whether the operator gave it, as an endpoint or by a discovery token.
+	named bool
+	// members are the IDs that may answer there. If it is empty, any may.
+	members []uint64
+}
+
+// expect describes an endpoint that is listed for some members, and reports whether
+// it may be used at all. It needs u.mu.
+func (u *Upstream) expect(e Endpoint, members []uint64) (_ expectation, usable bool) {
+	if slices.Contains(u.cfg.Endpoints, e) {
+		return expectation{endpoint: e, named: true}, true
+	}
+	byToken := len(u.cfg.Endpoints) == 0
+	// A member list must not be able to move passwords and tokens off TLS.
+	needsTLS := u.usedTLS || byToken && u.cfg.TLS != TLS{} ||
+		slices.ContainsFunc(u.cfg.Endpoints, func(given Endpoint) bool { return given.TLS })
+	return expectation{e, byToken, members}, (byToken || u.cfg.MemberSync != 0) && (e.TLS || !needsTLS)
+}
+
+func (e expectation) allows(member uint64) bool {
+	return len(e.members) == 0 || slices.Contains(e.members, member)
+}
+
+// trusts reports whether the IDs that an endpoint gives are enough for the proxy's
+// credential to go there, and for calls unless its history then differs.
+func (e expectation) trusts(who Origin, h *history) bool {
+	if who.Cluster == 0 {
+		// Some proxies do not say who is behind them before a login.
+		return e.named
+	}
+	return who.Cluster == h.cluster && e.allows(who.Member) && (e.named || !who.foundedAlone())
+}
+
+// foundedAlone reports whether the cluster's ID is the hash of this member's alone.
+func (o Origin) foundedAlone() bool {
+	sum := sha1.Sum(binary.BigEndian.AppendUint64(nil, o.Member))
+	return binary.BigEndian.Uint64(sum[:]) == o.Cluster
+}
+
+// An evidence is what a member's answer about the landmark showed.
+type evidence uint8
+
+const (
+	noEvidence evidence = iota
+	sameHistory
+	otherHistory
+)
+
+// A proof is what a connection has shown of itself.
+type proof struct {
+	// asked is whether it has been asked who it is. who is zero if it did not say.
+	asked bool
+	who   Origin
+	// evidence is about the history in compared, which is nil at first.
+	compared *history
+	evidence evidence
+}
+
+// errStranger marks a member of another cluster, or of another history.
+var errStranger = errors.New("it is not the cluster that the proxy serves")
+
+// verify returns nil if a connection may carry the calls that are meant for h.
+func (e expectation) verify(p proof, h *history) error {
+	if p.compared != h {
+		p.evidence = noEvidence
+	}
+	switch {
+	case !p.asked, p.who.Cluster == 0 && (h.cluster != 0 || !e.named):
+		return errors.New("it does not say which cluster it belongs to")
+	case !e.allows(p.who.Member):
+		return fmt.Errorf("member %x answers there, and is not the one listed", p.who.Member)
+	case p.who.Cluster != h.cluster:
+		return fmt.Errorf("%w: its ID is %x", errStranger, p.who.Cluster)
+	case p.evidence == otherHistory:
+		return fmt.Errorf("%w: its history is not the mirror's", errStranger)
+	case p.evidence == noEvidence && !e.trusts(p.who, h):
+		return errors.New("another etcd could have its IDs, and its history proves nothing; if it is a member, add it to endpoints")
+	}
+	return nil
+}
+
+// identify asks who answers on a connection that has no credential.
+func identify(ctx context.Context, anonymous grpc.ClientConnInterface) (Origin, error) {
+	resp, err := pb.NewKVClient(anonymous).Range(ctx, &pb.RangeRequest{Key: []byte(keyspace.Lowest), CountOnly: true, Serializable: true})
+	if !Denied(err) {
+		return originOf(resp.GetHeader()), err
+	}
+	// With auth on, the only answer that has a header is the refusal of a watch.
+	watching, cancel := context.WithCancel(ctx)
+	defer cancel()
+	var refusal *pb.WatchResponse
+	if stream, err := pb.NewWatchClient(anonymous).Watch(watching); err == nil {
+		// The range is empty, so that no watch is made whatever the caller's rights.
+		_ = stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{
+			CreateRequest: &pb.WatchCreateRequest{Key: []byte("b"), RangeEnd: []byte("a")},
+		}})
+		refusal, _ = stream.Recv()
+	}
+	return originOf(refusal.GetHeader()), ctx.Err()
+}
+
+func originOf(h *pb.ResponseHeader) Origin {
+	return Origin{h.GetClusterId(), h.GetMemberId(), h.GetRaftTerm()}
+}
+
+// compare looks for the landmark in a member's history.
+func compare(ctx context.Context, kv pb.KVClient, landmark *mvccpb.KeyValue) (evidence, error) {
+	if landmark == nil {
+		return noEvidence, nil
+	}
+	resp, err := kv.Range(ctx, &pb.RangeRequest{Key: landmark.Key, Revision: landmark.ModRevision})
+	if Is(err, rpctypes.ErrGRPCCompacted) {
+		// The put is still there, unless the key has changed since.
+		resp, err = kv.Range(ctx, &pb.RangeRequest{Key: landmark.Key})
+		if err == nil && (len(resp.Kvs) == 0 || resp.Kvs[0].ModRevision > landmark.ModRevision) {
+			return noEvidence, nil
+		}
+	}
+	switch {
+	case Denied(err):
+		return noEvidence, nil
+	case Is(err, rpctypes.ErrGRPCFutureRev):
+		return otherHistory, nil
+	case err != nil:
+		return noEvidence, err
+	case len(resp.Kvs) == 1 && proto.Equal(resp.Kvs[0], landmark):
+		return sameHistory, nil
+	}
+	return otherHistory, nil
+}
