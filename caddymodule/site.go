@@ -8,10 +8,12 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyevents"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"go.uber.org/zap"
 	"google.golang.org/grpc/codes"
@@ -36,25 +38,14 @@ var (
 	// exiting ends when Caddy starts to exit, which would wait for open streams.
 	exiting, exit = context.WithCancelCause(context.Background())
 
-	// tenures holds a *tenure by its tenureKey.
-	tenures = caddy.NewUsagePool()
+	// usages holds a *usage by its usageKey.
+	usages = caddy.NewUsagePool()
 )
 
-// A tenure lasts while consecutive configs offer the same access at the same
-// address. Streams belong to it, and not to the handler that accepted them.
-type tenure struct {
-	ctx context.Context
-	end context.CancelCauseFunc
-	// watches and streams are counted here so that limits hold across reloads.
-	watches, streams atomic.Int64
-}
+// A usage is a handler's counts, which outlive it so that limits hold across reloads.
+type usage struct{ watches, streams atomic.Int64 }
 
-type tenureKey struct{ access, listen, host string }
-
-func (t *tenure) Destruct() error {
-	t.end(errHandlerGone)
-	return nil
-}
+type usageKey struct{ policy, listen, host, matchers string }
 
 // A site is where in Caddy's config a handler stands.
 type site struct {
@@ -62,27 +53,38 @@ type site struct {
 	listen []caddy.NetworkAddress
 	// placement's hosts are just "" if the site has none.
 	placement
-	// keys and tenures have an entry for each listen address and host, in order.
-	keys    []tenureKey
-	tenures []*tenure
+
+	log *zap.Logger
+
+	counts   *usage
+	usageKey usageKey
+	// join returns the handler's tenures, and joins them the first time. Guards can
+	// be read only once the whole server is provisioned, for which Caddy has no hook.
+	// So that is at the first request or when the config has started, whichever is
+	// sooner. Both are before the old config leaves its tenures.
+	join   func() joined
+	closed atomic.Bool
 }
 
 type connKey struct{}
 
-// newSite joins or starts the tenures of a handler that is being provisioned.
-// The policy is those of its own settings that decide what a client may do.
+// newSite returns the site of a handler that is being provisioned. The policy is
+// those of its own settings that decide what a client may do.
 func newSite(ctx caddy.Context, policy string) (*site, error) {
 	server, ok := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
 	if !ok {
 		return nil, errors.New("the handler is not in an HTTP server")
 	}
-	s := &site{server: server, placement: describeRoute(ctx, server)}
-	if s.lateRefusal {
-		ctx.Logger().Warn(`a "respond" with a matcher and status 401 or 403 comes after this handler, and does not guard it; use "error" or "abort" for that`,
-			zap.Strings("listen", server.Listen))
+	events, err := ctx.App("events")
+	if err != nil {
+		return nil, err
 	}
-	if len(s.hosts) == 0 {
-		s.hosts = []string{""}
+	s := &site{server: server, placement: place(ctx, server), log: ctx.Logger().With(zap.Strings("listen", server.Listen))}
+	if err := events.(*caddyevents.App).On("started", s); err != nil {
+		return nil, err
+	}
+	if s.lateRefusal {
+		s.log.Warn(`a "respond" with a matcher and status 401 or 403 comes after this handler, and does not guard it; use "error" or "abort" for that`)
 	}
 	listen := server.Listen
 	if len(listen) == 0 {
@@ -92,16 +94,17 @@ func newSite(ctx caddy.Context, policy string) (*site, error) {
 		// Caddy itself reports an address that is wrong.
 		address, _ := caddy.ParseNetworkAddress(text)
 		s.listen = append(s.listen, address)
-		for _, host := range s.hosts {
-			key := tenureKey{policy + s.guards, text, host}
-			value, _, _ := tenures.LoadOrNew(key, func() (caddy.Destructor, error) {
-				t := new(tenure)
-				t.ctx, t.end = context.WithCancelCause(exiting)
-				return t, nil
-			})
-			s.keys, s.tenures = append(s.keys, key), append(s.tenures, value.(*tenure))
-		}
 	}
+	s.usageKey = usageKey{policy, listen[0], s.hosts[0], strings.Join(s.matchers, "\n")}
+	counts, _ := usages.LoadOrStore(s.usageKey, new(usage))
+	s.counts = counts.(*usage)
+	read := shareConfig(ctx, server)
+	s.join = sync.OnceValue(func() joined {
+		if s.closed.Load() {
+			return joined{tenures: []*tenure{endedTenure()}} // The config never started.
+		}
+		return joinTenures(read, ctx.Module(), policy, listen)
+	})
 	server.RegisterConnContext(func(ctx context.Context, conn net.Conn) context.Context {
 		return context.WithValue(ctx, connKey{}, conn)
 	})
@@ -113,22 +116,30 @@ func newSite(ctx caddy.Context, policy string) (*site, error) {
 	return s, nil
 }
 
+// Handle receives Caddy's event for a config that has started.
+func (s *site) Handle(context.Context, caddy.Event) error {
+	if err := s.join().err; err != nil {
+		s.log.Warn("every reload will end this handler's streams, because its guards cannot be compared", zap.Error(err))
+	}
+	return nil
+}
+
 // close may be called on a nil site, and more than once.
 func (s *site) close() error {
-	if s == nil {
+	if s == nil || s.closed.Swap(true) {
 		return nil
 	}
-	var errs []error
-	for _, key := range s.keys {
+	_, usageErr := usages.Delete(s.usageKey)
+	_, configErr := serverConfigs.Delete(s.server)
+	errs := []error{usageErr, configErr}
+	for _, key := range s.join().keys {
 		_, err := tenures.Delete(key)
 		errs = append(errs, err)
 	}
-	s.keys = nil
 	return errors.Join(errs...)
 }
 
-// usage is the tenure that keeps the handler's counts.
-func (s *site) usage() *tenure { return s.tenures[0] }
+func (s *site) usage() *usage { return s.counts }
 
 func (s *site) secure() bool { return len(s.server.TLSConnPolicies) > 0 }
 
@@ -142,8 +153,9 @@ func hostOf(r *http.Request, patterns []string) int {
 }
 
 func (s *site) tenureOf(r *http.Request) *tenure {
-	if len(s.tenures) == 1 {
-		return s.tenures[0]
+	j := s.join()
+	if len(j.tenures) == 1 {
+		return j.tenures[0]
 	}
 	listener := 0
 	if local, ok := r.Context().Value(http.LocalAddrContextKey).(net.Addr); ok {
@@ -157,7 +169,7 @@ func (s *site) tenureOf(r *http.Request) *tenure {
 			}
 		}
 	}
-	return s.tenures[listener*len(s.hosts)+max(0, hostOf(r, s.hosts))]
+	return j.tenures[listener*len(j.hosts)+max(0, hostOf(r, j.hosts))]
 }
 
 // admit ties a request to its tenure until done is called. When that ends, so

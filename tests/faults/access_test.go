@@ -15,6 +15,7 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"golang.org/x/crypto/bcrypt"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
@@ -40,6 +41,49 @@ func asUser(ctx context.Context, user string) context.Context {
 	return metadata.AppendToOutgoingContext(ctx, "authorization", "Basic "+base64.StdEncoding.EncodeToString([]byte(user+":secret")))
 }
 
+// An accessCase is a reload, and whether it ends a stream that was open before.
+type accessCase struct {
+	// before and after are the site's directives.
+	name, before, after string
+	// namedBefore and namedAfter are named routes.
+	namedBefore, namedAfter string
+	// others is further sites, which come with the reload.
+	others string
+	ends   bool
+}
+
+// requireAccessCases tries each case on a site at addr, with and without a host. In
+// each, the stream must first survive a reload that changes nothing.
+func requireAccessCases(t *testing.T, proxy *rig.Proxy, direct *clientv3.Client, addr string, cases []accessCase) {
+	_, port, _ := strings.Cut(addr, ":")
+	for _, c := range cases {
+		for _, host := range []string{"", "127.0.0.1"} {
+			t.Run(c.name+" at "+host, func(t *testing.T) {
+				load := func(site, others string) {
+					reconfigure(t, proxy, func(o *rig.ProxyOptions) { o.Sites = fmt.Sprintf("%shttp://%s:%s {\n%s\n}", others, host, port, site) })
+				}
+				load(c.before, c.namedBefore)
+				f := open(asUser(t.Context(), "ann"), t, rig.Conn(t, addr), wholePrefix(0)).read()
+				load(c.before, c.namedBefore)
+				requireOutcome(t, f, direct, false)
+				load(c.after, c.namedAfter+c.others)
+				requireOutcome(t, f, direct, c.ends)
+			})
+		}
+	}
+}
+
+// requireOutcome requires that f ends cleanly, or that it goes on and misses nothing.
+func requireOutcome(t *testing.T, f *follower, direct *clientv3.Client, ends bool) {
+	t.Helper()
+	if ends {
+		f.requireUnavailable().requireStartOf(t, history(t, direct, f.from))
+	} else {
+		f.advance()
+		f.requireAll(direct)
+	}
+}
+
 func TestAStreamEndsExactlyWhenItsAccessChanges(t *testing.T) {
 	t.Parallel()
 	proxy, direct := proxied(t, rig.ProxyOptions{})
@@ -60,12 +104,7 @@ func TestAStreamEndsExactlyWhenItsAccessChanges(t *testing.T) {
 	}
 	neighbour := func(text string) string { return "http://a.localhost:" + port + " {\n" + text + "\n}\n" }
 
-	for _, c := range []struct {
-		name, before, after string
-		// others is further sites, which come with the reload.
-		others string
-		ends   bool
-	}{
+	requireAccessCases(t, proxy, direct, addr, []accessCase{
 		{name: "handler removed", before: plain, after: "respond gone", ends: true},
 		{name: "namespace", before: plain, after: with("namespace /n"), ends: true},
 		{name: "read_only", before: plain, after: with("read_only"), ends: true},
@@ -88,24 +127,7 @@ func TestAStreamEndsExactlyWhenItsAccessChanges(t *testing.T) {
 		{name: "a site on another port", before: plain, after: plain, others: siteSaying(spare, "new")},
 		{name: "a guarded site on its port", before: plain, after: plain, others: neighbour(basicAuth("", "bob"))},
 		{name: "a site on its guarded port", before: guarded(watches, "ann"), after: guarded(watches, "ann"), others: neighbour("respond new")},
-	} {
-		for _, host := range []string{"", "127.0.0.1"} {
-			t.Run(c.name+" at "+host, func(t *testing.T) {
-				load := func(site, others string) {
-					reconfigure(t, proxy, func(o *rig.ProxyOptions) { o.Sites = fmt.Sprintf("%shttp://%s:%s {\n%s\n}", others, host, port, site) })
-				}
-				load(c.before, "")
-				f := open(asUser(t.Context(), "ann"), t, rig.Conn(t, addr), wholePrefix(0)).read()
-				load(c.after, c.others)
-				if c.ends {
-					f.requireUnavailable().requireStartOf(t, history(t, direct, f.from))
-				} else {
-					f.advance()
-					f.requireAll(direct)
-				}
-			})
-		}
-	}
+	})
 }
 
 func TestAStreamEndsWhenAPasswordFileChanges(t *testing.T) {

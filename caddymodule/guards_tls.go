@@ -1,0 +1,101 @@
+package caddymodule
+
+import (
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"net"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/caddyserver/caddy/v2"
+)
+
+// unguardingTLSFields say how the server presents itself, not whom it accepts.
+var unguardingTLSFields = []string{"match", "certificate_selection", "alpn", "default_sni", "fallback_sni", "insecure_secrets_log"}
+
+// A tlsGuard is what one connection policy asks of the clients that it matches.
+type tlsGuard struct {
+	Match, Demands object
+	// LeafFiles is the contents of the files that list the accepted certificates.
+	LeafFiles [][]byte
+}
+
+// tlsGuards returns the connection policies that may apply to the clients of host,
+// and the authorities that those trust.
+func (c *serverConfig) tlsGuards(host string, otherSites []string) (policies []tlsGuard, authorities []*x509.CertPool, err error) {
+	policies = []tlsGuard{} // Having none must encode alike, however it came about.
+	strictSNI := c.server.StrictSNIHost != nil && *c.server.StrictSNIHost
+	for i, text := range c.TLSPolicies {
+		var p tlsGuard
+		if err := decode(text, &p.Demands); err != nil {
+			return nil, nil, err
+		}
+		p.Match, _ = p.Demands["match"].(object)
+		maps.DeleteFunc(p.Demands, func(name string, _ any) bool { return slices.Contains(unguardingTLSFields, name) })
+		clientAuth := p.Demands["client_authentication"]
+
+		names := hostPatterns(p.Match["sni"])
+		mayBeOurs := func(name string) bool {
+			// Without strict SNI, a client can greet one site and then ask for another.
+			return hostsOverlap(name, host) && (!slices.Contains(otherSites, name) || clientAuth != nil && !strictSNI)
+		}
+		if coversHost(names, host) {
+			delete(p.Match, "sni")
+		} else if len(names) > 0 && !slices.ContainsFunc(names, mayBeOurs) {
+			continue
+		}
+		if len(p.Match) == 0 {
+			p.Match = nil
+		}
+		if p.LeafFiles, err = readLeafFiles(clientAuth); err != nil {
+			return nil, nil, err
+		}
+		policies = append(policies, p)
+		if loaded := c.server.TLSConnPolicies[i].TLSConfig; loaded != nil && loaded.ClientCAs != nil {
+			authorities = append(authorities, loaded.ClientCAs)
+		}
+		// The first policy that matches is used. A client that dials an IP address
+		// sends no name, and may get a later one.
+		if p.Match == nil && net.ParseIP(host) == nil {
+			break
+		}
+	}
+	// Caddy adds a last policy that asks nothing of anyone, or leaves it out, by what
+	// other sites need.
+	for len(policies) > 0 && policies[len(policies)-1].Match == nil && len(policies[len(policies)-1].Demands) == 0 {
+		policies = policies[:len(policies)-1]
+	}
+	return policies, authorities, nil
+}
+
+// readLeafFiles reads what the loaders of a "leaf" verifier read. The verifier does
+// not show what it loaded.
+func readLeafFiles(clientAuth any) (contents [][]byte, err error) {
+	read := func(path string, _ fs.DirEntry, err error) error {
+		if err != nil {
+			return err
+		}
+		if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() {
+			return nil // Caddy would have failed on such an entry, had it needed it.
+		}
+		content, err := os.ReadFile(path)
+		contents = append(contents, content)
+		return err
+	}
+	eachObject(clientAuth, func(fields object) {
+		switch loader := fields["loader"]; loader {
+		case nil, "pem":
+		case "file", "folder":
+			for _, path := range slices.Concat(stringsIn(fields["files"]), stringsIn(fields["folders"])) {
+				err = errors.Join(err, filepath.WalkDir(caddy.NewReplacer().ReplaceKnown(path, ""), read))
+			}
+		default:
+			err = errors.Join(err, fmt.Errorf("the client certificates of the loader %q cannot be read; keep them in files", loader))
+		}
+	})
+	return contents, err
+}

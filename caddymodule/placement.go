@@ -1,0 +1,83 @@
+package caddymodule
+
+import (
+	"encoding/json"
+	"fmt"
+	"slices"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"github.com/caddyserver/certmagic"
+)
+
+// A placement is where a handler stands among its server's routes, as far as that
+// can be told while it is being provisioned.
+type placement struct {
+	// hosts are the patterns of its site, and foreign those of the sites before it.
+	hosts, foreign []string
+	// matchers describes those of the routes around it, apart from its site's hosts.
+	matchers []string
+	// lateRefusal is whether a later route looks meant to guard it.
+	lateRefusal bool
+}
+
+// place finds the handler that is being provisioned. Caddy provisions a list's
+// matchers first, then its routes in order, and clears each route's JSON after. So
+// the handler's route is the first that still has JSON.
+func place(ctx caddy.Context, server *caddyhttp.Server) (p placement) {
+	lists := []caddyhttp.RouteList{server.Routes}
+	for _, ancestor := range ctx.Modules() {
+		if subroute, ok := ancestor.(*caddyhttp.Subroute); ok {
+			lists = append(lists, subroute.Routes)
+		}
+	}
+	for depth, routes := range lists {
+		i := slices.IndexFunc(routes, func(r caddyhttp.Route) bool { return len(r.HandlersRaw) > 0 })
+		if i < 0 {
+			continue // The handler is in a named route or an error route.
+		}
+		p.lateRefusal = p.lateRefusal || slices.ContainsFunc(routes[i+1:], refusesSome)
+		for _, matcher := range slices.Concat(routes[i].MatcherSets...) {
+			if _, host := matcher.(*caddyhttp.MatchHost); depth > 0 || !host {
+				// A matcher that cannot be encoded is described by its type alone.
+				text, _ := json.Marshal(matcher)
+				p.matchers = append(p.matchers, fmt.Sprintf("%T %s", matcher, text))
+			}
+		}
+		if depth == 0 {
+			p.hosts = hostsOf(routes[i])
+			for _, earlier := range routes[:i] {
+				if earlier.Terminal && len(slices.Concat(earlier.MatcherSets...)) == 1 {
+					p.foreign = append(p.foreign, hostsOf(earlier)...)
+				}
+			}
+		}
+	}
+	slices.Sort(p.matchers) // Caddy loads a set's matchers from a map.
+	if len(p.hosts) == 0 {
+		p.hosts = []string{""}
+	}
+	return p
+}
+
+// matchesHost takes a pattern with a placeholder to match anything.
+func matchesHost(pattern, host string) bool {
+	return pattern == "" || hasPlaceholder(pattern) || certmagic.MatchWildcard(host, pattern)
+}
+
+func hostsOf(route caddyhttp.Route) (hosts []string) {
+	for _, matcher := range slices.Concat(route.MatcherSets...) {
+		if match, ok := matcher.(*caddyhttp.MatchHost); ok {
+			hosts = append(hosts, *match...)
+		}
+	}
+	return hosts
+}
+
+// refusesSome reports whether a route that is still JSON is "respond @some 403".
+func refusesSome(route caddyhttp.Route) bool {
+	return len(route.MatcherSets) > 0 && slices.ContainsFunc(route.HandlersRaw, func(config json.RawMessage) bool {
+		var response caddyhttp.StaticResponse
+		return json.Unmarshal(config, &response) == nil && (response.StatusCode == "401" || response.StatusCode == "403")
+	})
+}

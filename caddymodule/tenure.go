@@ -1,0 +1,121 @@
+package caddymodule
+
+import (
+	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"crypto/x509"
+	"slices"
+	"sync"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+)
+
+var (
+	// tenures holds a *tenure by its tenureKey.
+	tenures = caddy.NewUsagePool()
+	// serverConfigs holds a configReader by its *caddyhttp.Server, so that the
+	// handlers of a server decode its config once between them.
+	serverConfigs = caddy.NewUsagePool()
+)
+
+// A tenure lasts while consecutive configs offer the same access at the same
+// address. Streams belong to it, and not to the handler that accepted them.
+type tenure struct {
+	ctx context.Context
+	end context.CancelCauseFunc
+}
+
+func newTenure() *tenure {
+	t := new(tenure)
+	t.ctx, t.end = context.WithCancelCause(exiting)
+	return t
+}
+
+func endedTenure() *tenure {
+	t := newTenure()
+	t.end(errHandlerGone)
+	return t
+}
+
+func (t *tenure) Destruct() error {
+	t.end(errHandlerGone)
+	return nil
+}
+
+type tenureKey struct {
+	policy, listen, host string
+	guards               [sha256.Size]byte
+	// authorities is nil if there are none. Keys that are otherwise equal share the
+	// pointer if they trust the same certificates.
+	authorities *[]*x509.CertPool
+}
+
+// joined is the tenures of one handler.
+type joined struct {
+	// hosts are the patterns by which it is reached. For a handler in a named route,
+	// they are those of the sites that invoke it.
+	hosts []string
+	// keys and tenures have an entry for each listen address and host, in order.
+	keys    []tenureKey
+	tenures []*tenure
+	// err is why the guards cannot be compared.
+	err error
+}
+
+// joinTenures joins or starts the tenures of a handler. The caller deletes their
+// keys from tenures when done.
+func joinTenures(read configReader, handler caddy.Module, policy string, listen []string) (j joined) {
+	var all []guards
+	config, err := read()
+	if err == nil {
+		j.hosts, all, err = config.guardsOf(handler)
+	}
+	if err != nil {
+		j.hosts, all, j.err = []string{""}, []guards{incomparableGuards()}, err
+	}
+	for _, address := range listen {
+		for i, host := range j.hosts {
+			key, t := joinTenure(policy, address, host, all[i])
+			j.keys, j.tenures = append(j.keys, key), append(j.tenures, t)
+		}
+	}
+	return j
+}
+
+func joinTenure(policy, listen, host string, g guards) (tenureKey, *tenure) {
+	key := tenureKey{policy: policy, listen: listen, host: host, guards: g.digest}
+	if len(g.authorities) > 0 {
+		shared := &g.authorities
+		tenures.Range(func(k, _ any) bool {
+			other := k.(tenureKey)
+			key.authorities = other.authorities
+			if other == key && other.authorities != nil && slices.EqualFunc(*other.authorities, g.authorities, (*x509.CertPool).Equal) {
+				shared = other.authorities
+			}
+			return true
+		})
+		key.authorities = shared
+	}
+	value, _, _ := tenures.LoadOrNew(key, func() (caddy.Destructor, error) { return newTenure(), nil })
+	return key, value.(*tenure)
+}
+
+// incomparableGuards returns guards that equal no others.
+func incomparableGuards() guards {
+	return guards{digest: sha256.Sum256([]byte(rand.Text()))}
+}
+
+// A configReader may be called only once Caddy has finished provisioning.
+type configReader func() (*serverConfig, error)
+
+// shareConfig returns the reader for a server that ctx is provisioning. The caller
+// deletes the server from serverConfigs when done.
+func shareConfig(ctx caddy.Context, server *caddyhttp.Server) configReader {
+	appJSON := httpAppJSON(ctx)
+	reader, _ := serverConfigs.LoadOrStore(server, configReader(sync.OnceValues(func() (*serverConfig, error) {
+		return readServerConfig(appJSON, server)
+	})))
+	return reader.(configReader)
+}
