@@ -78,6 +78,8 @@ func hostsOf(route caddyhttp.Route) (hosts []string) {
 func refusesSome(route caddyhttp.Route) bool {
 	return len(route.MatcherSets) > 0 && slices.ContainsFunc(route.HandlersRaw, func(config json.RawMessage) bool {
 		var response caddyhttp.StaticResponse
-		return json.Unmarshal(config, &response) == nil && (response.StatusCode == "401" || response.StatusCode == "403")
+		return json.Unmarshal(config, &response) == nil && denial(response.StatusCode)
 	})
 }
+
+func denial(status caddyhttp.WeakString) bool { return status == "401" || status == "403" }

@@ -14,8 +14,10 @@ import (
 
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
 
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
@@ -282,4 +284,13 @@ func TestTheOtherHandlersHaveGuardsToo(t *testing.T) {
 		load(t, "/new", site)
 		requireEnd(t, second)
 	})
+}
+
+func TestAStreamThatSurvivesAReloadStillCountsTowardsTheLimit(t *testing.T) {
+	t.Parallel()
+	proxy, _ := proxied(t, rig.ProxyOptions{Handler: "max_streams 1"})
+	follow(t, proxy.Addr)
+	require.NoError(t, proxy.Reconfigure(proxy.Options))
+	_, err := openStream(bounded(t), t, rig.Conn(t, proxy.Addr)).Recv()
+	require.Equal(t, codes.ResourceExhausted, status.Code(err), err)
 }
