@@ -53,6 +53,7 @@ type Handler struct {
 	// inFlight leaves out the replies of streams, whose queues have their own bounds.
 	inFlight *budget.Budget
 	gateway  func() (http.Handler, error)
+	release  releaseCache
 }
 
 // New returns a handler for c.

@@ -11,14 +11,15 @@ import (
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/etcdserverpb/gw"
+	"go.etcd.io/etcd/api/v3/version"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3election/v3electionpb"
 	electiongw "go.etcd.io/etcd/server/v3/etcdserver/api/v3election/v3electionpb/gw"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb"
 	lockgw "go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb/gw"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/caddyetcd/caddy-etcd/internal/budget"
@@ -38,29 +39,41 @@ func gatewayPath(path string) (string, bool) {
 
 type (
 	requestKey    struct{}
+	bodyKey       struct{}
 	replyClaimKey struct{}
 )
 
 // newGateway returns etcd's own JSON gateway, in front of the handler's gRPC
 // services. So every rule that holds for gRPC holds for JSON.
 func (h *Handler) newGateway() (http.Handler, error) {
+	v1, errV1 := h.newMux(dialectV1)
+	v2, errV2 := h.newMux(dialectV2)
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if h.release.before(h.cluster.Upstream, version.V3_6) {
+			v1.ServeHTTP(w, r)
+		} else {
+			v2.ServeHTTP(w, r)
+		}
+	}), errors.Join(errV1, errV2)
+}
+
+func (h *Handler) newMux(d dialect) (*runtime.ServeMux, error) {
 	mux := runtime.NewServeMux(
 		runtime.WithMarshalerOption(runtime.MIMEWildcard, boundedJSON{
-			JSONPb: &runtime.JSONPb{
-				MarshalOptions:   protojson.MarshalOptions{UseProtoNames: true},
-				UnmarshalOptions: protojson.UnmarshalOptions{DiscardUnknown: true},
-			},
-			limit: base64.StdEncoding.EncodedLen(h.opts.MaxRequestSize) + jsonSlack,
+			Marshaler: jsonV2,
+			dialect:   d,
+			limit:     base64.StdEncoding.EncodedLen(h.opts.MaxRequestSize) + jsonSlack,
 		}),
 		// The default would also send cookies and the like on to etcd.
 		runtime.WithIncomingHeaderMatcher(func(name string) (string, bool) {
 			return strings.CutPrefix(name, runtime.MetadataHeaderPrefix)
 		}),
-		runtime.WithErrorHandler(writeError),
+		runtime.WithErrorHandler(keepingRefusal(d.writeError)),
+		runtime.WithRoutingErrorHandler(d.writeRoutingError),
 		runtime.WithForwardResponseOption(keepChunks),
 		runtime.WithForwardResponseOption(claimReply),
 	)
-	conn := gatewayConn{rpc.Local{Limit: h.opts.MaxRequestSize, Handler: h.serveLocal}}
+	conn := gatewayConn{rpc.Local{Limit: h.opts.MaxRequestSize, Handler: h.serveLocal}, d.awaitsFirstMessage}
 	ctx := context.Background()
 	return mux, errors.Join(
 		gw.RegisterKVHandlerClient(ctx, mux, pb.NewKVClient(conn)),
@@ -101,6 +114,7 @@ func (h *Handler) serveGateway(w http.ResponseWriter, r *http.Request) {
 	defer refuse(nil)
 	body := newGatewayBody(r.Body, shape == Duplex, refuse, h.inFlight.Claim())
 	defer body.detach(w, r)
+	ctx = context.WithValue(ctx, bodyKey{}, body)
 	if shape != Duplex {
 		claim := h.inFlight.Claim()
 		defer claim.Release()
@@ -114,13 +128,15 @@ func (h *Handler) serveGateway(w http.ResponseWriter, r *http.Request) {
 	mux.ServeHTTP(w, inner)
 }
 
-// writeError keeps the status of an oversized request, which the generated code
-// would report as malformed.
-func writeError(ctx context.Context, mux *runtime.ServeMux, m runtime.Marshaler, w http.ResponseWriter, r *http.Request, err error) {
-	if cause := context.Cause(r.Context()); status.Code(cause) == codes.ResourceExhausted {
-		err = cause
+// keepingRefusal keeps the status of an oversized request, which the generated
+// code would report as malformed.
+func keepingRefusal(write runtime.ErrorHandlerFunc) runtime.ErrorHandlerFunc {
+	return func(ctx context.Context, mux *runtime.ServeMux, m runtime.Marshaler, w http.ResponseWriter, r *http.Request, err error) {
+		if cause := context.Cause(r.Context()); status.Code(cause) == codes.ResourceExhausted {
+			err = cause
+		}
+		write(ctx, mux, m, w, r, err)
 	}
-	runtime.DefaultHTTPErrorHandler(ctx, mux, m, w, r, err)
 }
 
 // keepChunks is called with no message as a streamed reply starts. Some clients
@@ -142,14 +158,36 @@ func claimReply(ctx context.Context, _ http.ResponseWriter, msg proto.Message) e
 
 // A gatewayConn leaves it to RecvMsg to say why a call has ended. The generated
 // code would report a refusal that came before its request was read as "EOF".
-type gatewayConn struct{ rpc.Local }
+type gatewayConn struct {
+	rpc.Local
+	awaitsFirstMessage bool
+}
 
 func (c gatewayConn) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
 	stream, err := c.Local.NewStream(ctx, desc, method, opts...)
-	return gatewayStream{stream}, err
+	return gatewayStream{stream, c.awaitsFirstMessage && desc.ClientStreams}, err
 }
 
-type gatewayStream struct{ grpc.ClientStream }
+type gatewayStream struct {
+	grpc.ClientStream
+	awaitsFirstMessage bool
+}
+
+// Header is the last thing that the generated code calls before it starts the
+// reply. An error from it is written as that of a unary call.
+func (s gatewayStream) Header() (metadata.MD, error) {
+	if s.awaitsFirstMessage {
+		ctx := s.Context()
+		select {
+		case err := <-ctx.Value(bodyKey{}).(*gatewayBody).first:
+			if err != nil && !errors.Is(err, io.EOF) {
+				return nil, err
+			}
+		case <-ctx.Done():
+		}
+	}
+	return s.ClientStream.Header()
+}
 
 func (s gatewayStream) SendMsg(m any) error {
 	if err := s.ClientStream.SendMsg(m); !errors.Is(err, io.EOF) {

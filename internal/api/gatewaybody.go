@@ -32,13 +32,19 @@ type gatewayBody struct {
 	claim            budget.Claim
 	message, largest int
 
+	// first gets the result of decoding the first message.
+	first chan error
+
 	// turn is held during a read, and for good once detach has it.
 	turn     chan struct{}
 	detached chan struct{}
 }
 
 func newGatewayBody(src io.Reader, duplex bool, refuse context.CancelCauseFunc, claim budget.Claim) *gatewayBody {
-	return &gatewayBody{src: src, duplex: duplex, refuse: refuse, claim: claim, turn: make(chan struct{}, 1), detached: make(chan struct{})}
+	return &gatewayBody{
+		src: src, duplex: duplex, refuse: refuse, claim: claim,
+		first: make(chan error, 1), turn: make(chan struct{}, 1), detached: make(chan struct{}),
+	}
 }
 
 func (b *gatewayBody) Read(p []byte) (int, error) {

@@ -3,37 +3,33 @@ package api
 import (
 	"errors"
 	"io"
+	"sync"
 
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/proto"
 
 	"github.com/caddyetcd/caddy-etcd/internal/budget"
 )
 
-// boundedJSON limits the size of each message of a request.
+// boundedJSON speaks a dialect, and limits the size of each message of a request.
 type boundedJSON struct {
-	*runtime.JSONPb
-	limit int
+	runtime.Marshaler
+	dialect dialect
+	limit   int
 }
 
-// Marshal ends a streamed message, which comes wrapped in a map, with its own
+func (j boundedJSON) Marshal(v any) ([]byte, error) { return j.dialect.marshal(v) }
+
+// Delimiter is empty, because a dialect ends a streamed message with its own
 // newline. Written apart, that could become an HTTP chunk that holds no message.
-func (j boundedJSON) Marshal(v any) ([]byte, error) {
-	text, err := j.JSONPb.Marshal(v)
-	if _, unary := v.(proto.Message); !unary {
-		text = append(text, '\n')
-	}
-	return text, err
-}
-
 func (boundedJSON) Delimiter() []byte { return nil }
 
 func (j boundedJSON) NewDecoder(r io.Reader) runtime.Decoder {
 	body := r.(*gatewayBody)
 	limited := &io.LimitedReader{R: body}
-	decoder := j.JSONPb.NewDecoder(limited)
+	decoder := j.dialect.newDecoder(limited)
+	var first sync.Once
 	return runtime.DecoderFunc(func(v any) error {
 		limited.N = int64(j.limit)
 		body.nextMessage()
@@ -42,6 +38,7 @@ func (j boundedJSON) NewDecoder(r io.Reader) runtime.Decoder {
 			err = status.Errorf(codes.ResourceExhausted, "etcd_proxy: the request is larger than max_request_size allows (%d bytes of JSON)", j.limit)
 			body.refuse(err)
 		}
+		first.Do(func() { body.first <- err })
 		if err == nil || errors.Is(err, io.EOF) || !body.duplex {
 			return err
 		}

@@ -45,5 +45,5 @@ func (h *Handler) tryMirror(ctx context.Context, token string, req *pb.RangeRequ
 	if h.cluster.Auth.Try(ctx, token, req.Key, req.RangeEnd) != nil {
 		return nil, watchproxy.ErrNoAnswer
 	}
-	return h.cluster.Watches.Range(ctx, req)
+	return h.rangeAsUpstream(ctx, req)
 }

@@ -1,0 +1,48 @@
+package api
+
+import (
+	"io"
+
+	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
+	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/proto"
+)
+
+// A dialect is how the gateway of some releases of etcd reads and writes JSON.
+// etcd 3.6 moved from version 1 of grpc-gateway to version 2, and clients that
+// were written for one can fail on the other's errors.
+type dialect struct {
+	// marshal encodes a reply, or one element of a streamed reply, which comes
+	// wrapped in a map.
+	marshal func(v any) ([]byte, error)
+	// newDecoder reads the messages of a request.
+	newDecoder func(io.Reader) runtime.Decoder
+
+	writeError        runtime.ErrorHandlerFunc
+	writeRoutingError runtime.RoutingErrorHandlerFunc
+
+	// awaitsFirstMessage is whether a stream's reply waits for the first message
+	// of its request, and is an error if that is malformed.
+	awaitsFirstMessage bool
+}
+
+// dialectV2 is that of etcd 3.6 and later.
+var dialectV2 = dialect{
+	marshal:           marshalV2,
+	newDecoder:        jsonV2.NewDecoder,
+	writeError:        runtime.DefaultHTTPErrorHandler,
+	writeRoutingError: runtime.DefaultRoutingErrorHandler,
+}
+
+var jsonV2 = &runtime.JSONPb{
+	MarshalOptions:   protojson.MarshalOptions{UseProtoNames: true},
+	UnmarshalOptions: protojson.UnmarshalOptions{DiscardUnknown: true},
+}
+
+func marshalV2(v any) ([]byte, error) {
+	text, err := jsonV2.Marshal(v)
+	if _, unary := v.(proto.Message); !unary {
+		text = append(text, '\n')
+	}
+	return text, err
+}
