@@ -2,6 +2,7 @@ package access
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -111,19 +112,20 @@ func decodeReply(raw json.RawMessage, httpStatus int, reply proto.Message) error
 	}
 	if wrapped.Result != nil {
 		return protojson.Unmarshal(wrapped.Result, reply)
-	} else if wrapped.Error != nil {
+	} else if bytes.HasPrefix(wrapped.Error, []byte("{")) { // Before etcd 3.6, it may also repeat the message.
 		raw = wrapped.Error
 	} else if httpStatus == http.StatusOK {
 		return protojson.Unmarshal(raw, reply)
 	}
 	var failure struct {
-		Code    codes.Code
-		Message string
+		Code     codes.Code
+		GRPCCode codes.Code `json:"grpc_code"`
+		Message  string
 	}
 	if err := json.Unmarshal(raw, &failure); err != nil {
 		return err
 	}
-	return status.Error(failure.Code, failure.Message)
+	return status.Error(cmp.Or(failure.Code, failure.GRPCCode), failure.Message)
 }
 
 // clusterState describes all that is in etcd, but for the keys under except and

@@ -17,6 +17,7 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"go.etcd.io/etcd/api/v3/version"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3election/v3electionpb"
 
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
@@ -231,6 +232,10 @@ func TestAGatewayStreamMayEndBeforeItsRequest(t *testing.T) {
 			post("/v3/kv/range", strings.NewReader(`{"key":"YQ=="}`), http.StatusOK)
 		}
 		unfinished, requests := io.Pipe()
+		if rig.EtcdBefore(t, version.V3_6) {
+			// Its gateway answers nothing before the first message.
+			go func() { _, _ = io.WriteString(requests, `{"ID":7}`) }()
+		}
 		post("/v3/lease/keepalive", unfinished, http.StatusForbidden)
 		require.NoError(t, requests.Close())
 	}

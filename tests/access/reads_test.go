@@ -10,6 +10,7 @@ import (
 	"github.com/anishathalye/porcupine"
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/version"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"golang.org/x/sync/errgroup"
 
@@ -35,12 +36,14 @@ func TestMirrorReadsEqualEtcdsForRandomOptions(t *testing.T) {
 	proxy := startProxy(t, etcd.Addr, "", "reads mirror")
 	direct, proxied := pb.NewKVClient(rig.Conn(t, etcd.Addr)), pb.NewKVClient(rig.Conn(t, proxy.Addr))
 	f := filler{rng: rng, keys: append([]string{"", "\x00", "\x00"}, bounds...), numbers: []int64{-1, 1, 2, 3, 19, 20, 21, 30, 39, 40, 50, 60, 1000}}
+	// etcd 3.5 does not check the sort target, and panics on one that it lacks.
+	checksSort := !rig.EtcdBefore(t, version.V3_6)
 	for _, compaction := range []int64{20, 40} {
 		write(20)
 		ok(t)(admin.Compact(ctx, compaction))
 		for range 400 {
 			req := f.fill(&pb.RangeRequest{}).(*pb.RangeRequest)
-			if rng.IntN(50) == 0 {
+			if rng.IntN(50) == 0 && checksSort {
 				req.SortTarget = 9
 			}
 			require.Equal(t, outcome(direct.Range(ctx, req)), outcome(proxied.Range(ctx, req)), "{%v}", req)

@@ -28,6 +28,19 @@ func TestPatroniCannotTellTheProxyFromEtcd(t *testing.T) {
 	checkClient(t, python(t, "patroni.dcs.etcd3", "testdata/use_patroni.py")...)
 }
 
+// Patroni logs in if it has a password, and goes on only if it can read from the
+// error that auth is off. It knows only the errors of etcd 3.4 and 3.5.
+func TestPatroniWithAPasswordStartsOnAnOlderEtcd(t *testing.T) {
+	argv := append(python(t, "patroni.dcs.etcd3", "testdata/use_patroni.py"), "patroni", password)
+	for release, binary := range map[string]string{"3.4": program(t, "etcd-3.4"), "3.5": rig.EtcdRelease(t, "3.5")} {
+		start := func(t *testing.T) string { return rig.Cluster(t, 1, rig.EtcdOptions{Binary: binary}).Members[0].Addr }
+		t.Run(release+"/etcd", func(t *testing.T) { runClient(t, start(t), argv) })
+		t.Run(release+"/proxy", func(t *testing.T) {
+			runClient(t, rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{start(t)}}).Addr, argv)
+		})
+	}
+}
+
 func TestNodeEtcd3CannotTellTheProxyFromEtcd(t *testing.T) {
 	checkClient(t, program(t, "node"), "testdata/use_etcd3.js", installed(t, "npm/node_modules/etcd3"))
 }

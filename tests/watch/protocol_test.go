@@ -7,6 +7,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/version"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
@@ -141,7 +142,11 @@ func TestResponsesAreEtcds(t *testing.T) {
 
 func TestOnlyWatchesThatAskAreNotifiedOfProgress(t *testing.T) {
 	t.Parallel()
-	etcd := rig.StartEtcd(t, "--watch-progress-notify-interval=100ms")
+	interval := "--watch-progress-notify-interval=100ms"
+	if rig.EtcdBefore(t, version.V3_6) {
+		interval = "--experimental-watch-progress-notify-interval=100ms"
+	}
+	etcd := rig.StartEtcd(t, interval)
 	proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{etcd.Addr}, Handler: "progress_interval 100ms"})
 	via := dial(t, proxy.Addr)
 	rev := via.put("other", "")

@@ -1,4 +1,4 @@
-"""A leader election and a failover with Patroni's etcd3 store. Arguments: host, port."""
+"""A leader election and a failover with Patroni's etcd3 store. Arguments: [user, password,] host, port."""
 
 import faulthandler
 import logging
@@ -7,7 +7,7 @@ import sys
 from patroni.dcs.etcd3 import Etcd3
 
 faulthandler.dump_traceback_later(30, exit=True)
-host, port = sys.argv[1:]
+*login, host, port = sys.argv[1:]
 
 # Patroni logs a broken watch and lists again, which would hide it from the checks.
 errors = []
@@ -20,6 +20,7 @@ def join(name):
     node = Etcd3({
         "host": f"{host}:{port}", "namespace": "/service/", "scope": "db", "name": name,
         "ttl": 300, "loop_wait": 10, "retry_timeout": 20,
+        **dict(zip(["username", "password"], login)),
     })
     node.get_cluster()
     assert node.touch_member({"state": "running"})
