@@ -23,6 +23,9 @@ import (
 
 // bounded returns a context that turns a hang into a failure.
 func bounded(t *testing.T) context.Context {
+	// The first use builds these, which may take longer than a test is given.
+	rig.Binary(t, "caddy")
+	rig.Binary(t, "etcd")
 	ctx, cancel := context.WithTimeout(t.Context(), 90*time.Second)
 	t.Cleanup(cancel)
 	return ctx

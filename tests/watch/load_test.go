@@ -9,6 +9,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"golang.org/x/sync/errgroup"
 
@@ -36,14 +37,16 @@ func TestHugeRevokeIsOneRevisionFragmentedOnRequest(t *testing.T) {
 	small := dial(t, proxy.Addr)
 	gotSplit := small.watch().create(split)
 
-	revoked, err := via.LeaseRevoke(via.ctx, &pb.LeaseRevokeRequest{ID: lease.ID})
-	require.NoError(t, err)
+	// On a busy machine etcd stops waiting for its own revoke, which still happens.
+	if _, err := via.LeaseRevoke(via.ctx, &pb.LeaseRevokeRequest{ID: lease.ID}); err != nil {
+		require.ErrorIs(t, err, rpctypes.ErrGRPCTimeout)
+	}
 	want, got := wantWhole.next(), gotWhole.next()
 	require.Equal(t, keys, len(want.Events))
 	require.False(t, got.Fragment)
 	requireSame(t, want.Events, got.Events, "the whole revision")
 
-	split.StartRevision = revoked.Header.Revision
+	split.StartRevision = want.Events[0].Kv.ModRevision
 	for name, w := range map[string]stream{"live": gotSplit, "replayed": small.watch().create(split)} {
 		for rest := want.Events; len(rest) > 0; {
 			resp := w.next()

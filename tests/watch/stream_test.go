@@ -27,6 +27,9 @@ var anySize = grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)
 var smallWindow = grpc.WithStaticStreamWindowSize(64 << 10)
 
 func bounded(t *testing.T) context.Context {
+	// The first use builds these, which may take longer than a test is given.
+	rig.Binary(t, "caddy")
+	rig.Binary(t, "etcd")
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	t.Cleanup(cancel)
 	return ctx
