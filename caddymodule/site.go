@@ -19,6 +19,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 )
 
@@ -178,14 +179,14 @@ func (s *site) admit(r *http.Request, stream bool) (_ *http.Request, done func()
 	t := s.tenureOf(r)
 	ctx, cancel := rpc.WithAbort(r.Context())
 	var finished atomic.Bool
-	stop := context.AfterFunc(t.ctx, func() {
+	stop := contain.OnDone(t.ctx, func() {
 		grace := shortCallGrace
 		if stream {
 			grace = 0
 		}
-		time.AfterFunc(grace, func() { cancel(context.Cause(t.ctx)) })
+		contain.After(grace, func() { cancel(context.Cause(t.ctx)) })
 		if conn, ok := ctx.Value(connKey{}).(net.Conn); ok {
-			time.AfterFunc(connectionGrace, func() {
+			contain.After(connectionGrace, func() {
 				if !finished.Load() || caddy.Exiting() {
 					_ = conn.Close()
 				}

@@ -131,28 +131,46 @@ func (s *Service) renew(ctx context.Context, token string, id int64, o *outcome)
 		o.resp, o.err = resp, err
 		close(o.done)
 	}
-	var ask func()
-	finish := func(resp *pb.LeaseKeepAliveResponse, err error) {
-		header := resp.GetHeader()
-		s.watches.Observe(header.GetClusterId(), header.GetRevision(), header.GetRaftTerm())
+	s.ask(ctx, token, id, func(resp *pb.LeaseKeepAliveResponse, err error) {
 		if err != nil || resp.TTL <= 0 || !s.strict.Load() {
 			settle(resp, err)
 			return
 		}
 		contain.Go(func() {
 			defer contain.Handle(func(err error) { settle(nil, err) })
-			renewed := time.Now()
-			alive, err := s.keeper.confirm(ctx, id, time.Duration(resp.TTL)*time.Second, header.GetRaftTerm())
-			if alive && time.Since(renewed) > longPause {
-				ask() // etcd's countdown has run meanwhile, perhaps to its end.
-				return
-			}
-			if !alive {
-				resp.TTL = 0
-			}
-			settle(resp, err)
+			settle(s.confirm(ctx, token, resp))
 		})
+	})
+}
+
+// ask has etcd renew a lease. finish must not block.
+func (s *Service) ask(ctx context.Context, token string, id int64, finish func(*pb.LeaseKeepAliveResponse, error)) {
+	s.pool.renew(token, renewal{ctx: ctx, id: id, finish: func(resp *pb.LeaseKeepAliveResponse, err error) {
+		header := resp.GetHeader()
+		s.watches.Observe(header.GetClusterId(), header.GetRevision(), header.GetRaftTerm())
+		finish(resp, err)
+	}})
+}
+
+// confirm returns what strict mode answers to a renewal that etcd has made.
+func (s *Service) confirm(ctx context.Context, token string, resp *pb.LeaseKeepAliveResponse) (*pb.LeaseKeepAliveResponse, error) {
+	renewed := time.Now()
+	alive, err := s.keeper.confirm(ctx, resp.ID, time.Duration(resp.TTL)*time.Second, resp.Header.GetRaftTerm())
+	if !alive {
+		resp.TTL = 0
+		return resp, err
 	}
-	ask = func() { s.pool.renew(token, renewal{ctx: ctx, id: id, finish: finish}) }
-	ask()
+	if time.Since(renewed) <= longPause {
+		return resp, nil
+	}
+	// etcd's countdown has run meanwhile, perhaps to its end. So both start again. That
+	// needs no second confirmation, which on a slow cluster would be as late as the first.
+	defer s.keeper.table.end(s.keeper.table.begin(resp.ID), true)
+	again := outcome{done: make(chan struct{})}
+	s.ask(ctx, token, resp.ID, func(resp *pb.LeaseKeepAliveResponse, err error) {
+		again.resp, again.err = resp, err
+		close(again.done)
+	})
+	<-again.done
+	return again.resp, again.err
 }

@@ -27,11 +27,14 @@ const (
 	// etcdSlack is how long etcd may take to expire a lease by itself.
 	etcdSlack = time.Second
 	// revokeRate is etcd's own limit, in leases a second.
-	revokeRate    = 1000
-	revokeWorkers = 32
+	revokeRate = 1000
+	// revokeWorkers is how many leases may be under way. Each takes a read and three
+	// writes in turn, so this keeps up the rate until a write takes a quarter of a second.
+	revokeWorkers = revokeRate
 	// deniedDelay is between tries at a lease that etcd will not let the proxy end.
 	deniedDelay = 10 * time.Second
-	stepTimeout = 2 * time.Second
+	// stepTimeout is for a slow cluster. A call on a lost member ends sooner by itself.
+	stepTimeout = 10 * time.Second
 )
 
 // errFull is what a swap returns while etcd takes no more writes.

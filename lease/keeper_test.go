@@ -170,3 +170,27 @@ func TestWithoutALivingOwnerEtcdsOwnExpiryApplies(t *testing.T) {
 	})
 	require.InDelta(t, ttl/2+ttl, lived, float64(tick))
 }
+
+func TestTheRateOfRevocationDoesNotDependOnHowSlowEtcdIs(t *testing.T) {
+	const leases = 3000
+	for _, distance := range []time.Duration{0, 100 * time.Millisecond} {
+		synctest.Test(t, func(t *testing.T) {
+			w := newWorld(1)
+			w.distance = distance
+			ctx, cancel := context.WithCancel(t.Context())
+			owner, due := w.start(ctx), time.Now().Add(ttl)
+			for id := range int64(leases) {
+				w.running.Go(func() { owner.grant(id, ttl) })
+			}
+			time.Sleep(ttl - time.Second)
+			w.elect(0)
+
+			time.Sleep(time.Until(due.Add(leases / 2 * time.Second / revokeRate)))
+			require.LessOrEqual(t, owner.keeper.revoked.Load(), int64(leases/2+revokeRate/10))
+			time.Sleep(time.Until(due.Add(leases*time.Second/revokeRate + time.Second)))
+			require.EqualValues(t, leases, owner.keeper.revoked.Load())
+			cancel()
+			require.Empty(t, w.settle())
+		})
+	}
+}

@@ -33,7 +33,9 @@ type world struct {
 	without fence
 	// hostile adds delays, losses, pauses and lag.
 	hostile bool
-	running sync.WaitGroup
+	// distance is added to every journey to etcd or back.
+	distance time.Duration
+	running  sync.WaitGroup
 
 	mu   sync.Mutex
 	rand *rand.Rand
@@ -81,7 +83,7 @@ func (w *world) latency() time.Duration {
 	if w.hostile && w.oneIn(6) {
 		return w.upTo(3 * time.Second)
 	}
-	return w.upTo(5 * time.Millisecond)
+	return w.distance + w.upTo(5*time.Millisecond)
 }
 
 // elect leaves etcd without a leader for a while, and restarts every countdown.

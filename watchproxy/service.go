@@ -32,6 +32,9 @@ type watchCall struct {
 	call   *rpc.Stream
 	stream stream
 	token  string
+	// failed is set by the first write that fails, after which nothing may be sent: a
+	// client would resume from it, and miss what was lost. It belongs to write.
+	failed bool
 }
 
 // Watch serves one stream of etcd's Watch service.
@@ -60,13 +63,12 @@ func (p *Proxy) Watch(call *rpc.Stream, opts WatchOptions) error {
 }
 
 func (c *watchCall) write() {
-	var err error
 	for entries := c.stream.take(nil); entries != nil; entries = c.stream.take(entries) {
-		if err != nil {
+		if c.failed {
 			continue
 		}
-		err = c.send(*entries)
-		if err != nil {
+		if err := c.send(*entries); err != nil {
+			c.failed = true
 			c.call.Abort(err)
 		}
 	}

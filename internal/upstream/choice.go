@@ -46,14 +46,20 @@ func (c *conn) rank() rank {
 func (u *Upstream) steer(ctx context.Context, now time.Time) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
+	u.dialForNeeds(ctx, u.decide(now), now)
+}
+
+// decide deals with the connections that there are, and returns how many more the pools
+// need. Like all that it calls, it needs u.mu.
+func (u *Upstream) decide(now time.Time) (needed int) {
 	track(&u.troubleSince, u.leadRank() != healthy, now)
 	u.noteTrials(now)
 	u.chooseCluster(now)
 	u.chooseLead(now)
-	needed := u.fillPools(now)
+	needed = u.fillPools(now)
 	u.closeUseless(now)
-	u.dialForNeeds(ctx, needed, now)
 	u.reportHealth(now)
+	return needed
 }
 
 func (u *Upstream) leadRank() rank {
@@ -234,7 +240,8 @@ func (u *Upstream) reasonToClose(c *conn, now time.Time) error {
 	}
 
 	outdone := c.health < healthy && u.leadRank() == healthy && c.who.Member != u.lead.who.Member && c.pool != &u.pools[maintenanceCalls]
-	track(&c.outdoneSince, outdone && !c.spent, now)
+	outdone = outdone && !c.spent
+	track(&c.outdoneSince, outdone, now)
 	track(&c.idleSince, c.calls == 0, now)
 	spare := c != u.lead && (c.pool == &u.pools[maintenanceCalls] || !c.pool.crowded(c))
 	switch err := c.verify(); {
@@ -242,7 +249,8 @@ func (u *Upstream) reasonToClose(c *conn, now time.Time) error {
 		return errUnneeded
 	case err != nil:
 		return err
-	case lasted(c.outdoneSince, outdoneWait, now):
+	case outdone && c.pool == &u.pools[ownCalls], lasted(c.outdoneSince, outdoneWait, now):
+		// The proxy's own calls can all be made again.
 		return c.trouble
 	}
 	return nil

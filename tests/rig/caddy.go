@@ -23,6 +23,8 @@ type Config struct {
 	// Env is added to the environment when the process starts; a reload cannot
 	// change it.
 	Env []string
+	// Binary is the Caddy that StartCaddy runs. The default is Binary(tb, "caddy").
+	Binary string
 }
 
 // A Caddy is the plugin's build of Caddy, with its own admin address and storage.
@@ -43,7 +45,10 @@ type Caddy struct {
 // StartCaddy starts Caddy and waits until it has loaded config.
 func StartCaddy(tb TB, config Config) *Caddy {
 	tb.Helper()
-	binary := Binary(tb, "caddy")
+	binary := config.Binary
+	if binary == "" {
+		binary = Binary(tb, "caddy")
+	}
 	home := tb.TempDir()
 	c := &Caddy{Admin: Addr(tb), DataDir: filepath.Join(home, "data", "caddy"), home: home}
 	c.Process = newProcess(tb, "caddy", func() (env, argv []string) {

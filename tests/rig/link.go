@@ -1,8 +1,11 @@
 package rig
 
 import (
+	"bytes"
 	"context"
+	"io"
 	"net"
+	"slices"
 	"sync"
 )
 
@@ -13,8 +16,11 @@ type Link struct {
 
 	relays sync.WaitGroup
 
-	mu     sync.Mutex
-	target string
+	mu sync.Mutex
+	// targets take the connections in turn.
+	targets []string
+	// recorded is what clients have sent, or nil if that is not kept.
+	recorded *bytes.Buffer
 	// open is closed while bytes may pass.
 	open chan struct{}
 	// epoch spans the connections accepted since the last Drop, which ends it.
@@ -25,7 +31,7 @@ type Link struct {
 // NewLink relays each connection to target, a host:port.
 func NewLink(tb TB, target string) *Link {
 	tb.Helper()
-	l := &Link{Addr: Addr(tb), target: target, open: make(chan struct{})}
+	l := &Link{Addr: Addr(tb), targets: []string{target}, open: make(chan struct{})}
 	close(l.open)
 	l.epoch, l.endEpoch = context.WithCancel(context.Background())
 	listener, err := net.Listen("tcp", l.Addr)
@@ -71,10 +77,37 @@ func (l *Link) Drop() {
 }
 
 // Retarget sends new connections to addr. Call Drop to move the open ones.
-func (l *Link) Retarget(addr string) {
+func (l *Link) Retarget(addr string) { l.Balance(addr) }
+
+// Balance makes the link a TCP balancer, which gives new connections to each of addrs
+// in turn. It checks nobody's health, and leaves open connections where they are.
+func (l *Link) Balance(addrs ...string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.target = addr
+	l.targets = addrs
+}
+
+// Record keeps what clients send from now on. The result returns that.
+func (l *Link) Record() (sent func() string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.recorded = new(bytes.Buffer)
+	return func() string {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		return l.recorded.String()
+	}
+}
+
+type recorder struct{ link *Link }
+
+func (r recorder) Write(p []byte) (int, error) {
+	r.link.mu.Lock()
+	defer r.link.mu.Unlock()
+	if r.link.recorded != nil {
+		r.link.recorded.Write(p)
+	}
+	return len(p), nil
 }
 
 func (l *Link) accept(listener net.Listener) {
@@ -98,7 +131,8 @@ func (l *Link) relay(epoch context.Context, client net.Conn) {
 		return
 	}
 	l.mu.Lock()
-	target := l.target
+	target := l.targets[0]
+	l.targets = append(slices.Clone(l.targets[1:]), target)
 	l.mu.Unlock()
 	server, err := new(net.Dialer).DialContext(ctx, "tcp", target)
 	if err != nil {
@@ -106,12 +140,12 @@ func (l *Link) relay(epoch context.Context, client net.Conn) {
 	}
 	defer func() { _ = server.Close() }()
 
-	l.relays.Go(func() { defer hangUp(); l.pump(ctx, server, client) })
+	l.relays.Go(func() { defer hangUp(); l.pump(ctx, server, io.TeeReader(client, recorder{l})) })
 	l.relays.Go(func() { defer hangUp(); l.pump(ctx, client, server) })
 	<-ctx.Done()
 }
 
-func (l *Link) pump(ctx context.Context, dst, src net.Conn) {
+func (l *Link) pump(ctx context.Context, dst io.Writer, src io.Reader) {
 	buf := make([]byte, 32<<10)
 	for {
 		n, readErr := src.Read(buf)

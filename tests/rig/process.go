@@ -13,6 +13,8 @@ import (
 	"sync/atomic"
 	"syscall"
 	"time"
+
+	"github.com/prometheus/procfs"
 )
 
 const logTailLines = 60
@@ -167,6 +169,20 @@ func (p *Process) Freeze() {
 	r := p.current.Load()
 	r.frozen.Store(true)
 	p.signal(r, syscall.SIGSTOP)
+	// Each thread stops in its own time, and may answer a request before that.
+	for deadline := time.Now().Add(patience); !r.done() && !stopped(r.proc.Pid) && time.Now().Before(deadline); {
+		time.Sleep(time.Millisecond)
+	}
+}
+
+// stopped reports whether no thread of a process is running. Without /proc it cannot
+// tell, and reports true.
+func stopped(pid int) bool {
+	threads, _ := procfs.AllThreads(pid)
+	return !slices.ContainsFunc(threads, func(thread procfs.Proc) bool {
+		stat, err := thread.Stat()
+		return err == nil && stat.State != "T"
+	})
 }
 
 // Thaw undoes Freeze.

@@ -22,6 +22,8 @@ type ProxyOptions struct {
 	Sites string
 	// Env is added to Caddy's environment.
 	Env []string
+	// Binary is as in Config.
+	Binary string
 	// NoWait makes StartProxy return before the proxy is ready.
 	NoWait bool
 }
@@ -84,5 +86,6 @@ func (o ProxyOptions) configAt(addr string) Config {
 		Global: fmt.Sprintf("etcd {\n%s\n}\n%s", cluster, o.Global),
 		Sites:  fmt.Sprintf("http://:%s {\nbind %s\n%s\netcd_proxy {\n%s\n}\n}\n%s", port, host, o.Site, o.Handler, o.Sites),
 		Env:    o.Env,
+		Binary: o.Binary,
 	}
 }

@@ -1,0 +1,140 @@
+package faults
+
+import (
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/caddyetcd/caddy-etcd/tests/rig"
+)
+
+// A tripwire is a function that can be made to panic.
+type tripwire struct {
+	file, function string
+	// endsWatch and endsKeepAlive say which open streams the panic must end.
+	endsWatch, endsKeepAlive bool
+	// stopsCalls is whether it leaves no way to etcd.
+	stopsCalls bool
+}
+
+var tripwires = map[string]tripwire{
+	"a writer":              {file: "watchproxy/writer.go", function: "writeResponses", endsWatch: true},
+	"the hub, in a fan-out": {file: "watchproxy/deliver.go", function: "deliver", endsWatch: true},
+	"the hub, in a create":  {file: "watchproxy/watch.go", function: "create", endsWatch: true},
+	"the hub, catching up":  {file: "watchproxy/catchup.go", function: "plan", endsWatch: true},
+	"the mirror":            {file: "watchproxy/internal/mirror/session.go", function: "checkHead", endsWatch: true},
+	"a keep-alive's reader": {file: "lease/keepalive.go", function: "renew", endsKeepAlive: true},
+	"a lane's sender":       {file: "lease/lane.go", function: "next", endsKeepAlive: true},
+	"a lane's receiver":     {file: "lease/lane.go", function: "reply", endsKeepAlive: true},
+	"a strict confirmation": {file: "lease/keeper.go", function: "tryConfirm", endsKeepAlive: true},
+	"the keeper of leases":  {file: "lease/deadlines.go", function: "overdue"},
+	"a probe":               {file: "internal/upstream/probe.go", function: "probe"},
+	"the choice of member":  {file: "internal/upstream/choice.go", function: "chooseLead", stopsCalls: true},
+}
+
+// tripSource panics once, when a file of the tripwire's name appears.
+const tripSource = `package %s
+
+import "os"
+
+func trip(name string) {
+	if os.Remove(os.Getenv("TRIPWIRES")+"/"+name) == nil {
+		panic("tripped " + name)
+	}
+}
+`
+
+// buildWithTripwires returns a Caddy in which each tripwire first calls trip. The product
+// itself has no such hooks.
+func buildWithTripwires(t *testing.T) string {
+	root, dir := rig.Root(t), t.TempDir()
+	sources := map[string]string{}
+	for name, wire := range tripwires {
+		path := filepath.Join(root, wire.file)
+		if sources[path] == "" {
+			text, err := os.ReadFile(path)
+			require.NoError(t, err)
+			sources[path] = string(text)
+		}
+		opening := regexp.MustCompile(`(?m)^func (\(.*?\) )?` + wire.function + `\(.*\{$`)
+		require.Len(t, opening.FindAllString(sources[path], -1), 1, name)
+		sources[path] = opening.ReplaceAllString(sources[path], fmt.Sprintf("$0 trip(%q)", name))
+		sources[filepath.Join(filepath.Dir(path), "trip.go")] = fmt.Sprintf(tripSource, filepath.Base(filepath.Dir(path)))
+	}
+	var overlay struct{ Replace map[string]string }
+	overlay.Replace = map[string]string{}
+	for path, text := range sources {
+		overlay.Replace[path] = filepath.Join(dir, fmt.Sprint(len(overlay.Replace), ".go"))
+		require.NoError(t, os.WriteFile(overlay.Replace[path], []byte(text), 0o600))
+	}
+	text, err := json.Marshal(overlay)
+	require.NoError(t, err)
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "overlay.json"), text, 0o600))
+
+	binary := filepath.Join(dir, "caddy")
+	build := exec.CommandContext(t.Context(), "go", "build", "-overlay", filepath.Join(dir, "overlay.json"), "-ldflags=-s -w", "-o", binary, "./xcaddy")
+	build.Dir = root
+	out, err := build.CombinedOutput()
+	require.NoError(t, err, "%s", out)
+	return binary
+}
+
+func TestAPanicIsContainedAndMakesTheProxyUnready(t *testing.T) {
+	t.Parallel()
+	binary := buildWithTripwires(t)
+	for name, wire := range tripwires {
+		t.Run(name, func(t *testing.T) {
+			site, dir := rig.Addr(t), t.TempDir()
+			proxy, direct := proxied(t, rig.ProxyOptions{
+				Binary: binary, Cluster: "leases strict", Sites: siteSaying(site, "up"), Env: []string{"TRIPWIRES=" + dir},
+			})
+			conn, through := rig.Conn(t, proxy.Addr), rig.Client(t, proxy.Addr)
+			f, lease := follow(t, proxy.Addr), grant(t, through)
+			keepAlives, err := pb.NewLeaseClient(conn).LeaseKeepAlive(bounded(t))
+			require.NoError(t, err)
+			renew := func() error {
+				_ = keepAlives.Send(&pb.LeaseKeepAliveRequest{ID: lease}) // Recv has the reason.
+				_, err := keepAlives.Recv()
+				return err
+			}
+			require.NoError(t, renew())
+
+			// Each of these reaches some of the tripwires.
+			require.NoError(t, os.WriteFile(filepath.Join(dir, name), nil, 0o600))
+			fill(t, direct, 1, 0)
+			_ = f.stream.Send(createRequest(&pb.WatchCreateRequest{Key: []byte("/idle"), StartRevision: 1}))
+			renewal := renew()
+			awaitReason(t, proxy, "panicked")
+			require.Contains(t, proxy.Log(), "tripped "+name)
+
+			if wire.endsKeepAlive {
+				require.Equal(t, codes.Unavailable, status.Code(renewal), "%v", renewal)
+			}
+			if wire.endsWatch {
+				f.requireUnavailable().requireStartOf(t, history(t, direct, f.from))
+			} else if !wire.stopsCalls {
+				f.requireAll(direct)
+			}
+			if wire.stopsCalls {
+				requireRefusal(t, proxy)
+			} else {
+				write(t, through).stop()
+			}
+			code, _ := proxy.GetSite("/readyz")
+			require.Equal(t, http.StatusServiceUnavailable, code)
+			requireSays(t, site, "up")
+			require.NoError(t, proxy.Reconfigure(proxy.Options))
+			require.NoError(t, proxy.Stop())
+		})
+	}
+}
