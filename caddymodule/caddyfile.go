@@ -85,6 +85,7 @@ func (e *Embedded) syntax() options {
 		"peer_tls":        block(&e.PeerTLS, (*TLS).syntax),
 		"auto_compaction": interval(&e.AutoCompaction),
 		"quota":           size(&e.Quota),
+		"auth_token":      text(&e.AuthToken),
 	}
 }
 

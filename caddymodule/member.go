@@ -8,18 +8,21 @@ import (
 	"net/url"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"go.uber.org/zap"
 
 	"github.com/caddyetcd/caddy-etcd/internal/member"
+	"github.com/caddyetcd/caddy-etcd/internal/member/tokens"
 	"github.com/caddyetcd/caddy-etcd/internal/standby"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
-// Embedded is an etcd member inside Caddy. A reload never restarts it, so a
-// change to anything but its data directory waits for the member's next start.
+// Embedded is an etcd member inside Caddy. A reload does not restart it, so a
+// change to anything but its data directory waits for the member's next start. The
+// exception is an AuthToken that replaces one that was refused.
 type Embedded struct {
 	// DataDir holds its data. Default: under Caddy's data directory.
 	DataDir string `json:"data_dir,omitempty"`
@@ -38,6 +41,10 @@ type Embedded struct {
 	AutoCompaction Interval `json:"auto_compaction,omitempty"`
 	// Quota is the size of database at which etcd refuses writes. Default: 8GiB.
 	Quota Size `json:"quota,omitempty"`
+
+	// AuthToken is as etcd's --auth-token, and must be what the other members
+	// have: a member whose tokens differ is refused. Default: "simple".
+	AuthToken string `json:"auth_token,omitempty"`
 }
 
 // Standby is the member that this node hosts if it is among the first under a
@@ -97,6 +104,7 @@ func (c *Cluster) describeMember(e *Embedded, name, defaultDir string) (err erro
 		expandURL("client_url", &e.ClientURL, clientTLS.Cert != ""), expandURL("peer_url", &e.PeerURL, peerTLS.Cert != ""),
 		checkServing("client", e.ClientTLS, e.ClientURL), checkServing("peer", e.PeerTLS, e.PeerURL),
 	)
+	err = errors.Join(err, cmp.Or(expand("auth_token", &e.AuthToken), tokens.Options(e.AuthToken).Check()))
 	if e.AutoCompaction > 0 && time.Duration(e.AutoCompaction) < time.Second {
 		err = errors.Join(err, errors.New("auto_compaction is less than 1s"))
 	}
@@ -105,10 +113,24 @@ func (c *Cluster) describeMember(e *Embedded, name, defaultDir string) (err erro
 	}
 	c.member = member.Config{
 		Name: name, ClientURL: e.ClientURL, PeerURL: e.PeerURL, ClientTLS: clientTLS, PeerTLS: peerTLS,
-		Compaction: time.Duration(e.AutoCompaction), Quota: int64(e.Quota),
+		Compaction: time.Duration(e.AutoCompaction), Quota: int64(e.Quota), AuthToken: tokens.Options(e.AuthToken),
 	}
 	c.dataDir, err = filepath.Abs(cmp.Or(e.DataDir, defaultDir))
 	return err
+}
+
+// reach is how the member gets to the others' client ports: as the proxy does. An
+// embedded member's proxy needs no tls block, so its client_tls stands in for one.
+func (c *Cluster) reach() tokens.Reach {
+	up := c.config.Upstream
+	reach := tokens.Reach{TLS: up.TLS, TLSOnly: c.TLS != nil}
+	if c.Standby != nil {
+		reach.Endpoints = up.Endpoints
+		reach.TLSOnly = reach.TLSOnly || slices.ContainsFunc(up.Endpoints, func(e upstream.Endpoint) bool { return e.TLS })
+	} else if c.TLS == nil {
+		reach.TLS = c.member.ClientTLS
+	}
+	return reach
 }
 
 // checkServing refuses a TLS block that etcd would ignore, leaving a port open.
@@ -130,12 +152,14 @@ type host struct {
 	// config is what the member was last told.
 	config member.Config
 	// embedded is nil if it failed to start. Nothing then answers at endpoint.
-	embedded *member.Member
+	embedded *member.Embedded
 	endpoint upstream.Endpoint
 
 	// node works for the cluster of this name.
 	node    *standby.Node
 	cluster string
+
+	// running is the Run of the embedded member, or of the node.
 	running *task
 }
 
@@ -175,7 +199,7 @@ func (c *Cluster) newHost() (caddy.Destructor, error) {
 		return nil, errors.Join(fmt.Errorf("embedded: %w", err), dir.Close())
 	}
 	// What is left to fail is the data, which is no reason to stop other sites.
-	if h.embedded, err = member.Start(exiting, dir, c.member, member.Bootstrap{}, h.log.Named("member")); err != nil {
+	if h.embedded, err = member.StartEmbedded(exiting, dir, c.member, h.log.Named("member")); err != nil {
 		h.log.Error("the embedded member did not start; repair or restore its data, and restart Caddy", zap.Error(err))
 		h.endpoint = dir.Socket()
 	} else {
@@ -188,14 +212,20 @@ func (c *Cluster) newHost() (caddy.Destructor, error) {
 func (h *host) apply(c *Cluster) {
 	if h.log.moveTo(c.log); h.config != c.member {
 		h.config = c.member
-		h.log.Warn("a reload does not restart a member; one that is running keeps its settings until its next start")
+		h.log.Warn("a reload does not restart a member; one that is running keeps its settings until its next start, or until its tokens are refused")
+	}
+	if h.embedded != nil {
+		h.embedded.Configure(c.member, c.reach())
+		if h.running == nil {
+			h.running = startTask(h.embedded.Run)
+		}
 	}
 	if h.node == nil {
 		return
 	}
 	h.node.Configure(standby.Config{
 		Member: c.member, ReplaceAfter: time.Duration(c.Standby.ReplaceAfter), Discovery: c.config.Discovery, Upstream: c.shared.Upstream,
-		Storage: c.config.Storage,
+		Reach: c.reach(), Storage: c.config.Storage,
 	})
 	if h.running == nil {
 		h.running = startTask(h.node.Run)

@@ -15,6 +15,7 @@ import (
 	"go.etcd.io/etcd/server/v3/embed"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/membership"
 
+	"github.com/caddyetcd/caddy-etcd/internal/member/tokens"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
@@ -35,6 +36,8 @@ type Config struct {
 	Compaction time.Duration
 	// Quota bounds the database, in bytes.
 	Quota int64
+	// AuthToken must make the same tokens as the other members do.
+	AuthToken tokens.Options
 }
 
 // A Bootstrap says how a member without data starts. The zero value forms a
@@ -56,11 +59,12 @@ func (c Config) Registration(token string) (string, error) {
 	return membership.NewMember(c.Name, urls, token, nil).ID.String(), nil
 }
 
-// CheckFiles reports a certificate that cannot be read.
+// CheckFiles reports a certificate or key that cannot be read.
 func (c Config) CheckFiles() error {
 	_, clientErr := c.ClientTLS.Load()
 	_, peerErr := c.PeerTLS.Load()
-	return errors.Join(clientErr, peerErr)
+	_, tokenErr := c.AuthToken.Load()
+	return errors.Join(clientErr, peerErr, tokenErr)
 }
 
 // Check reports what would keep the member from starting now.
@@ -108,6 +112,7 @@ func (c Config) forEtcd(dir, socket string, how Bootstrap) (*embed.Config, error
 	ec.Name, ec.Dir = c.Name, dir
 	ec.ClientTLSInfo, ec.PeerTLSInfo = tlsInfo(c.ClientTLS), tlsInfo(c.PeerTLS)
 	ec.QuotaBackendBytes = cmp.Or(c.Quota, defaultQuota)
+	ec.AuthToken = cmp.Or(string(c.AuthToken), ec.AuthToken)
 	if c.Compaction >= 0 {
 		ec.AutoCompactionMode, ec.AutoCompactionRetention = embed.CompactorModePeriodic, cmp.Or(c.Compaction, defaultCompaction).String()
 	}

@@ -16,6 +16,7 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
 
+	"github.com/caddyetcd/caddy-etcd/internal/member/tokens"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
@@ -33,7 +34,10 @@ var ErrFailed = errors.New("the member has failed")
 
 // A Member is a running etcd server.
 type Member struct {
-	etcd   *embed.Etcd
+	etcd *embed.Etcd
+	gate *tokens.Gate
+	// peers is nil without a peer URL.
+	peers  *peerPort
 	socket string
 	// tempDir holds the socket, if the data directory's path is too long for it.
 	tempDir string
@@ -43,53 +47,89 @@ type Member struct {
 	fail   context.CancelCauseFunc
 }
 
-// Start returns once the member listens, which may be before it has a quorum.
+// Start returns once the member listens, which may be before it has a quorum. One
+// that signs JWTs takes no login until a tokens.Guard watches its Gate.
 func Start(ctx context.Context, dir *Dir, cfg Config, how Bootstrap, log *zap.Logger) (*Member, error) {
+	return start(ctx, dir, cfg, how, "", log)
+}
+
+// start makes tempDir again, if an earlier run had its socket there.
+func start(ctx context.Context, dir *Dir, cfg Config, how Bootstrap, tempDir string, log *zap.Logger) (*Member, error) {
 	m := &Member{socket: dir.Socket().Address}
 	m.failed, m.fail = context.WithCancelCause(context.Background())
 	if len(m.socket) > maxSocketPath {
 		var err error
-		if m.tempDir, err = os.MkdirTemp("", "caddy-etcd-"); err != nil {
+		if tempDir == "" {
+			tempDir, err = os.MkdirTemp("", "caddy-etcd-")
+		} else {
+			err = os.Mkdir(tempDir, 0o700)
+		}
+		if err != nil {
 			return nil, err
 		}
-		m.socket = filepath.Join(m.tempDir, socketFile)
+		m.tempDir, m.socket = tempDir, filepath.Join(tempDir, socketFile)
 	}
 	ec, err := cfg.forEtcd(dir.path, m.socket, how)
 	if err == nil {
-		ec.ZapLoggerBuilder = embed.NewZapLoggerBuilder(log.WithOptions(
-			zap.IncreaseLevel(max(zap.WarnLevel, log.Level())), zap.WithFatalHook(stopHook{m}), zap.WithPanicHook(stopHook{m}),
-		))
-		started := make(chan *embed.Etcd, 1)
-		m.isolate(func() {
-			if etcd, err := embed.StartEtcd(ec); err != nil {
-				m.fail(err)
-			} else {
-				started <- etcd
-			}
-		})
-		select {
-		case m.etcd = <-started:
-			// The socket asks for no certificate, whatever the directory's mode.
-			err = os.Chmod(m.socket, fileutil.PrivateFileMode)
-		case <-m.failed.Done():
-			err = context.Cause(m.failed)
-		case <-ctx.Done():
-			err = ctx.Err()
-			// A start cannot be interrupted, and may be waiting for a frozen peer.
-			m.await(abandonTimeout, func() {
-				select {
-				case late := <-started:
-					stop(late)
-				case <-m.failed.Done():
-				}
-			})
-		}
+		log = log.WithOptions(zap.IncreaseLevel(max(zap.WarnLevel, log.Level())), zap.WithFatalHook(stopHook{m}), zap.WithPanicHook(stopHook{m}))
+		ec.ZapLoggerBuilder = embed.NewZapLoggerBuilder(log)
+		err = m.filterPorts(ec, cfg.AuthToken, log)
+	}
+	if err == nil {
+		err = m.launch(ctx, ec)
 	}
 	if err != nil {
 		m.Close()
 		return nil, fmt.Errorf("starting the member in %s: %w", dir.path, err)
 	}
 	return m, nil
+}
+
+// filterPorts puts a gate before the client ports, and takes the peer port over.
+func (m *Member) filterPorts(ec *embed.Config, options tokens.Options, log *zap.Logger) error {
+	signer, err := options.Load()
+	if err != nil {
+		return err
+	}
+	m.gate = tokens.NewGate(signer)
+	ec.GRPCAdditionalServerOptions = m.gate.ServerOptions()
+	if len(ec.ListenPeerUrls) > 0 {
+		m.peers, err = listenToPeers(ec.ListenPeerUrls[0], ec.PeerTLSInfo, log)
+		ec.ListenPeerUrls = nil
+	}
+	return err
+}
+
+func (m *Member) launch(ctx context.Context, ec *embed.Config) error {
+	started := make(chan *embed.Etcd, 1)
+	m.isolate(func() {
+		if etcd, err := embed.StartEtcd(ec); err != nil {
+			m.fail(err)
+		} else {
+			started <- etcd
+		}
+	})
+	select {
+	case m.etcd = <-started:
+		m.gate.Attach(m.etcd.Server)
+		if m.peers != nil {
+			m.peers.serve(m.etcd)
+		}
+		// The socket asks for no certificate, whatever the directory's mode.
+		return os.Chmod(m.socket, fileutil.PrivateFileMode)
+	case <-m.failed.Done():
+		return context.Cause(m.failed)
+	case <-ctx.Done():
+		// A start cannot be interrupted, and may be waiting for a frozen peer.
+		m.await(abandonTimeout, func() {
+			select {
+			case late := <-started:
+				stop(late)
+			case <-m.failed.Done():
+			}
+		})
+		return ctx.Err()
+	}
 }
 
 // A stopHook ends the goroutine in which etcd would have ended the process.
@@ -121,6 +161,9 @@ func (m *Member) Endpoint() upstream.Endpoint {
 	return upstream.Endpoint{Network: "unix", Address: m.socket}
 }
 
+// Gate stands before the member's client ports.
+func (m *Member) Gate() *tokens.Gate { return m.gate }
+
 // IDs are the member's cluster's, and its own.
 func (m *Member) IDs() (cluster, member uint64) {
 	return uint64(m.etcd.Server.Cluster().ID()), uint64(m.etcd.Server.MemberID())
@@ -149,6 +192,9 @@ func (m *Member) Fault() error {
 func (m *Member) Close() {
 	if m.etcd != nil {
 		m.await(stopTimeout, func() { stop(m.etcd) })
+	}
+	if m.peers != nil {
+		m.peers.close()
 	}
 	if m.tempDir != "" {
 		_ = os.RemoveAll(m.tempDir)

@@ -9,6 +9,7 @@ package standby
 import (
 	"context"
 	"errors"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -16,6 +17,7 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/discovery"
 	"github.com/caddyetcd/caddy-etcd/internal/member"
+	"github.com/caddyetcd/caddy-etcd/internal/member/tokens"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
@@ -36,6 +38,8 @@ type Config struct {
 	// Discovery has no token if the cluster was formed elsewhere.
 	Discovery discovery.Client
 	Upstream  *upstream.Upstream
+	// Reach is for comparing tokens with the other members.
+	Reach tokens.Reach
 	// Storage is apart from the data directory, and so can tell that it was lost.
 	Storage Storage
 }
@@ -54,6 +58,8 @@ type Node struct {
 	wanted   atomic.Pointer[Config]
 	running  atomic.Pointer[member.Member]
 	requests chan request
+	// tokens judges the member, also while that is stopped.
+	tokens *tokens.Guard
 	// founding is true from the first start of one of a cluster's first members
 	// until the node has tried to mark it as hosted.
 	founding atomic.Bool
@@ -79,12 +85,14 @@ type Node struct {
 
 // New returns a Node that does nothing until Run.
 func New(dir *member.Dir, log *zap.Logger) *Node {
-	return &Node{dir: dir, log: log, requests: make(chan request), stopped: make(chan struct{})}
+	return &Node{dir: dir, log: log, tokens: tokens.NewGuard(tokens.Standby, log), requests: make(chan request), stopped: make(chan struct{})}
 }
 
-// Configure must come before Run. It never restarts a member.
+// Configure must come before Run. It restarts a member only to give it other
+// tokens in place of refused ones.
 func (n *Node) Configure(cfg Config) {
 	n.wanted.Store(&cfg)
+	n.tokens.Configure(cfg.Reach)
 	n.configured.Broadcast()
 }
 
@@ -123,6 +131,9 @@ func (n *Node) PeerURL(token string) string {
 
 // Run does the node's work until ctx ends, and then stops its member.
 func (n *Node) Run(ctx context.Context) {
+	var guarding sync.WaitGroup
+	defer guarding.Wait()
+	guarding.Go(func() { n.tokens.Run(ctx) })
 	defer n.stop()
 	defer close(n.stopped)
 	for wait := time.Duration(0); ; {

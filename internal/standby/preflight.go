@@ -9,6 +9,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/version"
 
+	"github.com/caddyetcd/caddy-etcd/internal/member/tokens"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
@@ -24,6 +25,16 @@ func (n *Node) preflight(ctx context.Context, v *view, down []*pb.Member) error 
 	if err := n.Member.Check(); err != nil {
 		return err
 	}
+	living := slices.DeleteFunc(v.voters(), func(m *pb.Member) bool { return slices.Contains(down, m) })
+	if err := n.checkCluster(ctx, living); err != nil {
+		return err
+	}
+	return tokens.Compare(ctx, n.Member.AuthToken, n.Reach, living)
+}
+
+// checkCluster checks the node's rights, the cluster's version, and the way to the
+// peer ports of its living voters.
+func (n *Node) checkCluster(ctx context.Context, living []*pb.Member) error {
 	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
 	defer cancel()
 	// Like a change of membership, this is for root alone.
@@ -37,10 +48,7 @@ func (n *Node) preflight(ctx context.Context, v *view, down []*pb.Member) error 
 	if err := checkSkew(version.Version, status.Version); err != nil {
 		return err
 	}
-	for _, m := range v.voters() {
-		if slices.Contains(down, m) {
-			continue
-		}
+	for _, m := range living {
 		for _, url := range m.PeerURLs {
 			if _, err = upstream.AskPeer(ctx, url, n.Member.PeerTLS); err == nil {
 				return nil

@@ -1,0 +1,65 @@
+package member
+
+import (
+	"context"
+	"crypto/tls"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"net/url"
+	"sync"
+	"time"
+
+	"go.etcd.io/etcd/client/pkg/v3/transport"
+	"go.etcd.io/etcd/server/v3/embed"
+	"go.etcd.io/etcd/server/v3/etcdserver/api/etcdhttp"
+	"go.etcd.io/etcd/server/v3/etcdserver/api/rafthttp"
+	"go.uber.org/zap"
+
+	"github.com/caddyetcd/caddy-etcd/internal/member/tokens"
+)
+
+// These are the times that etcd allows on its own peer ports.
+const (
+	peerReadTimeout  = 5 * time.Minute
+	peerDrainTimeout = time.Second
+)
+
+// A peerPort serves etcd's own peer handler. etcd would do that itself, but has
+// no place for a filter of tokens.
+type peerPort struct {
+	listener net.Listener
+	server   http.Server
+	serving  sync.WaitGroup
+}
+
+func listenToPeers(address url.URL, files transport.TLSInfo, logger *zap.Logger) (*peerPort, error) {
+	files.Logger = logger
+	files.HandshakeFailure = func(conn *tls.Conn, err error) {
+		logger.Warn("rejected connection on peer endpoint", zap.Stringer("remote-addr", conn.RemoteAddr()), zap.Error(err))
+	}
+	listener, err := transport.NewListenerWithOpts(address.Host, address.Scheme,
+		transport.WithTLSInfo(&files), transport.WithTimeout(rafthttp.ConnReadTimeout, rafthttp.ConnWriteTimeout))
+	if err != nil {
+		return nil, err
+	}
+	return &peerPort{listener: listener, server: http.Server{ReadTimeout: peerReadTimeout, ErrorLog: log.New(io.Discard, "", 0)}}, nil
+}
+
+func (p *peerPort) serve(etcd *embed.Etcd) {
+	p.server.Handler = tokens.FilterPeers(etcdhttp.NewPeerHandler(etcd.GetLogger(), etcd.Server))
+	// Serve retries what can be retried, and otherwise returns when it is closed.
+	p.serving.Go(func() { _ = p.server.Serve(p.listener) })
+}
+
+func (p *peerPort) close() {
+	ctx, cancel := context.WithTimeout(context.Background(), peerDrainTimeout)
+	defer cancel()
+	if p.server.Shutdown(ctx) != nil {
+		_ = p.server.Close()
+	}
+	// The server does not know the listener if the member never started.
+	_ = p.listener.Close()
+	p.serving.Wait()
+}
