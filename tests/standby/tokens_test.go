@@ -334,3 +334,27 @@ func rootClient(t *testing.T, addr string) *clientv3.Client {
 	t.Helper()
 	return rig.ClientWith(t, clientv3.Config{Endpoints: []string{addr}, Username: "root", Password: "root-secret"})
 }
+
+func TestHostedMembersChangeTheirTokensOneAtATime(t *testing.T) {
+	t.Parallel()
+	f := startFleet(t, 3, setup{}.asRoot())
+	put(t, f.nodes[0].client, "kept", "value")
+	enableAuth(t, rig.Client(t, f.nodes[0].clientAddr))
+	jwt := newJWT(t)
+	for _, n := range f.nodes {
+		n.reload(f.withTokens(jwt))
+	}
+	require.Equal(t, 1, strings.Count(portAt(t, f.nodes[0].clientAddr).login(), "."), "a reload alone changes nothing")
+
+	f.nodes[0].Restart()
+	f.nodes[0].awaitStopped(needsSimple)
+	f.nodes[1].Restart()
+	f.nodes[2].awaitLog("restarting the member")
+	token := portAt(t, f.nodes[0].clientAddr).login()
+	require.Equal(t, 2, strings.Count(token, "."), "a JWT has three parts")
+	for _, n := range f.nodes {
+		portAt(t, n.clientAddr).awaitAccepts(token)
+		n.awaitRole("voter")
+	}
+	require.Equal(t, "value", get(t, rootClient(t, f.nodes[2].Addr), "kept"))
+}
