@@ -3,12 +3,12 @@ package member
 import (
 	"context"
 	"errors"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
 
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/member/tokens"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
@@ -55,7 +55,7 @@ func (e *Embedded) Configure(cfg Config, reach tokens.Reach) {
 
 // Run guards the member's tokens until ctx ends.
 func (e *Embedded) Run(ctx context.Context) {
-	var guarding sync.WaitGroup
+	var guarding contain.Group
 	defer guarding.Wait()
 	guarding.Go(func() { e.guard.Run(ctx) })
 	for logged := ""; wake.Sleep(ctx, cureInterval); {

@@ -8,7 +8,6 @@ import (
 	"net"
 	"net/http"
 	"net/url"
-	"sync"
 	"time"
 
 	"go.etcd.io/etcd/client/pkg/v3/transport"
@@ -17,6 +16,7 @@ import (
 	"go.etcd.io/etcd/server/v3/etcdserver/api/rafthttp"
 	"go.uber.org/zap"
 
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/member/tokens"
 )
 
@@ -31,7 +31,7 @@ const (
 type peerPort struct {
 	listener net.Listener
 	server   http.Server
-	serving  sync.WaitGroup
+	serving  contain.Group
 }
 
 func listenToPeers(address url.URL, files transport.TLSInfo, logger *zap.Logger) (*peerPort, error) {

@@ -9,13 +9,13 @@ package standby
 import (
 	"context"
 	"errors"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/caddyetcd/caddy-etcd/discovery"
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/member"
 	"github.com/caddyetcd/caddy-etcd/internal/member/tokens"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
@@ -131,7 +131,7 @@ func (n *Node) PeerURL(token string) string {
 
 // Run does the node's work until ctx ends, and then stops its member.
 func (n *Node) Run(ctx context.Context) {
-	var guarding sync.WaitGroup
+	var guarding contain.Group
 	defer guarding.Wait()
 	guarding.Go(func() { n.tokens.Run(ctx) })
 	defer n.stop()

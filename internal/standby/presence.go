@@ -4,10 +4,11 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"sync"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 )
 
 // presenceTTL is in seconds.
@@ -16,7 +17,7 @@ const presenceTTL = 3
 // silent returns the members that do not answer this node.
 func (n *Node) silent(ctx context.Context, members []*pb.Member) []*pb.Member {
 	members = slices.Clone(members)
-	var probes sync.WaitGroup
+	var probes contain.Group
 	for i, m := range members {
 		probes.Go(func() {
 			if n.Upstream.Serves(ctx, m) {

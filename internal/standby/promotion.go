@@ -9,6 +9,8 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.uber.org/zap"
+
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 )
 
 const (
@@ -159,7 +161,7 @@ func (n *Node) remove(ctx context.Context, m *pb.Member) error {
 func (n *Node) startLearner(ctx context.Context, v *view, me *pb.Member) error {
 	how := v.joining(me, n.Member.Name)
 	started := make(chan error, 1)
-	go func() { started <- n.start(ctx, how) }()
+	contain.Go(func() { started <- contain.Do(func() error { return n.start(ctx, how) }) })
 	for {
 		select {
 		case err := <-started:

@@ -9,11 +9,11 @@ import (
 	"reflect"
 	"slices"
 	"strings"
-	"sync"
 
 	"go.uber.org/zap"
 
 	"github.com/caddyetcd/caddy-etcd/discovery"
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/member"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
@@ -39,7 +39,7 @@ func (n *Node) discover(ctx context.Context) error {
 
 	// The token may never fill, and a reload may be what corrects it.
 	ctx, cancel := context.WithCancel(ctx)
-	var watching sync.WaitGroup
+	var watching contain.Group
 	defer watching.Wait()
 	defer cancel()
 	watching.Go(func() {

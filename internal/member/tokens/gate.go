@@ -20,6 +20,7 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
 
@@ -125,7 +126,7 @@ func (g *Gate) stream(srv any, stream grpc.ServerStream, _ *grpc.StreamServerInf
 	}
 	ctx, cancel := context.WithCancel(stream.Context())
 	defer cancel()
-	defer context.AfterFunc(serving, cancel)()
+	defer contain.OnDone(serving, cancel)()
 	err := handler(srv, gatedStream{stream, streamContext{withoutGuess(ctx), stream.Context()}})
 	if serving.Err() != nil {
 		return unavailable(context.Cause(serving))

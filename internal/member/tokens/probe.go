@@ -11,6 +11,8 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
+
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 )
 
 const (
@@ -33,7 +35,7 @@ var errAuthOff = errors.New("auth is off")
 
 // An answer is what a probe has found out about one member.
 type answer struct {
-	// id is 0 if the member is known only by an address.
+	// id is 0 if the member does not say who it is.
 	id   uint64
 	name string
 	rank Rank
@@ -51,7 +53,8 @@ func isProbe(req any) bool {
 // probe compares a member's tokens with signer's. It needs no credential, and
 // changes nothing. A member without a quorum gives no answer, and one with auth
 // off gives errAuthOff.
-func probe(ctx context.Context, kv pb.KVClient, signer Signer) (answer, error) {
+func probe(ctx context.Context, conn grpc.ClientConnInterface, signer Signer) (answer, error) {
+	kv := pb.NewKVClient(conn)
 	var trailer metadata.MD
 	switch err := read(ctx, kv, invalidToken, grpc.Trailer(&trailer)); {
 	case err == nil:
@@ -62,6 +65,9 @@ func probe(ctx context.Context, kv pb.KVClient, signer Signer) (answer, error) {
 	a, err := introduction(trailer)
 	if err != nil {
 		return answer{}, err
+	}
+	if a.rank == external {
+		a.id = memberAt(ctx, conn)
 	}
 	if signer.simple() {
 		a.simple, err = hasSimpleTokens(ctx, kv)
@@ -86,6 +92,21 @@ func introduction(trailer metadata.MD) (answer, error) {
 	return answer{id: number, rank: Rank(level), refused: refused[0] == "true"}, errors.Join(idErr, rankErr)
 }
 
+// memberAt returns the ID of the member that answers, or 0. With auth on, the one
+// answer that tells an anonymous caller is the refusal of a watch.
+func memberAt(ctx context.Context, conn grpc.ClientConnInterface) uint64 {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	stream, err := pb.NewWatchClient(conn).Watch(ctx)
+	if err != nil {
+		return 0
+	}
+	// After a failure of either call there is no header.
+	_ = stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: &pb.WatchCreateRequest{Key: []byte(probeKey)}}})
+	resp, _ := stream.Recv()
+	return resp.GetHeader().GetMemberId()
+}
+
 // acceptsSample reports whether the member verifies signer's JWTs. One that does
 // goes on to complain that the sample names no user.
 func acceptsSample(ctx context.Context, kv pb.KVClient, signer Signer) (bool, error) {
@@ -108,10 +129,10 @@ func hasSimpleTokens(ctx context.Context, kv pb.KVClient) (bool, error) {
 	held, release := context.WithCancel(ctx)
 	done := make(chan struct{})
 	var outcome error
-	go func() {
+	contain.Go(func() {
 		defer close(done)
-		outcome = read(held, kv, futureToken)
-	}()
+		outcome = contain.Do(func() error { return read(held, kv, futureToken) })
+	})
 	defer func() { release(); <-done }()
 
 	// Each round trip shows that the member is still answering.

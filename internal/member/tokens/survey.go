@@ -7,7 +7,6 @@ import (
 	"maps"
 	"net"
 	"slices"
-	"sync"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -16,6 +15,7 @@ import (
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
@@ -73,7 +73,7 @@ func (s *survey) refresh(ctx context.Context, reach Reach, voters []*pb.Member) 
 			s.forget(id)
 		}
 	}
-	var probes sync.WaitGroup
+	var probes contain.Group
 	for _, m := range voters {
 		w := s.witness(m.ID)
 		probes.Go(func() { s.ask(ctx, reach, w, m, parseURLs(m.ClientURLs)) })
@@ -129,7 +129,7 @@ func (s *survey) probeAt(ctx context.Context, reach Reach, e upstream.Endpoint, 
 	}
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
-	a, err := probe(ctx, pb.NewKVClient(conn), s.signer)
+	a, err := probe(ctx, conn, s.signer)
 	if err == nil && a.id != 0 && (a.id == s.self || id != 0 && a.id != id) {
 		err = errWrongMember
 	}

@@ -10,26 +10,33 @@ import (
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
 
-func startWithAuth(t *testing.T, options Options) *rig.Etcd {
+func startWithAuth(t *testing.T, options Options) (*rig.Etcd, []*pb.Member) {
 	t.Helper()
 	etcd := rig.StartEtcd(t, "--bcrypt-cost=4", "--auth-token="+string(options))
-	client := etcd.Client()
+	client, voters := etcd.Client(), listOf(t, etcd)
 	check := func(_ any, err error) { t.Helper(); require.NoError(t, err) }
 	check(client.UserAdd(t.Context(), "root", "secret"))
 	check(client.UserGrantRole(t.Context(), "root", "root"))
 	check(client.AuthEnable(t.Context()))
-	return etcd
+	return etcd, voters
 }
 
-func voterAt(addr string) []*pb.Member {
-	return []*pb.Member{{ID: 1, Name: "m0", ClientURLs: []string{"http://" + addr}}}
+func listOf(t *testing.T, etcd *rig.Etcd) []*pb.Member {
+	t.Helper()
+	list, err := etcd.Client().MemberList(t.Context())
+	require.NoError(t, err)
+	return list.Members
+}
+
+func strangerAt(addr string) []*pb.Member {
+	return []*pb.Member{{ID: 1, Name: "stranger", ClientURLs: []string{"http://" + addr}}}
 }
 
 func TestTokensAreComparedWithEtcdsWithoutALogin(t *testing.T) {
 	others := newOptions(t)
 	for method, options := range newOptions(t) {
 		t.Run(method, func(t *testing.T) {
-			voters := voterAt(startWithAuth(t, options).Addr)
+			_, voters := startWithAuth(t, options)
 			require.NoError(t, Compare(t.Context(), options, Reach{}, voters))
 			if method == "simple" {
 				require.ErrorContains(t, Compare(t.Context(), others["ES256"], Reach{}, voters), "the cluster has simple tokens (seen at m0)")
@@ -42,14 +49,16 @@ func TestTokensAreComparedWithEtcdsWithoutALogin(t *testing.T) {
 }
 
 func TestWithAuthOffAnyTokensMayJoin(t *testing.T) {
-	require.NoError(t, Compare(t.Context(), newOptions(t)["ES256"], Reach{}, voterAt(rig.StartEtcd(t).Addr)))
+	require.NoError(t, Compare(t.Context(), newOptions(t)["ES256"], Reach{}, listOf(t, rig.StartEtcd(t))))
 }
 
 func TestSilenceIsNotAgreementAndTheEndpointsAreAskedLast(t *testing.T) {
 	options := newOptions(t)["ES256"]
-	etcd, unreachable := startWithAuth(t, options), voterAt(rig.Addr(t))
+	etcd, voters := startWithAuth(t, options)
+	unreachable := strangerAt(rig.Addr(t))
 	require.ErrorContains(t, Compare(t.Context(), options, Reach{}, unreachable), "cannot be compared")
-	require.ErrorContains(t, Compare(t.Context(), options, Reach{TLSOnly: true}, voterAt(etcd.Addr)), "over TLS")
+	require.ErrorContains(t, Compare(t.Context(), options, Reach{TLSOnly: true}, voters), "over TLS")
+	require.ErrorContains(t, Compare(t.Context(), options, Reach{}, strangerAt(etcd.Addr)), "another member answers there")
 
 	balancer := Reach{Endpoints: []upstream.Endpoint{{Network: "tcp", Address: etcd.Addr}}}
 	require.NoError(t, Compare(t.Context(), options, balancer, unreachable))
