@@ -56,10 +56,9 @@ func isProbe(req any) bool {
 func probe(ctx context.Context, conn grpc.ClientConnInterface, signer Signer) (answer, error) {
 	kv := pb.NewKVClient(conn)
 	var trailer metadata.MD
-	switch err := read(ctx, kv, invalidToken, grpc.Trailer(&trailer)); {
-	case err == nil:
-		return answer{}, errAuthOff
-	case !errors.Is(err, rpctypes.ErrInvalidAuthToken):
+	// Only this read is linearizable. After it, the member knows whether auth is on.
+	_, err := kv.Range(withToken(ctx, invalidToken), &pb.RangeRequest{Key: []byte(probeKey), CountOnly: true}, grpc.Trailer(&trailer))
+	if err := expectInvalid(rpctypes.Error(err)); err != nil {
 		return answer{}, err
 	}
 	a, err := introduction(trailer)
@@ -168,11 +167,13 @@ func expectInvalid(err error) error {
 	return fmt.Errorf("trying a token: %w", err)
 }
 
-// read is linearizable, so the member knows whether auth is on.
-func read(ctx context.Context, kv pb.KVClient, token string, opts ...grpc.CallOption) error {
-	ctx = metadata.NewOutgoingContext(ctx, metadata.Pairs(
+func read(ctx context.Context, kv pb.KVClient, token string) error {
+	_, err := kv.Range(withToken(ctx, token), &pb.RangeRequest{Key: []byte(probeKey), CountOnly: true, Serializable: true})
+	return rpctypes.Error(err)
+}
+
+func withToken(ctx context.Context, token string) context.Context {
+	return metadata.NewOutgoingContext(ctx, metadata.Pairs(
 		rpctypes.TokenFieldNameGRPC, token, rpctypes.MetadataRequireLeaderKey, rpctypes.MetadataHasLeader,
 	))
-	_, err := kv.Range(ctx, &pb.RangeRequest{Key: []byte(probeKey), CountOnly: true}, opts...)
-	return rpctypes.Error(err)
 }

@@ -11,6 +11,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/connectivity"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
@@ -20,8 +21,10 @@ import (
 )
 
 const (
-	// probeTimeout bounds the probe of one address.
-	probeTimeout = 3 * time.Second
+	// connectTimeout is all that a frozen member costs. probeTimeout is for one that
+	// is merely slow.
+	connectTimeout = 3 * time.Second
+	probeTimeout   = 15 * time.Second
 	// wrongMemberRest spares the log of a member that answers at another's URL.
 	wrongMemberRest = time.Minute
 )
@@ -160,6 +163,7 @@ func (r Reach) dial(e upstream.Endpoint) (*grpc.ClientConn, error) {
 	}
 	return grpc.NewClient("passthrough:///etcd",
 		grpc.WithTransportCredentials(transport), grpc.WithAuthority(authority), grpc.WithIdleTimeout(0),
+		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.DefaultConfig, MinConnectTimeout: connectTimeout}),
 		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
 			return new(net.Dialer).DialContext(ctx, e.Network, e.Address)
 		}),
