@@ -87,13 +87,7 @@ func (h *Handler) newMux(d dialect) (*runtime.ServeMux, error) {
 	)
 }
 
-// serveLocal runs in a goroutine of its own, out of reach of net/http's recover.
-func (h *Handler) serveLocal(call *rpc.Stream) (err error) {
-	defer func() {
-		if fault := recover(); fault != nil {
-			err = status.Errorf(codes.Internal, "etcd_proxy: panic: %v", fault)
-		}
-	}()
+func (h *Handler) serveLocal(call *rpc.Stream) error {
 	return h.serve(call, call.Context().Value(requestKey{}).(*http.Request))
 }
 

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/caddyetcd/caddy-etcd/internal/budget"
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 )
 
@@ -76,7 +77,7 @@ func (b *gatewayBody) detach(w http.ResponseWriter, r *http.Request) {
 	if !b.duplex {
 		return
 	}
-	go func() {
+	contain.Go(func() {
 		defer close(b.detached)
 		b.turn <- struct{}{}
 		if r.ProtoMajor == 1 {
@@ -84,7 +85,7 @@ func (b *gatewayBody) detach(w http.ResponseWriter, r *http.Request) {
 			// next request if it has to finish reading this one itself.
 			_, _ = io.CopyN(io.Discard, b.src, maxDrain)
 		}
-	}()
+	})
 	if r.ProtoMajor > 1 {
 		_ = r.Body.Close() // That ends a read, at no cost to the connection.
 	}

@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/caddyetcd/caddy-etcd/internal/budget"
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 )
 
 // boundedJSON speaks a dialect, and limits the size of each message of a request.
@@ -30,10 +31,16 @@ func (j boundedJSON) NewDecoder(r io.Reader) runtime.Decoder {
 	limited := &io.LimitedReader{R: body}
 	decoder := j.dialect.newDecoder(limited)
 	var first sync.Once
-	return runtime.DecoderFunc(func(v any) error {
+	return runtime.DecoderFunc(func(v any) (err error) {
+		// The generated code decodes a stream in a goroutine of its own.
+		defer contain.Handle(func(panicked error) {
+			err = panicked
+			body.refuse(err)
+			first.Do(func() { body.first <- err })
+		})
 		limited.N = int64(j.limit)
 		body.nextMessage()
-		err := decoder.Decode(v)
+		err = decoder.Decode(v)
 		if err != nil && limited.N == 0 {
 			err = status.Errorf(codes.ResourceExhausted, "etcd_proxy: the request is larger than max_request_size allows (%d bytes of JSON)", j.limit)
 			body.refuse(err)

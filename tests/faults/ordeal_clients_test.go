@@ -37,11 +37,6 @@ type worker struct {
 	lastServed atomic.Pointer[time.Time]
 }
 
-func (w *worker) servedSince(t time.Time) bool {
-	last := w.lastServed.Load()
-	return last != nil && last.After(t)
-}
-
 // startClients returns once every client has been served.
 func (o *ordeal) startClients() (stop func()) {
 	// A round is never cut short, so that it leaves nothing behind.

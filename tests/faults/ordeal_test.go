@@ -6,6 +6,7 @@ import (
 	"flag"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -59,8 +60,15 @@ var faults = []fault{
 	{"frozen", func(_ *ordeal, m *rig.Etcd) func() { m.Freeze(); return m.Thaw }},
 	{"restarted", func(_ *ordeal, m *rig.Etcd) func() { m.Kill(); return m.Start }},
 	{"defragmented", func(o *ordeal, m *rig.Etcd) func() {
-		finish := defragment(o.t, m, m.Addr)
-		return func() { require.NoError(o.t, finish()) }
+		leads, finish := m == o.Leader(), defragment(o.t, m, m.Addr)
+		heal := sync.OnceFunc(func() { require.NoError(o.t, finish()) })
+		if leads {
+			// No member renews a lease until the leader has finished.
+			time.Sleep(steady)
+			o.noteChange()
+			heal()
+		}
+		return heal
 	}},
 	{"succeeded by another etcd", (*ordeal).usurp},
 	{"succeeded by another etcd, with the rest frozen", func(o *ordeal, m *rig.Etcd) func() {
@@ -181,12 +189,19 @@ func (o *ordeal) waited(began time.Time) time.Duration {
 // proxy's readiness has been put to the test. The fault is still there.
 func (o *ordeal) awaitRecovery() {
 	began := time.Now()
-	for _, w := range o.workers {
-		rig.Eventually(o.t, w.name+" to be served", func() bool { return w.servedSince(began) })
-	}
-	took := time.Since(began)
-	o.t.Logf("every client was served after %v", took.Round(100*time.Millisecond))
-	assert.Less(o.t, took, recovery)
+	unserved := slices.Clone(o.workers)
+	rig.Eventually(o.t, "every client to be served", func() bool {
+		unserved = slices.DeleteFunc(unserved, func(w *worker) bool {
+			asked := w.lastServed.Load()
+			if asked == nil || asked.Before(began) {
+				return false
+			}
+			assert.Less(o.t, asked.Sub(began), recovery, "%s failed for too long", w.name)
+			return true
+		})
+		return len(unserved) == 0
+	})
+	o.t.Logf("every client was served after %v", time.Since(began).Round(100*time.Millisecond))
 	for _, proxy := range o.proxies {
 		rig.Eventually(o.t, "a write to follow five seconds of readiness", func() bool {
 			o.mu.Lock()
