@@ -95,7 +95,12 @@ func (h *Handler) versionFromStatus(ctx context.Context) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	return json.Marshal(version.Versions{Server: resp.Version, Cluster: version.Cluster(resp.Version) + ".0", Storage: resp.StorageVersion})
+	// Before 3.6, etcd has no storage version, and its page no such field.
+	return json.Marshal(struct {
+		Server  string `json:"etcdserver"`
+		Cluster string `json:"etcdcluster"`
+		Storage string `json:"storage,omitempty"`
+	}{resp.Version, version.Cluster(resp.Version) + ".0", resp.StorageVersion})
 }
 
 // health is gRPC's health service. Like etcd's, it knows only the service "".
