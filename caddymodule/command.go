@@ -98,6 +98,9 @@ func (r statusReport) print(out io.Writer) error {
 		if !s.Ready {
 			fmt.Fprintf(&faults, "\n%s is not ready: %s\n", name, printable(s.Reason))
 		}
+		if s.MemberRefused != "" {
+			fmt.Fprintf(&faults, "\n%s's own member is refused: %s\n", name, printable(s.MemberRefused))
+		}
 	}
 	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	_, _ = fmt.Fprint(table,

@@ -9,6 +9,8 @@ type Status struct {
 	Reason string `json:"reason,omitempty"`
 	// Role is "proxy", "learner" or "voter".
 	Role string `json:"role"`
+	// MemberRefused says why a standby's member is kept from serving.
+	MemberRefused string `json:"member_refused,omitempty"`
 
 	Revision         int64 `json:"revision"`
 	UpstreamRevision int64 `json:"upstream_revision"`
@@ -57,6 +59,11 @@ func (c *Cluster) Status() Status {
 	}
 	if fault := c.Fault(); fault != nil {
 		s.Ready, s.Reason = false, fault.Error()
+	}
+	if node := c.Standby(); node != nil {
+		if refusal := node.Refusal(); refusal != nil {
+			s.MemberRefused = refusal.Error()
+		}
 	}
 	for _, m := range c.Upstream.Members() {
 		s.Members = append(s.Members, Member{

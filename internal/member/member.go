@@ -16,6 +16,7 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
 
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/member/tokens"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
@@ -144,7 +145,7 @@ func (h stopHook) OnWrite(entry *zapcore.CheckedEntry, _ []zapcore.Field) {
 // for another goroutine that stopHook has ended.
 func (m *Member) isolate(f func()) <-chan struct{} {
 	done := make(chan struct{})
-	go func() {
+	contain.Go(func() {
 		defer close(done)
 		defer func() {
 			if p := recover(); p != nil {
@@ -152,7 +153,7 @@ func (m *Member) isolate(f func()) <-chan struct{} {
 			}
 		}()
 		f()
-	}()
+	})
 	return done
 }
 

@@ -121,6 +121,9 @@ func (n *Node) Fault() error {
 	return nil
 }
 
+// Refusal says why the node's member serves no client, or is nil.
+func (n *Node) Refusal() error { return n.tokens.Refusal() }
+
 // PeerURL is that of the running member, if it is of the token's cluster, or "".
 func (n *Node) PeerURL(token string) string {
 	if cfg := n.underToken.Load(); cfg != nil && cfg.Discovery.Token == token {

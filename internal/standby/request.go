@@ -57,9 +57,6 @@ func (n *Node) ask(ctx context.Context, r request) error {
 	if fault := cfg.Upstream.Fault(); fault != nil {
 		return r.unanswered(fault)
 	}
-	if !cfg.Upstream.Configured() {
-		return r.unanswered(errors.New("the proxy is still moving to its new config"))
-	}
 	select {
 	case n.requests <- r:
 	case <-time.After(queuePatience):

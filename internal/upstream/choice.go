@@ -113,8 +113,9 @@ func (u *Upstream) chooseLead(now time.Time) {
 	}
 	old := u.lead
 	if best == old {
-		if u.leadRank() == unusable && lasted(u.troubleSince, replaceWait, now) && (old == nil || !old.inPlay()) {
+		if old != nil && !old.inPlay() && lasted(u.troubleSince, replaceWait, now) {
 			u.unlink()
+			u.forgetToken()
 		}
 		return
 	}
@@ -232,7 +233,7 @@ func (u *Upstream) reasonToClose(c *conn, now time.Time) error {
 	}
 	if c.pool == nil {
 		// A slow member may yet prove itself.
-		waiting := c.health == untried || c.health == silent || c.health == slow && !c.asked
+		waiting := c.health == untried || c.health == silent || c.health == slow && c.compared != u.history
 		if waiting && !c.retired && now.Sub(c.dialedAt) < trialLife {
 			return nil
 		}
@@ -288,13 +289,7 @@ func (u *Upstream) dialForNeeds(ctx context.Context, needed int, now time.Time) 
 }
 
 func (u *Upstream) dial(ctx context.Context, a *address) {
-	// A member that is restored makes a token from before that wait for ever. So a token
-	// is used again only at a member that has been serving all along.
-	session := &login{user: u.cfg.Username, password: u.cfg.Password}
-	if lead := u.lead; lead != nil && lead.address == a && lead.health == healthy && a.fault == nil {
-		session = lead.own.login
-	}
-	c, err := u.open(ctx, a, session)
+	c, err := u.open(ctx, a, u.login)
 	if err != nil {
 		a.fault, a.triedAt, a.nextDial = err, time.Now(), time.Now().Add(a.redial.Next())
 		return

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/keepalive"
@@ -21,6 +22,8 @@ const (
 	// maxPage bounds what is read of an HTTP answer.
 	maxPage     = 1 << 20
 	peerTimeout = 2 * time.Second
+	// connectTimeout is all that a frozen server costs a caller of Dial.
+	connectTimeout = 5 * time.Second
 )
 
 // A target is an endpoint, and how to secure connections to it.
@@ -98,8 +101,14 @@ func (t target) get(ctx context.Context, path string, via []string) ([]byte, err
 // and so may have a public certificate, under its own name.
 func DialService(e Endpoint, files TLS) (*grpc.ClientConn, error) {
 	files.ServerName, files.systemRoots = "", true
+	return Dial(e, files)
+}
+
+// Dial connects to a server that has proved nothing, so no credential may be sent there.
+func Dial(e Endpoint, files TLS) (*grpc.ClientConn, error) {
 	t := target{e, files}
-	return t.connect(grpc.WithContextDialer(t.dial), grpc.WithTransportCredentials(t.credentials(new(atomic.Bool))))
+	return t.connect(grpc.WithContextDialer(t.dial), grpc.WithTransportCredentials(t.credentials(new(atomic.Bool))),
+		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.DefaultConfig, MinConnectTimeout: connectTimeout}))
 }
 
 // A Peer is an entry of the member list that etcd shows at its peer URLs.

@@ -16,13 +16,17 @@ import (
 // a bcrypt.
 const refusalLife = time.Second
 
-// A login is the proxy's own credential, and the token that it has bought. The
-// connections to one address share it.
+// A login is the proxy's own credential, and the token that it has bought.
 type login struct {
 	user, password string
 	token          atomic.Pointer[string]
 	refusedAt      atomic.Pointer[time.Time]
 }
+
+// forgetToken has new connections log in again, when the cluster may have been restored.
+// etcd does not refuse a simple token from a raft index that it has not reached, but
+// waits for that index. It needs u.mu.
+func (u *Upstream) forgetToken() { u.login = &login{user: u.cfg.Username, password: u.cfg.Password} }
 
 // An ownConn makes calls as the proxy itself, and logs in when etcd asks.
 type ownConn struct {

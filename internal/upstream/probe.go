@@ -121,6 +121,9 @@ func (c *conn) examine() (health, error) {
 	for {
 		select {
 		case err := <-probed:
+			if ctx.Err() != nil && c.ctx.Err() == nil {
+				c.own.token.Store(nil) // It may be what the member waits for; see forgetToken.
+			}
 			return diagnose(err, late >= lateTicks, c.frames.heard.Load() > 0)
 		case err := <-pinged:
 			if pinging = false; err != nil {
@@ -181,7 +184,7 @@ func (c *conn) probe(ctx context.Context) error {
 	var h *history
 	c.locked(func() { shown, h = c.proof, c.up.history })
 	if !shown.asked {
-		who, err := identify(ctx, c.client)
+		who, err := Identify(ctx, c.client)
 		if err != nil {
 			return err
 		}

@@ -121,8 +121,8 @@ func (e expectation) verify(p proof, h *history) error {
 	return nil
 }
 
-// identify asks who answers on a connection that has no credential.
-func identify(ctx context.Context, anonymous grpc.ClientConnInterface) (Origin, error) {
+// Identify asks who answers on a connection that has no credential.
+func Identify(ctx context.Context, anonymous grpc.ClientConnInterface) (Origin, error) {
 	resp, err := pb.NewKVClient(anonymous).Range(ctx, &pb.RangeRequest{Key: []byte(keyspace.Lowest), CountOnly: true, Serializable: true})
 	if !Denied(err) {
 		return originOf(resp.GetHeader()), err

@@ -142,19 +142,17 @@ func (u *Upstream) follow(c *conn) {
 		}
 	}
 	for _, other := range u.conns {
-		if other.pool != nil {
-			other.giveUp(errStranger)
-		}
+		// The new ones are given up too, as they may hold a token of the old history.
+		other.giveUp(errUnneeded)
 	}
 	u.unlink()
+	u.forgetToken()
 	// An address that is remembered without an ID is only a guess.
 	u.succession = succession{history: &history{cluster: c.who.Cluster}, confirmed: c.address.named || len(c.address.members) > 0}
 	for _, a := range u.addresses {
-		a.strangerAt, a.nextDial = time.Time{}, time.Time{}
+		a.fault, a.strangerAt, a.nextDial = nil, time.Time{}, time.Time{}
+		a.redial.Reset()
 	}
-	// It has not been asked with the proxy's credential yet.
-	c.health = untried
-	c.probeNow.Ring()
 }
 
 // track keeps the time since which a condition has held, or zero.

@@ -53,6 +53,8 @@ type Upstream struct {
 
 	mu  sync.Mutex
 	cfg Config
+	// login is what new connections log in with.
+	login *login
 	// stopped is set when Run ends. No call is taken after that.
 	stopped bool
 
@@ -75,6 +77,7 @@ func New(log *zap.Logger) *Upstream {
 	u.history, u.fault = new(history), errNotReached
 	u.leader, u.loseLeader = context.WithCancel(context.Background())
 	u.origin.Store(&Origin{})
+	u.forgetToken()
 	return u
 }
 
@@ -97,15 +100,13 @@ func (u *Upstream) Configure(cfg Config) {
 		c.retire()
 	}
 	u.unlink()
+	u.forgetToken()
 	u.troubleSince = time.Time{}
 	for class := range u.pools {
 		u.pools[class].emptySince = time.Time{}
 	}
 	u.steerNow.Ring()
 }
-
-// Configured reports whether new calls use the latest config.
-func (u *Upstream) Configured() bool { return true }
 
 // Run keeps connections to healthy members until ctx ends.
 func (u *Upstream) Run(ctx context.Context) {

@@ -40,23 +40,10 @@ func (u *Upstream) Visit(ctx context.Context, m *pb.Member) (*Visit, error) {
 // Own makes calls with the proxy's own credential. They require a leader.
 func (v *Visit) Own() grpc.ClientConnInterface { return v.conn.own }
 
-// Callers makes calls with no credential but what their context carries.
-func (v *Visit) Callers() grpc.ClientConnInterface { return v.conn.client }
-
-// Login returns a new token of the proxy's own user, from this member.
-func (v *Visit) Login(ctx context.Context) (string, error) { return v.conn.own.logIn(ctx) }
-
 // Close ends the visit.
 func (v *Visit) Close() {
 	v.conn.giveUp(errUnneeded)
 	_ = v.conn.client.Close()
-}
-
-// HasPassword reports whether the proxy has a user to log in as.
-func (u *Upstream) HasPassword() bool {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	return u.cfg.Username != ""
 }
 
 // Serves reports whether m may be alive: whether a member of this cluster answers at
@@ -84,7 +71,7 @@ func (u *Upstream) openVisit(url string, m *pb.Member, withPassword bool) *conn 
 	defer u.mu.Unlock()
 	expected, usable := u.expect(e, []uint64{m.ID})
 	session := new(login)
-	if withPassword {
+	if withPassword && u.cfg.Username != "" {
 		if !usable {
 			return nil
 		}

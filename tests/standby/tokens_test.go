@@ -188,6 +188,9 @@ func TestAMemberIsStoppedWhenAuthComesOnAndVotesOnlyWhenNeeded(t *testing.T) {
 	external.requireNoGuessWorks(token, n.clientAddr, n.Addr)
 	n.awaitStopped(needsJWT)
 	n.refuses("", needsJWT)
+	table, err := n.command("status")
+	require.NoError(t, err)
+	require.Contains(t, table, needsJWT)
 	portAt(t, n.Addr).awaitAccepts(token)
 
 	t.Log("without it there would be no quorum, so it votes, and serves nobody")

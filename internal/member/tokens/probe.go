@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
 const (
@@ -66,7 +67,9 @@ func probe(ctx context.Context, conn grpc.ClientConnInterface, signer Signer) (a
 		return answer{}, err
 	}
 	if a.rank == external {
-		a.id = memberAt(ctx, conn)
+		// A member that does not say who it is still has a say.
+		who, _ := upstream.Identify(ctx, conn)
+		a.id = who.Member
 	}
 	if signer.simple() {
 		a.simple, err = hasSimpleTokens(ctx, kv)
@@ -89,21 +92,6 @@ func introduction(trailer metadata.MD) (answer, error) {
 	number, idErr := strconv.ParseUint(id[0], 16, 64)
 	level, rankErr := strconv.Atoi(rank[0])
 	return answer{id: number, rank: Rank(level), refused: refused[0] == "true"}, errors.Join(idErr, rankErr)
-}
-
-// memberAt returns the ID of the member that answers, or 0. With auth on, the one
-// answer that tells an anonymous caller is the refusal of a watch.
-func memberAt(ctx context.Context, conn grpc.ClientConnInterface) uint64 {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	stream, err := pb.NewWatchClient(conn).Watch(ctx)
-	if err != nil {
-		return 0
-	}
-	// After a failure of either call there is no header.
-	_ = stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: &pb.WatchCreateRequest{Key: []byte(probeKey)}}})
-	resp, _ := stream.Recv()
-	return resp.GetHeader().GetMemberId()
 }
 
 // acceptsSample reports whether the member verifies signer's JWTs. One that does

@@ -5,26 +5,20 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"net"
 	"slices"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/connectivity"
-	"google.golang.org/grpc/credentials"
-	"google.golang.org/grpc/credentials/insecure"
 
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
 const (
-	// connectTimeout is all that a frozen member costs. probeTimeout is for one that
-	// is merely slow.
-	connectTimeout = 3 * time.Second
-	probeTimeout   = 15 * time.Second
+	// probeTimeout is for a member that is slow.
+	probeTimeout = 15 * time.Second
 	// wrongMemberRest spares the log of a member that answers at another's URL.
 	wrongMemberRest = time.Minute
 )
@@ -145,29 +139,10 @@ func (s *survey) probeAt(ctx context.Context, reach Reach, e upstream.Endpoint, 
 
 // dial returns a connection that, once broken, stays idle until the next call.
 func (r Reach) dial(e upstream.Endpoint) (*grpc.ClientConn, error) {
-	transport, authority := insecure.NewCredentials(), e.Address
-	if e.Network == "unix" {
-		authority = "localhost"
-	}
-	switch {
-	case e.TLS:
-		config, err := r.TLS.Load()
-		if err != nil {
-			return nil, err
-		}
-		if transport = credentials.NewTLS(config); r.TLS.ServerName != "" {
-			authority = r.TLS.ServerName
-		}
-	case r.TLSOnly && e.Network != "unix":
+	if r.TLSOnly && !e.TLS && e.Network != "unix" {
 		return nil, errors.New("the proxy reaches its cluster over TLS, and this address has none")
 	}
-	return grpc.NewClient("passthrough:///etcd",
-		grpc.WithTransportCredentials(transport), grpc.WithAuthority(authority), grpc.WithIdleTimeout(0),
-		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.DefaultConfig, MinConnectTimeout: connectTimeout}),
-		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
-			return new(net.Dialer).DialContext(ctx, e.Network, e.Address)
-		}),
-	)
+	return upstream.Dial(e, r.TLS)
 }
 
 func (s *survey) answers() (answers []answer) {
