@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"slices"
 
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
@@ -45,6 +46,13 @@ func (m *remembered) add(id uint64, clientURLs, peerURLs []string) {
 		m.listing = upstream.Listing{}
 	}
 	m.listing.Add(id, clientURLs)
+}
+
+// ids returns those that are known of the members that have client URLs, each once.
+func (m remembered) ids() []uint64 {
+	ids := slices.Concat(slices.Collect(maps.Values(m.listing))...)
+	slices.Sort(ids)
+	return slices.Compact(ids)
 }
 
 func (m remembered) equal(other remembered) bool {

@@ -3,6 +3,8 @@ package discovery
 import (
 	"context"
 	"errors"
+	"fmt"
+	"slices"
 	"time"
 
 	"go.uber.org/zap"
@@ -105,8 +107,8 @@ func (r Resolver) observe(known remembered) remembered {
 	return listed
 }
 
-// ask gets the client URLs from any member that answers at its peer URL. The
-// registry is needed only until one has.
+// ask gets the client URLs from the members, at their peer URLs. The registry is needed
+// only until one has answered.
 func (r Resolver) ask(ctx context.Context, known remembered) (remembered, error) {
 	if r.Client.Token == "" {
 		return known, nil
@@ -122,7 +124,14 @@ func (r Resolver) ask(ctx context.Context, known remembered) (remembered, error)
 			return known, err
 		}
 	}
+	return r.askPeers(ctx, peerURLs, known)
+}
+
+// askPeers takes the first list that has a known member in it. Another etcd may have
+// been given a dead member's address, so a list of strangers needs most of the peers.
+func (r Resolver) askPeers(ctx context.Context, peerURLs []string, known remembered) (remembered, error) {
 	err := errors.New("no member has published a client URL yet")
+	knownIDs, votes := known.ids(), map[uint64]int{}
 	for _, url := range peerURLs {
 		members, failed := upstream.AskPeer(ctx, url, r.PeerTLS)
 		if failed != nil {
@@ -132,8 +141,11 @@ func (r Resolver) ask(ctx context.Context, known remembered) (remembered, error)
 		for _, m := range members {
 			listed.add(m.ID, m.ClientURLs, m.PeerURLs)
 		}
-		if len(listed.ClientURLs) > 0 {
-			return listed, nil
+		for _, id := range listed.ids() {
+			if votes[id]++; len(knownIDs) == 0 || slices.Contains(knownIDs, id) || 2*votes[id] > len(peerURLs) {
+				return listed, nil
+			}
+			err = fmt.Errorf("another cluster answers at %s", url)
 		}
 	}
 	return known, err

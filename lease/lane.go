@@ -50,6 +50,8 @@ func (l *lane) run() {
 			retry.Reset()
 		case status.Code(err) == codes.ResourceExhausted, upstream.Is(err, rpctypes.ErrGRPCNotSupportedForLearner), errors.Is(err, contain.ErrPanic):
 			l.abandon(err)
+		case errors.Is(err, upstream.ErrStopped):
+			l.abandon(upstream.ErrUnreachable)
 		default:
 			l.pool.up.Recheck()
 			retry.Sleep(l.pool.ctx)

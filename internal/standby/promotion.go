@@ -188,9 +188,11 @@ func (n *Node) claimVote(ctx context.Context, v *view, me *pb.Member) error {
 	// A follower does not pass a certificate's name on to the leader, nor in etcd
 	// 3.6.5 a token.
 	conn := n.Upstream.Own()
-	if leader, err := n.Upstream.Visit(ctx, v.byID(m.Leader())); err == nil {
-		defer leader.Close()
-		conn = leader.Own()
+	if auth, err := pb.NewAuthClient(conn).AuthStatus(ctx, &pb.AuthStatusRequest{}); err != nil || auth.Enabled {
+		if leader, err := n.Upstream.Visit(ctx, v.byID(m.Leader())); err == nil {
+			defer leader.Close()
+			conn = leader.Own()
+		}
 	}
 	_, err := pb.NewClusterClient(conn).MemberPromote(ctx, &pb.MemberPromoteRequest{ID: me.ID})
 	return err

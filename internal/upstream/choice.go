@@ -204,7 +204,7 @@ func (u *Upstream) fillPools(now time.Time) (needed int) {
 // closeUseless gives up the connections that are lost, disproved or not needed.
 func (u *Upstream) closeUseless(now time.Time) {
 	var lostMembers []uint64
-	u.conns = slices.DeleteFunc(u.conns, func(c *conn) bool {
+	u.conns = slices.DeleteFunc(slices.Clone(u.conns), func(c *conn) bool {
 		reason := u.reasonToClose(c, now)
 		switch {
 		case reason == nil:
@@ -246,7 +246,7 @@ func (u *Upstream) reasonToClose(c *conn, now time.Time) error {
 	track(&c.idleSince, c.calls == 0, now)
 	spare := c != u.lead && (c.pool == &u.pools[maintenanceCalls] || !c.pool.crowded(c))
 	switch err := c.verify(); {
-	case c.calls == 0 && (c.retired || spare && lasted(c.idleSince, idleTimeout, now)):
+	case c.calls == 0 && (c.retired || spare && lasted(c.idleSince, idleTimeout, now)) && !u.isWitness(c):
 		return errUnneeded
 	case err != nil:
 		return err
@@ -255,6 +255,15 @@ func (u *Upstream) reasonToClose(c *conn, now time.Time) error {
 		return c.trouble
 	}
 	return nil
+}
+
+// isWitness reports whether c's probes are all that is known of a member to which a
+// spent connection still carries calls.
+func (u *Upstream) isWitness(c *conn) bool {
+	return !c.spent && c.pool != &u.pools[ownCalls] && c.pool != &u.pools[maintenanceCalls] &&
+		slices.ContainsFunc(u.conns, func(other *conn) bool {
+			return other.spent && other.calls > 0 && other.who.Member == c.who.Member
+		})
 }
 
 // dialForNeeds dials the lead's address for the pools, and others in search of a

@@ -48,7 +48,7 @@ func newScene(t *testing.T, given ...string) *scene {
 func (s *scene) meet(url string, cluster, member uint64, state health) *conn {
 	a := s.addresses[endpoint(s.t, url)]
 	c := &conn{target: target{endpoint: a.endpoint}, up: s.Upstream, address: a, dialedAt: s.now, health: state, trouble: errSlow}
-	c.proof = proof{asked: true, who: Origin{Cluster: cluster, Member: member}}
+	c.proof = proof{asked: true, who: Origin{Cluster: cluster, Member: member}, compared: s.history}
 	c.ctx, c.giveUp = context.WithCancelCause(s.t.Context())
 	s.conns = append(s.conns, c)
 	return c
@@ -204,6 +204,31 @@ func TestAConnectionThatItsPeerRetiresIsReplacedUnnoticed(t *testing.T) {
 	require.Same(t, next, s.lead)
 	require.Same(t, link, s.link)
 	require.NoError(t, lead.ctx.Err())
+}
+
+func TestACallOnASpentConnectionEndsWhenItsMemberIsCutOff(t *testing.T) {
+	s := newScene(t, "a", "b", "c")
+	lead, short, spent := s.settle("a", 1, 1, 1)
+	spent.calls = 1
+	spent.spend()
+	waiting := s.meet("a", ourCluster, 1, healthy)
+	s.after(0)
+	lead.health, short.health, waiting.health = leaderless, leaderless, leaderless
+	s.after(time.Second)
+	s.settle("b", 2, 2, 2)
+	require.NoError(t, spent.ctx.Err())
+	s.after(outdoneWait)
+	require.Error(t, spent.ctx.Err())
+}
+
+func TestNoCallGoesToAMemberBeforeItsHistoryIsCompared(t *testing.T) {
+	s := newScene(t, "a")
+	s.after(0)
+	for _, state := range []health{leaderless, slow} {
+		s.meet("a", ourCluster, 1, state).compared = nil
+		s.after(searchWait)
+		require.Nil(t, s.lead)
+	}
 }
 
 func TestCallsWaitForAFailoverAndNotForALongOutage(t *testing.T) {

@@ -73,7 +73,7 @@ func (u *Upstream) open(ctx context.Context, a *address, session *login) (*conn,
 		return nil, err
 	}
 	c.ctx, c.giveUp = context.WithCancelCause(ctx)
-	c.own = newOwnConn(c.client, session)
+	c.own = newOwnConn(c.client, session, a)
 	return c, nil
 }
 

@@ -20,12 +20,15 @@ type Link struct {
 	end      context.CancelFunc
 }
 
-// Link waits for a member.
+// Link waits for a member, or for ErrStopped.
 func (u *Upstream) Link(ctx context.Context) (link *Link, err error) {
 	err = u.await(ctx, func() bool {
 		link = u.link
-		return link != nil
+		return link != nil || u.stopped
 	})
+	if err == nil && link == nil {
+		return nil, ErrStopped
+	}
 	return link, err
 }
 

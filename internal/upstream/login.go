@@ -12,15 +12,14 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-// refusalLife is how long a refused password is not sent again. Each try costs etcd
-// a bcrypt.
+// refusalLife is how long a refused password is not sent again to that address. Each
+// try costs etcd a bcrypt.
 const refusalLife = time.Second
 
 // A login is the proxy's own credential, and the token that it has bought.
 type login struct {
 	user, password string
 	token          atomic.Pointer[string]
-	refusedAt      atomic.Pointer[time.Time]
 }
 
 // forgetToken has new connections log in again, when the cluster may have been restored.
@@ -32,6 +31,8 @@ func (u *Upstream) forgetToken() { u.login = &login{user: u.cfg.Username, passwo
 type ownConn struct {
 	*login
 	client *grpc.ClientConn
+	// refusedAt is its address's.
+	refusedAt *atomic.Pointer[time.Time]
 	// allowed is whether the password and the token may go on this connection.
 	allowed atomic.Bool
 	// renewing is full while the token is renewed. It is not the login's, or a frozen
@@ -39,8 +40,8 @@ type ownConn struct {
 	renewing chan struct{}
 }
 
-func newOwnConn(client *grpc.ClientConn, l *login) *ownConn {
-	return &ownConn{login: l, client: client, renewing: make(chan struct{}, 1)}
+func newOwnConn(client *grpc.ClientConn, l *login, a *address) *ownConn {
+	return &ownConn{login: l, client: client, refusedAt: &a.refusedAt, renewing: make(chan struct{}, 1)}
 }
 
 func (c *ownConn) allow(yes bool) { c.allowed.Store(yes) }
@@ -76,9 +77,19 @@ func (c *ownConn) NewStream(ctx context.Context, desc *grpc.StreamDesc, method s
 // certificate.
 type ownCallKey struct{}
 
+type withoutLeaderKey struct{}
+
+// withoutLeader marks an own call as one that does not require a leader.
+func withoutLeader(ctx context.Context) context.Context {
+	return context.WithValue(ctx, withoutLeaderKey{}, true)
+}
+
 // asProxy replaces the metadata of ctx, which may be a caller's.
 func asProxy(ctx context.Context, token *string) context.Context {
-	md := metadata.MD{rpctypes.MetadataRequireLeaderKey: {rpctypes.MetadataHasLeader}}
+	md := metadata.MD{}
+	if ctx.Value(withoutLeaderKey{}) == nil {
+		md[rpctypes.MetadataRequireLeaderKey] = []string{rpctypes.MetadataHasLeader}
+	}
 	if token != nil {
 		md[rpctypes.TokenFieldNameGRPC] = []string{*token}
 	}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -54,6 +55,8 @@ type address struct {
 	triedAt time.Time
 	// strangerAt is when it last led to another cluster.
 	strangerAt time.Time
+	// refusedAt is when it last refused the proxy's password. It needs no lock.
+	refusedAt atomic.Pointer[time.Time]
 
 	nextDial time.Time
 	redial   wake.Backoff

@@ -230,7 +230,7 @@ func (c *conn) answeredAs(who Origin) {
 // describe says what is wrong with the connection.
 func (c *conn) describe() error {
 	cause := c.trouble
-	if err := c.verify(); err != nil && c.asked {
+	if err := c.verify(); err != nil && c.asked && (cause == nil || !errors.Is(err, errUncompared)) {
 		cause = err
 	} else if cause == nil {
 		cause = errSpent

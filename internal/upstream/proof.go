@@ -13,6 +13,8 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
@@ -101,11 +103,11 @@ type proof struct {
 // errStranger marks a member of another cluster, or of another history.
 var errStranger = errors.New("it is not the cluster that the proxy serves")
 
+// errUncompared marks a member with the right IDs that has yet to answer for its history.
+var errUncompared = errors.New("its history has not been compared yet")
+
 // verify returns nil if a connection may carry the calls that are meant for h.
 func (e expectation) verify(p proof, h *history) error {
-	if p.compared != h {
-		p.evidence = noEvidence
-	}
 	switch {
 	case !p.asked, p.who.Cluster == 0 && (h.cluster != 0 || !e.named):
 		return errors.New("it does not say which cluster it belongs to")
@@ -113,6 +115,8 @@ func (e expectation) verify(p proof, h *history) error {
 		return fmt.Errorf("member %x answers there, and is not the one listed", p.who.Member)
 	case p.who.Cluster != h.cluster:
 		return fmt.Errorf("%w: its ID is %x", errStranger, p.who.Cluster)
+	case p.compared != h:
+		return errUncompared
 	case p.evidence == otherHistory:
 		return fmt.Errorf("%w: its history is not the mirror's", errStranger)
 	case p.evidence == noEvidence && !e.trusts(p.who, h):
@@ -130,15 +134,25 @@ func Identify(ctx context.Context, anonymous grpc.ClientConnInterface) (Origin, 
 	// With auth on, the only answer that has a header is the refusal of a watch.
 	watching, cancel := context.WithCancel(ctx)
 	defer cancel()
-	var refusal *pb.WatchResponse
-	if stream, err := pb.NewWatchClient(anonymous).Watch(watching); err == nil {
-		// The range is empty, so that no watch is made whatever the caller's rights.
-		_ = stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{
-			CreateRequest: &pb.WatchCreateRequest{Key: []byte("b"), RangeEnd: []byte("a")},
-		}})
-		refusal, _ = stream.Recv()
+	refusal, err := askEmptyWatch(watching, anonymous)
+	if Denied(err) || status.Code(err) == codes.Unimplemented {
+		return Origin{}, nil
 	}
-	return originOf(refusal.GetHeader()), ctx.Err()
+	return originOf(refusal.GetHeader()), err
+}
+
+// askEmptyWatch asks for an empty range, so that no watch is made whatever the
+// caller's rights.
+func askEmptyWatch(ctx context.Context, conn grpc.ClientConnInterface) (*pb.WatchResponse, error) {
+	stream, err := pb.NewWatchClient(conn).Watch(ctx)
+	if err != nil {
+		return nil, err
+	}
+	// Recv has the reason if this fails.
+	_ = stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{
+		CreateRequest: &pb.WatchCreateRequest{Key: []byte("b"), RangeEnd: []byte("a")},
+	}})
+	return stream.Recv()
 }
 
 func originOf(h *pb.ResponseHeader) Origin {
@@ -150,10 +164,16 @@ func compare(ctx context.Context, kv pb.KVClient, landmark *mvccpb.KeyValue) (ev
 	if landmark == nil {
 		return noEvidence, nil
 	}
-	resp, err := kv.Range(ctx, &pb.RangeRequest{Key: landmark.Key, Revision: landmark.ModRevision})
+	// A member that has come so far can answer by itself, even with no leader.
+	read := &pb.RangeRequest{Key: landmark.Key, Revision: landmark.ModRevision, Serializable: true}
+	resp, err := kv.Range(withoutLeader(ctx), read)
+	if Is(err, rpctypes.ErrGRPCFutureRev) {
+		read.Serializable = false
+		resp, err = kv.Range(ctx, read)
+	}
 	if Is(err, rpctypes.ErrGRPCCompacted) {
 		// The put is still there, unless the key has changed since.
-		resp, err = kv.Range(ctx, &pb.RangeRequest{Key: landmark.Key})
+		resp, err = kv.Range(withoutLeader(ctx), &pb.RangeRequest{Key: landmark.Key, Serializable: true})
 		if err == nil && (len(resp.Kvs) == 0 || resp.Kvs[0].ModRevision > landmark.ModRevision) {
 			return noEvidence, nil
 		}

@@ -98,7 +98,9 @@ func (u *Upstream) chooseCluster(now time.Time) {
 // upholds reports whether a connection shows that the cluster being served is still
 // the one meant.
 func (u *Upstream) upholds(c *conn) bool {
-	if c.rank() == unusable || !c.address.named && !u.confirmed {
+	// A member with no leader may be unable to prove itself, and is not written off for that.
+	unproved := c.inPlay() && c.health > silent && errors.Is(c.verify(), errUncompared)
+	if c.rank() == unusable && !unproved || !c.address.named && !u.confirmed {
 		return false
 	}
 	for s := range u.sightings {

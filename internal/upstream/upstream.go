@@ -115,6 +115,7 @@ func (u *Upstream) Run(ctx context.Context) {
 	defer syncing.Wait()
 	defer u.probing.Wait()
 	defer cancel()
+	defer u.steered.Broadcast()
 	defer u.stop()
 	syncing.Go(func() { u.syncMembers(ctx) })
 	for ok := true; ok; ok = u.steerNow.Wait(ctx, steerInterval) {
@@ -126,17 +127,18 @@ func (u *Upstream) Run(ctx context.Context) {
 func (u *Upstream) stop() {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	u.stopped, u.fault = true, errStopped
+	u.stopped, u.fault = true, ErrStopped
 	u.unlink()
 	for _, c := range u.conns {
-		c.giveUp(errStopped)
+		c.giveUp(ErrStopped)
 	}
 	for class := range u.pools {
 		u.pools[class].refuse(ErrUnreachable)
 	}
 }
 
-var errStopped = errors.New("the proxy has let go of the cluster")
+// ErrStopped is final: Run has ended.
+var ErrStopped = errors.New("the proxy has let go of the cluster")
 
 // Looped reports whether a request with these ViaKey values came from here.
 func (u *Upstream) Looped(via []string) bool { return slices.Contains(via, u.id) }

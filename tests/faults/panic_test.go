@@ -39,7 +39,7 @@ var tripwires = map[string]tripwire{
 	"a strict confirmation": {file: "lease/keeper.go", function: "tryConfirm", endsKeepAlive: true},
 	"the keeper of leases":  {file: "lease/deadlines.go", function: "overdue"},
 	"a probe":               {file: "internal/upstream/probe.go", function: "probe"},
-	"the choice of member":  {file: "internal/upstream/choice.go", function: "chooseLead", stopsCalls: true},
+	"the choice of member":  {file: "internal/upstream/choice.go", function: "chooseLead", endsWatch: true, endsKeepAlive: true, stopsCalls: true},
 }
 
 // tripSource panics once, when a file of the tripwire's name appears.
@@ -113,8 +113,9 @@ func TestAPanicIsContainedAndMakesTheProxyUnready(t *testing.T) {
 			require.NoError(t, os.WriteFile(filepath.Join(dir, name), nil, 0o600))
 			fill(t, direct, 1, 0)
 			_ = f.stream.Send(createRequest(&pb.WatchCreateRequest{Key: []byte("/idle"), StartRevision: 1}))
-			renewal := renew()
+			_ = renew()
 			awaitReason(t, proxy, "panicked")
+			renewal := renew()
 			require.Contains(t, proxy.Log(), "tripped "+name)
 
 			if wire.endsKeepAlive {

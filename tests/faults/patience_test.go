@@ -88,7 +88,8 @@ func TestKeepAlivesWaitForASlowLeader(t *testing.T) {
 			}
 			require.NoError(t, renewing.Wait())
 			if c.clients == 1 {
-				require.EqualValues(t, 1, inUse(t, proxy, n.EtcdCluster).Metric(`grpc_server_msg_received_total{grpc_method="LeaseKeepAlive"}`))
+				streams := inUse(t, proxy, n.EtcdCluster).Metric(`grpc_server_started_total{grpc_method="LeaseKeepAlive"}`)
+				require.EqualValues(t, 1, streams, "the renewal was not tried again")
 			}
 		})
 	}

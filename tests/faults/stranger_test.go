@@ -86,6 +86,19 @@ func TestAnAdvertisedAddressDoesNotLeadToAnEtcdWithTheSameIDs(t *testing.T) {
 	}
 }
 
+func TestAPutThatItsOwnRevisionDeletesDoesNotMakeTheClusterAStranger(t *testing.T) {
+	t.Parallel()
+	proxy, direct := proxied(t, rig.ProxyOptions{})
+	nested := func(op clientv3.Op) clientv3.Op { return clientv3.OpTxn(nil, []clientv3.Op{op}, nil) }
+	resp, err := direct.Txn(bounded(t)).Then(nested(clientv3.OpPut("k", "v")), nested(clientv3.OpDelete("k"))).Commit()
+	require.NoError(t, err)
+	awaitStatus(t, proxy, "the mirror to have it", func(s cluster.Status) bool { return s.Revision == resp.Header.Revision })
+
+	// The first call of its kind needs a new connection.
+	_, err = pb.NewMaintenanceClient(rig.Conn(t, proxy.Addr)).Hash(bounded(t), &pb.HashRequest{})
+	require.NoError(t, err)
+}
+
 func TestALearnedAddressServesOnlyUntilAGivenOneAnswers(t *testing.T) {
 	t.Parallel()
 	for name, c := range map[string]struct {

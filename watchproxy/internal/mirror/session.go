@@ -1,9 +1,11 @@
 package mirror
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -212,11 +214,8 @@ func (s *session) receive() error {
 				s.served = s.last
 				s.sink.Apply(changes)
 			}
-			for _, ev := range events {
-				if ev.Type == mvccpb.Event_PUT {
-					s.link.SetLandmark(ev.Kv)
-					break
-				}
+			if put := lastingPut(events); put != nil {
+				s.link.SetLandmark(put)
 			}
 			s.applied.Store(s.last.rev)
 			s.stallLimit = minStall
@@ -226,6 +225,21 @@ func (s *session) receive() error {
 			return err
 		}
 	}
+}
+
+// lastingPut returns a put that can be read at the revision of events, or nil. A nested
+// transaction can put a key and then delete it.
+func lastingPut(events []*mvccpb.Event) *mvccpb.KeyValue {
+	for i, ev := range slices.Backward(events) {
+		if ev.Type != mvccpb.Event_PUT {
+			continue
+		}
+		if slices.ContainsFunc(events[i+1:], func(later *mvccpb.Event) bool { return bytes.Equal(later.Kv.Key, ev.Kv.Key) }) {
+			return nil
+		}
+		return ev.Kv
+	}
+	return nil
 }
 
 func (s *session) locked(f func() error) error {
