@@ -124,14 +124,17 @@ func (r Resolver) ask(ctx context.Context, known remembered) (remembered, error)
 			return known, err
 		}
 	}
-	return r.askPeers(ctx, peerURLs, known)
+	return r.askPeers(ctx, peerURLs, known, r.Upstream.Origin().Cluster != 0)
 }
 
 // askPeers takes the first list that has a known member in it. Another etcd may have
-// been given a dead member's address, so a list of strangers needs most of the peers.
-func (r Resolver) askPeers(ctx context.Context, peerURLs []string, known remembered) (remembered, error) {
+// been given a dead member's address, so a proxy that is serving a cluster believes a
+// list of strangers only from most of the peers. One that has just started also believes
+// it from one, as a restore from a snapshot begins with one member.
+func (r Resolver) askPeers(ctx context.Context, peerURLs []string, known remembered, serving bool) (remembered, error) {
 	err := errors.New("no member has published a client URL yet")
 	knownIDs, votes := known.ids(), map[uint64]int{}
+	var strangers remembered
 	for _, url := range peerURLs {
 		members, failed := upstream.AskPeer(ctx, url, r.PeerTLS)
 		if failed != nil {
@@ -145,8 +148,11 @@ func (r Resolver) askPeers(ctx context.Context, peerURLs []string, known remembe
 			if votes[id]++; len(knownIDs) == 0 || slices.Contains(knownIDs, id) || 2*votes[id] > len(peerURLs) {
 				return listed, nil
 			}
-			err = fmt.Errorf("another cluster answers at %s", url)
+			strangers, err = listed, fmt.Errorf("another cluster answers at %s", url)
 		}
+	}
+	if !serving && len(strangers.ClientURLs) > 0 {
+		return strangers, nil
 	}
 	return known, err
 }

@@ -13,6 +13,8 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"go.etcd.io/etcd/server/v3/storage/mvcc"
 	"go.uber.org/zap"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/caddyetcd/caddy-etcd/internal/authz"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
@@ -52,7 +54,7 @@ func (p *Proxy) Run(ctx context.Context) {
 		p.hub.catchUp(ctx)
 	})
 	if err := contain.Do(func() error { return p.mirror.Run(ctx) }); ctx.Err() == nil {
-		p.hub.wreck(err)
+		p.hub.wreck(status.Errorf(codes.Unavailable, "etcd_proxy: %s", status.Convert(err).Message()))
 	}
 }
 

@@ -85,6 +85,19 @@ func TestATokenWithoutAPrefixWorksAtNoPort(t *testing.T) {
 	}
 }
 
+func TestAMemberThatHasStoppedItselfRefusesReads(t *testing.T) {
+	clientAddr := rig.Addr(t)
+	m := startAlone(t, Config{Name: "only", ClientURL: "http://" + clientAddr, PeerURL: "http://" + rig.Addr(t)})
+	kv := pb.NewKVClient(rig.Conn(t, clientAddr))
+	_, err := kv.Put(t.Context(), &pb.PutRequest{Key: []byte("k")})
+	require.NoError(t, err)
+
+	// This is what a member does when it learns of its removal.
+	m.etcd.Server.HardStop()
+	_, err = kv.Range(t.Context(), &pb.RangeRequest{Key: []byte("k"), Serializable: true})
+	require.ErrorIs(t, err, rpctypes.ErrGRPCStopped)
+}
+
 func TestAStreamStillLearnsThatTheLeaderIsLost(t *testing.T) {
 	clientAddr, peerAddr := rig.Addr(t), rig.Addr(t)
 	startAlone(t, Config{Name: "only", ClientURL: "http://" + clientAddr, PeerURL: "http://" + peerAddr})

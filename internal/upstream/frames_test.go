@@ -25,7 +25,7 @@ func limiting(t testing.TB, streams uint32) []byte {
 func TestATapFindsTheLatestLimitHoweverTheBytesAreCut(t *testing.T) {
 	lookalike := framed(t, func(f *http2.Framer) error { return f.WriteData(1, false, limiting(t, 7)) })
 	sent := slices.Concat(limiting(t, 100), framed(t, (*http2.Framer).WriteSettingsAck), limiting(t, 128), lookalike)
-	for size := range len(sent) {
+	for size := range sent {
 		var tap frameTap
 		require.Equal(t, math.MaxInt32, tap.streamLimit())
 		for piece := range slices.Chunk(sent, size+1) {

@@ -101,7 +101,7 @@ func (o *ordeal) keepAlive(ctx context.Context, conn *grpc.ClientConn) func(cont
 	return func(ctx context.Context) error {
 		_ = stream.Send(&pb.LeaseKeepAliveRequest{ID: lease.ID}) // Recv has the reason.
 		resp, err := stream.Recv()
-		if ctx.Err() == nil && !(assert.NoError(o.t, err) && assert.Positive(o.t, resp.TTL, "a lease that was kept alive has ended")) {
+		if ctx.Err() == nil && (!assert.NoError(o.t, err) || !assert.Positive(o.t, resp.TTL, "a lease that was kept alive has ended")) {
 			<-ctx.Done()
 		}
 		return err

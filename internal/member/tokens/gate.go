@@ -113,7 +113,25 @@ func (g *Gate) unary(ctx context.Context, req any, _ *grpc.UnaryServerInfo, hand
 	if err != nil {
 		return nil, err
 	}
-	return handler(withoutGuess(ctx), req)
+	var resp any
+	err = g.whileRunning(func() (err error) {
+		resp, err = handler(withoutGuess(ctx), req)
+		return err
+	})
+	return resp, err
+}
+
+// whileRunning keeps a call from ending the process. A member that has been removed
+// closes its database and leaves its ports open, and a serializable read then panics.
+func (g *Gate) whileRunning(call func() error) error {
+	if server := g.attached(); server != nil {
+		select {
+		case <-server.StoppingNotify():
+			return rpctypes.ErrGRPCStopped
+		default:
+		}
+	}
+	return contain.Do(call)
 }
 
 // stream also ends the streams that are open when the member is refused.
@@ -127,7 +145,9 @@ func (g *Gate) stream(srv any, stream grpc.ServerStream, _ *grpc.StreamServerInf
 	ctx, cancel := context.WithCancel(stream.Context())
 	defer cancel()
 	defer contain.OnDone(serving, cancel)()
-	err := handler(srv, gatedStream{stream, streamContext{withoutGuess(ctx), stream.Context()}})
+	err := g.whileRunning(func() error {
+		return handler(srv, gatedStream{stream, streamContext{withoutGuess(ctx), stream.Context()}})
+	})
 	if serving.Err() != nil {
 		return unavailable(context.Cause(serving))
 	}
