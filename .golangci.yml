@@ -21,10 +21,32 @@ linters:
     depguard:
       rules:
         only-the-glue-imports-caddy:
-          files: ["**/watchproxy/**", "**/lease/**", "**/discovery/**", "**/internal/**"]
+          files: ["**/watchproxy/**", "**/lease/**", "**/discovery/**", "**/internal/**", "!**/caddymodule/internal/site/**"]
           deny:
             - pkg: github.com/caddyserver
-              desc: only caddymodule, xcaddy and the root package may import Caddy
+              desc: only the root package, xcaddy, caddymodule and its site package may import Caddy
+        services-are-below-the-glue:
+          files: ["**/watchproxy/**", "**/lease/**", "**/discovery/**", "**/internal/**", "!**/caddymodule/**"]
+          deny:
+            - pkg: github.com/caddyetcd/caddy-etcd/caddymodule
+              desc: imports run downward only
+        the-glues-parts-are-below-it:
+          files: ["**/caddymodule/internal/**"]
+          deny:
+            - pkg: github.com/caddyetcd/caddy-etcd/caddymodule$
+              desc: imports run downward only
+        the-watch-service-is-below-the-others:
+          files: ["**/watchproxy/**", "**/internal/**", "!**/caddymodule/**"]
+          deny:
+            - pkg: github.com/caddyetcd/caddy-etcd/lease
+              desc: imports run downward only
+            - pkg: github.com/caddyetcd/caddy-etcd/discovery
+              desc: imports run downward only
+        internal-is-the-bottom:
+          files: ["**/internal/**", "!**/caddymodule/**", "!**/watchproxy/**"]
+          deny:
+            - pkg: github.com/caddyetcd/caddy-etcd/watchproxy
+              desc: imports run downward only
     misspell:
       ignore-rules: [cancelled, cancelling]
   exclusions:

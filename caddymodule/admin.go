@@ -11,8 +11,8 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 
-	"github.com/caddyetcd/caddy-etcd/internal/cluster"
-	"github.com/caddyetcd/caddy-etcd/internal/standby"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cluster"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/standby"
 )
 
 func init() {

@@ -11,8 +11,8 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"go.uber.org/zap"
 
-	"github.com/caddyetcd/caddy-etcd/internal/cluster"
-	"github.com/caddyetcd/caddy-etcd/internal/member"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cluster"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/member"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 

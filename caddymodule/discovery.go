@@ -14,6 +14,7 @@ import (
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/site"
 	"github.com/caddyetcd/caddy-etcd/discovery"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 )
@@ -54,7 +55,7 @@ type Discovery struct {
 	// address that the client used.
 	PublicURL string `json:"public_url,omitempty"`
 
-	site    *site
+	site    *site.Site
 	service *discovery.Service
 	sweeper *task
 }
@@ -115,11 +116,11 @@ func (h *Discovery) Provision(ctx caddy.Context) error {
 	if err != nil {
 		return err
 	}
-	if h.site, err = newSite(ctx, fmt.Sprintf("etcd_discovery %q", cluster.name)); err != nil {
+	if h.site, err = site.New(ctx, fmt.Sprintf("etcd_discovery %q", cluster.name)); err != nil {
 		return err
 	}
-	h.site.warnWithoutHTTP2(ctx.Logger())
-	h.service = discovery.New(cluster.Upstream, cluster.Watches, discovery.Options{
+	h.site.WarnWithoutHTTP2(ctx.Logger())
+	h.service = discovery.NewService(cluster.Upstream, cluster.Watches, discovery.Options{
 		TokenTTL:             cmp.Or(time.Duration(h.TokenTTL), defaultTokenTTL),
 		MaxSize:              int(cmp.Or(h.MaxSize, defaultMaxSize)),
 		MaxTokens:            cmp.Or(h.MaxTokens, defaultMaxTokens),
@@ -132,7 +133,7 @@ func (h *Discovery) Provision(ctx caddy.Context) error {
 }
 
 // Cleanup ends the waits that no newer handler has taken over.
-func (h *Discovery) Cleanup() error { return errors.Join(h.sweeper.Destruct(), h.site.close()) }
+func (h *Discovery) Cleanup() error { return errors.Join(h.sweeper.Destruct(), h.site.Close()) }
 
 func (h *Discovery) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
 	ours, waits := discovery.Claims(r)
@@ -146,17 +147,17 @@ func (h *Discovery) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddy
 		http.Error(w, "not found; get a token from /new?size=3", http.StatusNotFound)
 		return nil
 	}
-	if logs := h.site.server.Logs; logs != nil && !logs.ShouldLogCredentials && discovery.ShowsToken(r) {
+	if h.site.RedactsLogs() && discovery.ShowsToken(r) {
 		// Caddy has copied the URL for its access log, so it cannot be redacted.
 		caddyhttp.SetVar(r.Context(), caddyhttp.LogSkipVar, true)
 	}
-	if reader, _ := caddyhttp.IdleTimeoutsFromContext(r.Context()); reader != nil && waits && rpc.IsGRPC(r) {
-		reader.Override(forever, 0)
+	if waits && rpc.IsGRPC(r) {
+		site.LiftReadTimeout(r)
 	}
 	clientIP, _ := caddyhttp.GetVar(r.Context(), caddyhttp.ClientIPVarKey).(string)
 	// Clients of a unix socket have no address, and share the zero one.
 	addr, _ := netip.ParseAddr(clientIP)
-	r, done := h.site.admit(r, waits)
+	r, done := h.site.Admit(r, waits)
 	defer done()
 	h.service.Serve(w, r, discovery.Caller{Addr: addr, Base: h.base(r)})
 	return nil

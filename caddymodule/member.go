@@ -14,9 +14,10 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"go.uber.org/zap"
 
-	"github.com/caddyetcd/caddy-etcd/internal/member"
-	"github.com/caddyetcd/caddy-etcd/internal/member/tokens"
-	"github.com/caddyetcd/caddy-etcd/internal/standby"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/member"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/member/tokens"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/site"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/standby"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
@@ -199,7 +200,7 @@ func (c *Cluster) newHost() (caddy.Destructor, error) {
 		return nil, errors.Join(fmt.Errorf("embedded: %w", err), dir.Close())
 	}
 	// What is left to fail is the data, which is no reason to stop other sites.
-	if h.embedded, err = member.StartEmbedded(exiting, dir, c.member, h.log.Named("member")); err != nil {
+	if h.embedded, err = member.StartEmbedded(site.Exiting(), dir, c.member, h.log.Named("member")); err != nil {
 		h.log.Error("the embedded member did not start; repair or restore its data, and restart Caddy", zap.Error(err))
 		h.endpoint = dir.Socket()
 	} else {

@@ -12,7 +12,8 @@ import (
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
-	"github.com/caddyetcd/caddy-etcd/internal/api"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/api"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/site"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
@@ -82,7 +83,7 @@ type Proxy struct {
 	// holds at once, apart from watch events. Default: 1GiB.
 	MaxInFlightSize Size `json:"max_in_flight_size,omitempty"`
 
-	site *site
+	site *site.Site
 	api  *api.Handler
 }
 
@@ -117,11 +118,11 @@ func (p *Proxy) Provision(ctx caddy.Context) error {
 	if err != nil {
 		return err
 	}
-	if p.site, err = newSite(ctx, fmt.Sprintf("etcd_proxy %q %q %t", cluster.name, p.Namespace, p.ReadOnly)); err != nil {
+	if p.site, err = site.New(ctx, fmt.Sprintf("etcd_proxy %q %q %t", cluster.name, p.Namespace, p.ReadOnly)); err != nil {
 		return err
 	}
-	p.site.serveGRPC(ctx.Logger())
-	p.site.hideTokens()
+	p.site.ServeGRPC(ctx.Logger())
+	p.site.HideTokens()
 
 	opts := api.Options{
 		WatchOptions: watchproxy.WatchOptions{
@@ -129,7 +130,7 @@ func (p *Proxy) Provision(ctx caddy.Context) error {
 			ProgressInterval: cmp.Or(time.Duration(p.ProgressInterval), defaultProgressInterval),
 			Limits: watchproxy.Limits{
 				Watches:          cmp.Or(p.MaxWatches, defaultMaxWatches),
-				Used:             &p.site.usage().watches,
+				Used:             &p.site.Usage().Watches,
 				WatchesPerStream: cmp.Or(p.MaxWatchesPerStream, defaultMaxWatchesPerStream),
 			},
 		},
@@ -139,11 +140,11 @@ func (p *Proxy) Provision(ctx caddy.Context) error {
 		MaxRequestSize:   int(cmp.Or(p.MaxRequestSize, defaultMaxRequestSize)),
 		MaxInFlight:      int64(cmp.Or(p.MaxInFlightSize, defaultMaxInFlightSize)),
 		MaxStreams:       cmp.Or(p.MaxStreams, defaultMaxStreams),
-		Streams:          &p.site.usage().streams,
+		Streams:          &p.site.Usage().Streams,
 		Finished:         countRPCs(cluster.name),
 	}
 	if !opts.AdvertiseMembers {
-		if opts.Advertise, err = advertised(p.Advertise, p.site.secure()); err != nil {
+		if opts.Advertise, err = advertised(p.Advertise, p.site.Secure()); err != nil {
 			return fmt.Errorf("advertise: %w", err)
 		}
 	}
@@ -163,19 +164,19 @@ func advertised(lists []string, secure bool) (urls []string, err error) {
 }
 
 // Cleanup ends the streams that no newer handler has taken over.
-func (p *Proxy) Cleanup() error { return p.site.close() }
+func (p *Proxy) Cleanup() error { return p.site.Close() }
 
 func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
 	shape, ours := api.Classify(r)
 	if !ours {
-		return next.ServeHTTP(w, restoreTokens(r))
+		return next.ServeHTTP(w, site.RestoreTokens(r))
 	}
-	r, done := p.site.admit(restoreTokens(r), shape != api.Unary)
+	r, done := p.site.Admit(site.RestoreTokens(r), shape != api.Unary)
 	defer done()
 	if shape == api.Duplex {
-		w = liftTimeouts(w, r)
+		w = site.LiftTimeouts(w, r)
 	} else if shape == api.Unary && rpc.IsGRPC(r) {
-		w, done = guardStalls(w, r)
+		w, done = site.GuardStalls(w, r)
 		defer done()
 	}
 	p.api.ServeHTTP(w, r)

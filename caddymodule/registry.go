@@ -10,7 +10,7 @@ import (
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
-	"github.com/caddyetcd/caddy-etcd/internal/backends"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/backends"
 )
 
 func init() {

@@ -13,7 +13,8 @@ import (
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
-	"github.com/caddyetcd/caddy-etcd/internal/httpwatch"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/httpwatch"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/site"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 )
 
@@ -44,7 +45,7 @@ type Watch struct {
 	// MaxStreams bounds the requests in progress. Default: 100,000.
 	MaxStreams int64 `json:"max_streams,omitempty"`
 
-	site    *site
+	site    *site.Site
 	handler *httpwatch.Handler
 }
 
@@ -107,7 +108,7 @@ func (h *Watch) Provision(ctx caddy.Context) error {
 	if err != nil {
 		return err
 	}
-	if h.site, err = newSite(ctx, fmt.Sprintf("etcd_watch %q %q", cluster.name, h.Prefix)); err != nil {
+	if h.site, err = site.New(ctx, fmt.Sprintf("etcd_watch %q %q", cluster.name, h.Prefix)); err != nil {
 		return err
 	}
 	h.handler = &httpwatch.Handler{
@@ -115,19 +116,19 @@ func (h *Watch) Provision(ctx caddy.Context) error {
 		Heartbeat:   cmp.Or(time.Duration(h.Heartbeat), defaultHeartbeat),
 		MaxResponse: int(cmp.Or(h.MaxResponseSize, defaultMaxResponseSize)),
 		MaxStreams:  cmp.Or(h.MaxStreams, defaultMaxHTTPWatches),
-		Streams:     &h.site.usage().streams,
+		Streams:     &h.site.Usage().Streams,
 	}
 	return nil
 }
 
 // Cleanup ends the streams that no newer handler has taken over.
-func (h *Watch) Cleanup() error { return h.site.close() }
+func (h *Watch) Cleanup() error { return h.site.Close() }
 
 func (h *Watch) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
 	if r.Method != http.MethodGet {
 		return next.ServeHTTP(w, r)
 	}
-	r, done := h.site.admit(r, true)
+	r, done := h.site.Admit(r, true)
 	defer done()
 	defer rpc.Interrupt(r.Context(), w, r)()
 	h.handler.ServeHTTP(w, r)

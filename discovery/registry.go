@@ -50,8 +50,8 @@ const (
 
 // A registry keeps tokens in the cluster, so that any proxy serves any token.
 type registry struct {
-	up      *upstream.Upstream
-	watches *watchproxy.Proxy
+	up     *upstream.Upstream
+	mirror Mirror
 }
 
 func expiryKey(at time.Time, id string) string {
@@ -74,7 +74,7 @@ func (r registry) mint(ctx context.Context, size int, ttl time.Duration, limit i
 
 	firstAlive, end := expiryKey(now.Add(time.Second), ""), clientv3.GetPrefixRangeEnd(expiryPrefix)
 	full := fmt.Errorf("%w: the service holds max_tokens (%d); try again when some have expired", errLimit, limit)
-	before, err := r.watches.Read(ctx, &pb.RangeRequest{Key: []byte(firstAlive), RangeEnd: []byte(end), CountOnly: true})
+	before, err := r.mirror.Read(ctx, &pb.RangeRequest{Key: []byte(firstAlive), RangeEnd: []byte(end), CountOnly: true})
 	if err != nil {
 		return nil, err
 	}
@@ -109,7 +109,7 @@ func erase(expiry string) []clientv3.Op {
 func (r registry) sweep(ctx context.Context) (more bool, err error) {
 	ctx, cancel := context.WithTimeout(ctx, storeTimeout)
 	defer cancel()
-	resp, err := r.watches.Read(ctx, &pb.RangeRequest{Key: []byte(expiryPrefix), RangeEnd: []byte(expiryKey(time.Now(), "")), Limit: sweepBatch})
+	resp, err := r.mirror.Read(ctx, &pb.RangeRequest{Key: []byte(expiryPrefix), RangeEnd: []byte(expiryKey(time.Now(), "")), Limit: sweepBatch})
 	if err != nil || len(resp.Kvs) == 0 {
 		return false, err
 	}
@@ -130,7 +130,7 @@ func (r registry) load(ctx context.Context, id string) (*token, error) {
 	ctx, cancel := context.WithTimeout(ctx, storeTimeout)
 	defer cancel()
 	key, end := keyspace.Prefix(registryPrefix + id + "/")
-	resp, err := r.watches.Read(ctx, &pb.RangeRequest{Key: key, RangeEnd: end})
+	resp, err := r.mirror.Read(ctx, &pb.RangeRequest{Key: key, RangeEnd: end})
 	if err != nil {
 		return t, err
 	}
@@ -251,7 +251,7 @@ func (r registry) await(ctx context.Context, t *token, done func(*token) bool) e
 	defer cancel()
 	errDone := errors.New("done")
 	key, end := keyspace.Prefix(registryPrefix + t.ID + "/")
-	err := r.watches.FollowEach(ctx, watchproxy.Selection{Key: key, End: end, Resume: true, After: t.Rev}, func(u watchproxy.Update) (err error) {
+	err := r.mirror.FollowEach(ctx, watchproxy.Selection{Key: key, End: end, Resume: true, After: t.Rev}, func(u watchproxy.Update) (err error) {
 		if u.Revision <= t.Rev && !u.Snapshot {
 			return nil
 		}

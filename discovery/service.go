@@ -14,6 +14,7 @@ import (
 	"strings"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.uber.org/zap"
 	"google.golang.org/grpc/codes"
 
@@ -40,6 +41,16 @@ type Options struct {
 	Finished func(operation, outcome string)
 }
 
+// A Mirror is the proxy's copy of the keyspace. It checks no permission.
+type Mirror interface {
+	// Read is linearizable.
+	Read(context.Context, *pb.RangeRequest) (*pb.RangeResponse, error)
+	// FollowEach calls its function with each update, until that or the context fails.
+	FollowEach(context.Context, watchproxy.Selection, func(watchproxy.Update) error) error
+	// Fault says why it is not following the cluster, or is nil.
+	Fault() error
+}
+
 // A Service offers etcd's v3 and v2 discovery protocols to anonymous callers. It
 // forwards nothing: it makes its own requests, about a token's own keys.
 type Service struct {
@@ -50,8 +61,15 @@ type Service struct {
 }
 
 // New returns a Service that keeps its tokens in the cluster behind up.
+//
+// Deprecated: Use NewService, which takes any Mirror.
 func New(up *upstream.Upstream, watches *watchproxy.Proxy, opts Options, log *zap.Logger) *Service {
-	return &Service{registry: registry{up, watches}, opts: opts, log: log, limits: &limits{
+	return NewService(up, watches, opts, log)
+}
+
+// NewService returns a Service that keeps its tokens in the cluster behind up.
+func NewService(up *upstream.Upstream, mirror Mirror, opts Options, log *zap.Logger) *Service {
+	return &Service{registry: registry{up, mirror}, opts: opts, log: log, limits: &limits{
 		requestsPerMinute: opts.MaxRequestsPerMinute, tokensPerMinute: opts.MaxTokensPerMinute,
 		seed: maphash.MakeSeed(), clients: map[uint64]*allowance{},
 	}}

@@ -147,7 +147,7 @@ func (s *Service) renew(ctx context.Context, token string, id int64, o *outcome)
 func (s *Service) ask(ctx context.Context, token string, id int64, finish func(*pb.LeaseKeepAliveResponse, error)) {
 	s.pool.renew(token, renewal{ctx: ctx, id: id, finish: func(resp *pb.LeaseKeepAliveResponse, err error) {
 		header := resp.GetHeader()
-		s.watches.Observe(header.GetClusterId(), header.GetRevision(), header.GetRaftTerm())
+		s.mirror.Observe(header.GetClusterId(), header.GetRevision(), header.GetRaftTerm())
 		finish(resp, err)
 	}})
 }

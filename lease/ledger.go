@@ -14,7 +14,6 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
-	"github.com/caddyetcd/caddy-etcd/watchproxy"
 )
 
 // ownerPrefix and a lease's ID in 16 hex digits make its owner key. The key is
@@ -41,9 +40,9 @@ func expired(kv *mvccpb.KeyValue) bool {
 
 // An etcdLedger is the ledger on a real cluster, with the proxy's own credential.
 type etcdLedger struct {
-	up      *upstream.Upstream
-	watches *watchproxy.Proxy
-	owner   string
+	up     *upstream.Upstream
+	mirror Mirror
+	owner  string
 }
 
 func (l etcdLedger) leases() pb.LeaseClient { return pb.NewLeaseClient(l.up.Own()) }
@@ -51,7 +50,7 @@ func (l etcdLedger) leases() pb.LeaseClient { return pb.NewLeaseClient(l.up.Own(
 func (l etcdLedger) reachable() bool { return l.up.Fault() == nil }
 
 func (l etcdLedger) read(ctx context.Context, id int64) (record, error) {
-	resp, err := l.watches.Read(ctx, &pb.RangeRequest{Key: []byte(ownerKey(id))})
+	resp, err := l.mirror.Read(ctx, &pb.RangeRequest{Key: []byte(ownerKey(id))})
 	if err != nil {
 		return record{}, needs(err, `read on --prefix ""`)
 	}
@@ -112,7 +111,7 @@ func needs(err error, permission string) error {
 // key says "expired". Their owners may have died.
 func (l etcdLedger) orphans(ctx context.Context) ([]int64, error) {
 	key, end := keyspace.Prefix(ownerPrefix)
-	keys, err := l.watches.Read(ctx, &pb.RangeRequest{Key: key, RangeEnd: end})
+	keys, err := l.mirror.Read(ctx, &pb.RangeRequest{Key: key, RangeEnd: end})
 	if err != nil || len(keys.Kvs) == 0 {
 		return nil, err
 	}

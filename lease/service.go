@@ -35,12 +35,20 @@ const (
 	logPeriod = 10 * time.Second
 )
 
+// A Mirror is the proxy's copy of the keyspace.
+type Mirror interface {
+	// Read is linearizable, and checks no permission.
+	Read(context.Context, *pb.RangeRequest) (*pb.RangeResponse, error)
+	// Observe is told the header of every reply before a client gets it.
+	Observe(cluster uint64, rev int64, term uint64)
+}
+
 // A Service is one cluster's leases, as far as they pass through this proxy.
 type Service struct {
-	watches *watchproxy.Proxy
-	log     *zap.Logger
-	pool    *pool
-	census  census
+	mirror Mirror
+	log    *zap.Logger
+	pool   *pool
+	census census
 
 	strict atomic.Bool
 	ledger etcdLedger
@@ -50,13 +58,20 @@ type Service struct {
 }
 
 // New returns a Service that leaves deadlines to etcd.
+//
+// Deprecated: Use NewService, which takes any Mirror.
 func New(up *upstream.Upstream, watches *watchproxy.Proxy, log *zap.Logger) *Service {
+	return NewService(up, watches, log)
+}
+
+// NewService returns a Service that leaves deadlines to etcd.
+func NewService(up *upstream.Upstream, mirror Mirror, log *zap.Logger) *Service {
 	host, _ := os.Hostname()
 	log = log.WithOptions(zap.WrapCore(func(core zapcore.Core) zapcore.Core {
 		return zapcore.NewSamplerWithOptions(core, logPeriod, logBurst, 0)
 	}))
-	s := &Service{watches: watches, log: log, pool: newPool(up), sweepNow: wake.NewBell()}
-	s.ledger = etcdLedger{up: up, watches: watches, owner: host + "/" + rand.Text()[:8]}
+	s := &Service{mirror: mirror, log: log, pool: newPool(up), sweepNow: wake.NewBell()}
+	s.ledger = etcdLedger{up: up, mirror: mirror, owner: host + "/" + rand.Text()[:8]}
 	s.keeper = &keeper{ledger: s.ledger, log: log}
 	return s
 }

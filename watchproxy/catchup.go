@@ -5,8 +5,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/index"
-	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/mirror"
 )
 
 // Catching up goes in steps. A step reads a page of history without the lock,

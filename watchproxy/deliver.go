@@ -1,8 +1,8 @@
 package watchproxy
 
 import (
+	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/index"
-	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/mirror"
 )
 
 // A run is changes[from:to] of one revision. A revision with many changes

@@ -12,8 +12,8 @@ import (
 	"go.etcd.io/etcd/server/v3/storage/mvcc"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
-	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/mirror"
 )
 
 const (

@@ -15,7 +15,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
-	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/mirror"
+	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 )
 
 // A consumer checks all that a Follower tells it against the world's etcd.

@@ -7,9 +7,9 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/index"
-	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/mirror"
 )
 
 // A hub turns the mirror's revisions into responses queued on streams. It does

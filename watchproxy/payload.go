@@ -7,7 +7,7 @@ import (
 	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/mirror"
+	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 )
 
 // Field numbers of WatchResponse, ResponseHeader, Event and KeyValue.

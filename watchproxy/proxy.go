@@ -18,8 +18,8 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/internal/authz"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
-	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/mirror"
 )
 
 // ErrNamespaced is the refusal of a snapshot by a handler with a namespace. A

@@ -16,7 +16,7 @@ import (
 	"go.etcd.io/etcd/server/v3/storage/mvcc"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/mirror"
+	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 )
 
 var simulations = flag.Uint64("simulations", 16, "number of seeds with which to simulate the hub")

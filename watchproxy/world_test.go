@@ -15,7 +15,7 @@ import (
 	"go.etcd.io/etcd/server/v3/storage/mvcc"
 	"go.uber.org/zap"
 
-	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/mirror"
+	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 )
 
 // A world is a hub whose mirror, catch-up loop and clients move only when told.

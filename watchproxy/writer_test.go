@@ -13,8 +13,8 @@ import (
 	"google.golang.org/protobuf/proto"
 	"pgregory.net/rapid"
 
+	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
-	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/mirror"
 )
 
 // written returns the messages that a client would receive.

@@ -14,7 +14,6 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/caddyetcd/caddy-etcd/internal/cluster"
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
 
@@ -27,7 +26,7 @@ func narrowConn(t *testing.T, addr string) *grpc.ClientConn {
 // stall writes until a watch that is not being read has fallen behind.
 func stall(t *testing.T, proxy *rig.Proxy, etcd *clientv3.Client) {
 	t.Helper()
-	awaitStatus(t, proxy, "a stalled watch to fall behind", func(s cluster.Status) bool {
+	awaitStatus(t, proxy, "a stalled watch to fall behind", func(s proxyStatus) bool {
 		fill(t, etcd, 8, 64<<10)
 		return s.CatchingUp > 0
 	})
@@ -44,11 +43,11 @@ func TestAStalledStreamLosesNothingAndDelaysNobody(t *testing.T) {
 	fill(t, direct, 100, 64<<10)
 	neighbour.requireAll(direct)
 	stranger.requireAll(direct)
-	awaitStatus(t, proxy, "only the stalled watch to be behind", func(s cluster.Status) bool { return s.CatchingUp == 1 })
+	awaitStatus(t, proxy, "only the stalled watch to be behind", func(s proxyStatus) bool { return s.CatchingUp == 1 })
 	require.EqualValues(t, 1, proxy.Metric("caddy_etcd_watches_catching_up"))
 
 	stalled.read().requireAll(direct)
-	awaitStatus(t, proxy, "it to be live again", func(s cluster.Status) bool { return s.CatchingUp == 0 })
+	awaitStatus(t, proxy, "it to be live again", func(s proxyStatus) bool { return s.CatchingUp == 0 })
 }
 
 func TestAStalledStreamIsToldWhenCompactionOvertakesIt(t *testing.T) {
@@ -166,7 +165,7 @@ func TestAWatchOverALimitIsRefusedAndItsStreamLivesOn(t *testing.T) {
 	first.read().requireAll(direct)
 
 	hangUp()
-	awaitStatus(t, proxy, "the closed stream's watches to go", func(s cluster.Status) bool { return s.Watches == 1 })
+	awaitStatus(t, proxy, "the closed stream's watches to go", func(s proxyStatus) bool { return s.Watches == 1 })
 	requireReply(second, "")
 }
 

@@ -10,7 +10,6 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/caddyetcd/caddy-etcd/internal/cluster"
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
 
@@ -44,7 +43,7 @@ func TestAFullDiskSparesOtherSitesAndLosesNothing(t *testing.T) {
 			write(t, direct)
 			fill(t, direct, 20, 100<<10)
 			ended := f.requireUnavailable()
-			awaitStatus(t, proxy, "the disk to be blamed", func(s cluster.Status) bool {
+			awaitStatus(t, proxy, "the disk to be blamed", func(s proxyStatus) bool {
 				return !s.Ready && strings.Contains(s.Reason, "file too large")
 			})
 			requireSays(t, site, "up")
@@ -83,7 +82,7 @@ func TestAMirrorFileThatCannotBeReadIsReplacedUnnoticed(t *testing.T) {
 				compact(t, rig.Client(t, proxy.Addr), rev)
 			}
 			write(t, direct)
-			awaitStatus(t, proxy, "a new store", func(s cluster.Status) bool { return s.Ready && s.Reseeds == 1 })
+			awaitStatus(t, proxy, "a new store", func(s proxyStatus) bool { return s.Ready && s.Reseeds == 1 })
 			f.requireAll(direct)
 			require.Len(t, entries(t, dir), 1)
 			requirePromptExit(t, proxy)

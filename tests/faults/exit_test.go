@@ -16,7 +16,6 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/caddyetcd/caddy-etcd/internal/cluster"
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
 
@@ -68,7 +67,7 @@ func TestExitIsPromptAfterAFrozenClientLostItsAccess(t *testing.T) {
 	freezeWatcher(t, proxy)
 	jam(t, direct)
 	reconfigure(t, proxy, func(o *rig.ProxyOptions) { o.Handler = "read_only" })
-	awaitStatus(t, proxy, "the stream to end", func(s cluster.Status) bool { return s.Streams == 0 })
+	awaitStatus(t, proxy, "the stream to end", func(s proxyStatus) bool { return s.Streams == 0 })
 	requirePromptExit(t, proxy)
 }
 
@@ -101,7 +100,7 @@ func TestExitIsPromptAndSaysWhereToResume(t *testing.T) {
 			open(t.Context(), t, narrowConn(t, proxy.Addr), wholePrefix(0))
 			filled := jam(t, direct)
 			// A watch on a mirror that lags would get the jam too, and fall behind.
-			awaitStatus(t, proxy, "the mirror to be past the jam", func(s cluster.Status) bool { return s.Revision >= filled })
+			awaitStatus(t, proxy, "the mirror to be past the jam", func(s proxyStatus) bool { return s.Revision >= filled })
 
 			followers := []*follower{follow(t, proxy.Addr)}
 			quiet := open(t.Context(), t, rig.Conn(t, proxy.Addr), &pb.WatchCreateRequest{Key: []byte("/quiet")}).read()
@@ -156,7 +155,7 @@ func TestAQuietWatchResumesAfterCompaction(t *testing.T) {
 			}
 			rev := fill(t, direct, 20, 0)
 			compact(t, direct, rev)
-			awaitStatus(t, proxy, "the compaction to be noticed", func(s cluster.Status) bool { return s.CompactRevision == rev })
+			awaitStatus(t, proxy, "the compaction to be noticed", func(s proxyStatus) bool { return s.CompactRevision == rev })
 
 			if planned {
 				requirePromptExit(t, proxy)

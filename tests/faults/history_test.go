@@ -12,7 +12,6 @@ import (
 	"github.com/stretchr/testify/require"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/caddyetcd/caddy-etcd/internal/cluster"
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
 
@@ -94,7 +93,7 @@ func TestCompactionUpToTheMirrorCostsNothing(t *testing.T) {
 		}
 		compact(t, direct, rev)
 		link.Heal()
-		awaitStatus(t, proxy, "the mirror to go on", func(s cluster.Status) bool { return s.Ready && s.CompactRevision == rev })
+		awaitStatus(t, proxy, "the mirror to go on", func(s proxyStatus) bool { return s.Ready && s.CompactRevision == rev })
 		f.reach(rev)
 	}
 	requireRelists(t, proxy, direct)
@@ -202,7 +201,7 @@ func TestANamespacedProxyIsRefusedAsAnUpstream(t *testing.T) {
 	inner, direct := proxied(t, rig.ProxyOptions{Handler: "namespace /k"})
 	write(t, direct)
 	outer := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{inner.Addr}, NoWait: true})
-	awaitStatus(t, outer, "the reason to be given", func(s cluster.Status) bool {
+	awaitStatus(t, outer, "the reason to be given", func(s proxyStatus) bool {
 		return !s.Ready && strings.Contains(s.Reason, "namespace")
 	})
 	_, err := ask(openStream(bounded(t), t, rig.Conn(t, outer.Addr)), wholePrefix(0))
@@ -216,7 +215,7 @@ func TestANamespacedProxyIsRefusedAsAnUpstream(t *testing.T) {
 	f.advance()
 	reconfigure(t, inner, func(o *rig.ProxyOptions) { o.Handler = "namespace /k" })
 	f.end().requireStartOf(t, history(t, direct, f.from))
-	awaitStatus(t, outer, "the reason to be given again", func(s cluster.Status) bool {
+	awaitStatus(t, outer, "the reason to be given again", func(s proxyStatus) bool {
 		return !s.Ready && strings.Contains(s.Reason, "namespace")
 	})
 }

@@ -8,7 +8,6 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/caddyetcd/caddy-etcd/internal/cluster"
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
 
@@ -103,7 +102,7 @@ func TestAWatchMadeBeforeEtcdIsUpWaitsForIt(t *testing.T) {
 	require.False(t, proxy.Ready())
 	f := &follower{t: t, stream: openStream(t.Context(), t, rig.Conn(t, proxy.Addr)), from: 1}
 	require.NoError(t, f.stream.Send(createRequest(wholePrefix(f.from))))
-	awaitStatus(t, proxy, "the stream to be held", func(s cluster.Status) bool { return s.Streams == 1 })
+	awaitStatus(t, proxy, "the stream to be held", func(s proxyStatus) bool { return s.Streams == 1 })
 
 	etcd.Start()
 	write(t, etcd.Client())
@@ -119,7 +118,7 @@ func TestMemberSyncOutlivesEveryGivenEndpoint(t *testing.T) {
 	w := write(t, rig.Client(t, proxy.Addr))
 
 	direct := etcd.AddMember().Client()
-	awaitStatus(t, proxy, "the new member to be listed", func(s cluster.Status) bool {
+	awaitStatus(t, proxy, "the new member to be listed", func(s proxyStatus) bool {
 		return len(s.Members) == 2 && len(s.Members[0].ClientURLs)+len(s.Members[1].ClientURLs) == 2
 	})
 	status, err := direct.Status(bounded(t), first.Addr)

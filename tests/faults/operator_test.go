@@ -10,7 +10,6 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 
-	"github.com/caddyetcd/caddy-etcd/internal/cluster"
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
 
@@ -72,7 +71,7 @@ func TestStatusMetricsAndCommandReportTheSameState(t *testing.T) {
 	compact(t, direct, 5)
 	_, err := through.Compact(bounded(t), rev+1)
 	require.Error(t, err)
-	awaitStatus(t, proxy, "the mirror to be level", func(s cluster.Status) bool {
+	awaitStatus(t, proxy, "the mirror to be level", func(s proxyStatus) bool {
 		return s.Revision == rev && s.CompactRevision == 5 && len(s.Members) == 1
 	})
 

@@ -32,7 +32,7 @@ var tripwires = map[string]tripwire{
 	"the hub, in a fan-out": {file: "watchproxy/deliver.go", function: "deliver", endsWatch: true},
 	"the hub, in a create":  {file: "watchproxy/watch.go", function: "create", endsWatch: true},
 	"the hub, catching up":  {file: "watchproxy/catchup.go", function: "plan", endsWatch: true},
-	"the mirror":            {file: "watchproxy/internal/mirror/session.go", function: "checkHead", endsWatch: true},
+	"the mirror":            {file: "internal/mirror/session.go", function: "checkHead", endsWatch: true},
 	"a keep-alive's reader": {file: "lease/keepalive.go", function: "renew", endsKeepAlive: true},
 	"a lane's sender":       {file: "lease/lane.go", function: "next", endsKeepAlive: true},
 	"a lane's receiver":     {file: "lease/lane.go", function: "reply", endsKeepAlive: true},

@@ -16,7 +16,6 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/caddyetcd/caddy-etcd/internal/cluster"
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
 
@@ -212,6 +211,6 @@ func TestALearnerAnswersAsItWouldDirectly(t *testing.T) {
 		_, err := etcd.Client().MemberPromote(bounded(t), added.Member.ID)
 		return err == nil
 	})
-	awaitStatus(t, proxy, "the proxy to be ready", func(s cluster.Status) bool { return s.Ready })
+	awaitStatus(t, proxy, "the proxy to be ready", func(s proxyStatus) bool { return s.Ready })
 	requireRelists(t, proxy, etcd.Client())
 }

@@ -13,7 +13,6 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/metadata"
 
-	"github.com/caddyetcd/caddy-etcd/internal/cluster"
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
 
@@ -175,7 +174,7 @@ func TestAnEmbeddedMemberSurvivesReloads(t *testing.T) {
 	}
 	w.stop()
 	require.Equal(t, before, term(), "a restart would have begun a new term")
-	awaitStatus(t, proxy, "a ready voter", func(s cluster.Status) bool { return s.Ready && s.Role == "voter" })
+	awaitStatus(t, proxy, "a ready voter", func(s proxyStatus) bool { return s.Ready && s.Role == "voter" })
 	want := history(t, client, f.from)
 	f.requireEvents(want)
 	require.Equal(t, int64(len(revisions(want)))-1, w.acknowledged.Load(), "a write was lost, or its reply")

@@ -13,7 +13,6 @@ import (
 	"github.com/stretchr/testify/require"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/caddyetcd/caddy-etcd/internal/cluster"
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
 
@@ -41,17 +40,38 @@ func reconfigure(t *testing.T, proxy *rig.Proxy, change func(*rig.ProxyOptions))
 	require.NoError(t, proxy.Reconfigure(options))
 }
 
-func statusOf(t *testing.T, proxy *rig.Proxy) cluster.Status {
+// proxyStatus is a cluster's entry in GET /etcd/status.
+type proxyStatus struct {
+	Ready                     bool
+	Reason, Role              string
+	Revision                  int64
+	UpstreamRevision          int64 `json:"upstream_revision"`
+	CompactRevision           int64 `json:"compact_revision"`
+	CatchingUp                int64 `json:"catching_up"`
+	UpstreamWatches           int64 `json:"upstream_watches"`
+	Watches, Streams, Reseeds int64
+	Cancels                   map[string]int64
+	Members                   []listedMember
+}
+
+type listedMember struct {
+	ID, Name         string
+	ClientURLs       []string `json:"client_urls"`
+	PeerURLs         []string `json:"peer_urls"`
+	Learner, Current bool
+}
+
+func statusOf(t *testing.T, proxy *rig.Proxy) proxyStatus {
 	t.Helper()
 	code, body := proxy.Get("/etcd/status")
 	require.Equal(t, http.StatusOK, code, body)
-	var report struct{ Clusters map[string]cluster.Status }
+	var report struct{ Clusters map[string]proxyStatus }
 	require.NoError(t, json.Unmarshal([]byte(body), &report))
 	require.Contains(t, report.Clusters, "default")
 	return report.Clusters["default"]
 }
 
-func awaitStatus(t *testing.T, proxy *rig.Proxy, what string, cond func(cluster.Status) bool) {
+func awaitStatus(t *testing.T, proxy *rig.Proxy, what string, cond func(proxyStatus) bool) {
 	t.Helper()
 	rig.Eventually(t, what, func() bool { return cond(statusOf(t, proxy)) })
 }
@@ -59,7 +79,7 @@ func awaitStatus(t *testing.T, proxy *rig.Proxy, what string, cond func(cluster.
 // inUse returns the member that the proxy is following.
 func inUse(t *testing.T, proxy *rig.Proxy, etcd *rig.EtcdCluster) (member *rig.Etcd) {
 	t.Helper()
-	awaitStatus(t, proxy, "a member to be in use", func(s cluster.Status) bool {
+	awaitStatus(t, proxy, "a member to be in use", func(s proxyStatus) bool {
 		for _, listed := range s.Members {
 			for _, m := range etcd.Members {
 				if listed.Current && listed.Name == m.Name {

@@ -14,7 +14,6 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/caddyetcd/caddy-etcd/internal/cluster"
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
 
@@ -43,7 +42,7 @@ func requireRefusal(t *testing.T, proxy *rig.Proxy) {
 
 func awaitReason(t *testing.T, proxy *rig.Proxy, text string) {
 	t.Helper()
-	awaitStatus(t, proxy, "the reason to hold "+text, func(s cluster.Status) bool { return strings.Contains(s.Reason, text) })
+	awaitStatus(t, proxy, "the reason to hold "+text, func(s proxyStatus) bool { return strings.Contains(s.Reason, text) })
 }
 
 func TestAnAdvertisedAddressDoesNotLeadToAnEtcdWithTheSameIDs(t *testing.T) {
@@ -71,7 +70,7 @@ func TestAnAdvertisedAddressDoesNotLeadToAnEtcdWithTheSameIDs(t *testing.T) {
 			}
 			before := callsOn(theirs)
 			proxy := rig.StartProxy(t, options)
-			awaitStatus(t, proxy, "the member list", func(s cluster.Status) bool { return len(s.Members) == 1 })
+			awaitStatus(t, proxy, "the member list", func(s proxyStatus) bool { return len(s.Members) == 1 })
 
 			ours.Kill()
 			awaitReason(t, proxy, c.reason)
@@ -92,7 +91,7 @@ func TestAPutThatItsOwnRevisionDeletesDoesNotMakeTheClusterAStranger(t *testing.
 	nested := func(op clientv3.Op) clientv3.Op { return clientv3.OpTxn(nil, []clientv3.Op{op}, nil) }
 	resp, err := direct.Txn(bounded(t)).Then(nested(clientv3.OpPut("k", "v")), nested(clientv3.OpDelete("k"))).Commit()
 	require.NoError(t, err)
-	awaitStatus(t, proxy, "the mirror to have it", func(s cluster.Status) bool { return s.Revision == resp.Header.Revision })
+	awaitStatus(t, proxy, "the mirror to have it", func(s proxyStatus) bool { return s.Revision == resp.Header.Revision })
 
 	// The first call of its kind needs a new connection.
 	_, err = pb.NewMaintenanceClient(rig.Conn(t, proxy.Addr)).Hash(bounded(t), &pb.HashRequest{})

@@ -1,4 +1,6 @@
-package caddymodule
+// Package site is all that reaches into Caddy's HTTP server: where a handler stands, what
+// guards it, how long its streams may live, and the server's own settings.
+package site
 
 import (
 	"context"
@@ -39,17 +41,20 @@ var (
 	// exiting ends when Caddy starts to exit, which would wait for open streams.
 	exiting, exit = context.WithCancelCause(context.Background())
 
-	// usages holds a *usage by its usageKey.
+	// usages holds a *Usage by its usageKey.
 	usages = caddy.NewUsagePool()
 )
 
-// A usage is a handler's counts, which outlive it so that limits hold across reloads.
-type usage struct{ watches, streams atomic.Int64 }
+// Exiting returns a context that ends when Caddy starts to exit.
+func Exiting() context.Context { return exiting }
+
+// A Usage is a handler's counts, which outlive it so that limits hold across reloads.
+type Usage struct{ Watches, Streams atomic.Int64 }
 
 type usageKey struct{ policy, listen, host, matchers string }
 
-// A site is where in Caddy's config a handler stands.
-type site struct {
+// A Site is where in Caddy's config a handler stands.
+type Site struct {
 	server *caddyhttp.Server
 	listen []caddy.NetworkAddress
 	// placement's hosts are just "" if the site has none.
@@ -57,7 +62,7 @@ type site struct {
 
 	log *zap.Logger
 
-	counts   *usage
+	counts   *Usage
 	usageKey usageKey
 	// join returns the handler's tenures, and joins them the first time. Guards can
 	// be read only once the whole server is provisioned, for which Caddy has no hook.
@@ -69,9 +74,9 @@ type site struct {
 
 type connKey struct{}
 
-// newSite returns the site of a handler that is being provisioned. The policy is
+// New returns the site of a handler that is being provisioned. The policy is
 // those of its own settings that decide what a client may do.
-func newSite(ctx caddy.Context, policy string) (*site, error) {
+func New(ctx caddy.Context, policy string) (*Site, error) {
 	server, ok := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
 	if !ok {
 		return nil, errors.New("the handler is not in an HTTP server")
@@ -80,7 +85,7 @@ func newSite(ctx caddy.Context, policy string) (*site, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &site{server: server, placement: place(ctx, server), log: ctx.Logger().With(zap.Strings("listen", server.Listen))}
+	s := &Site{server: server, placement: place(ctx, server), log: ctx.Logger().With(zap.Strings("listen", server.Listen))}
 	if err := events.(*caddyevents.App).On("started", s); err != nil {
 		return nil, err
 	}
@@ -97,8 +102,8 @@ func newSite(ctx caddy.Context, policy string) (*site, error) {
 		s.listen = append(s.listen, address)
 	}
 	s.usageKey = usageKey{policy, listen[0], s.hosts[0], strings.Join(s.matchers, "\n")}
-	counts, _ := usages.LoadOrStore(s.usageKey, new(usage))
-	s.counts = counts.(*usage)
+	counts, _ := usages.LoadOrStore(s.usageKey, new(Usage))
+	s.counts = counts.(*Usage)
 	read := shareConfig(ctx, server)
 	s.join = sync.OnceValue(func() joined {
 		if s.closed.Load() {
@@ -118,15 +123,15 @@ func newSite(ctx caddy.Context, policy string) (*site, error) {
 }
 
 // Handle receives Caddy's event for a config that has started.
-func (s *site) Handle(context.Context, caddy.Event) error {
+func (s *Site) Handle(context.Context, caddy.Event) error {
 	if err := s.join().err; err != nil {
 		s.log.Warn("every reload will end this handler's streams, because its guards cannot be compared", zap.Error(err))
 	}
 	return nil
 }
 
-// close may be called on a nil site, and more than once.
-func (s *site) close() error {
+// Close may be called on a nil site, and more than once.
+func (s *Site) Close() error {
 	if s == nil || s.closed.Swap(true) {
 		return nil
 	}
@@ -140,9 +145,16 @@ func (s *site) close() error {
 	return errors.Join(errs...)
 }
 
-func (s *site) usage() *usage { return s.counts }
+// Usage is shared with the handlers that stood here in earlier configs.
+func (s *Site) Usage() *Usage { return s.counts }
 
-func (s *site) secure() bool { return len(s.server.TLSConnPolicies) > 0 }
+// Secure reports whether the server has TLS.
+func (s *Site) Secure() bool { return len(s.server.TLSConnPolicies) > 0 }
+
+// RedactsLogs reports whether the server has an access log that leaves out credentials.
+func (s *Site) RedactsLogs() bool {
+	return s.server.Logs != nil && !s.server.Logs.ShouldLogCredentials
+}
 
 // hostOf returns the index of the pattern that r's host matches, or -1.
 func hostOf(r *http.Request, patterns []string) int {
@@ -153,7 +165,7 @@ func hostOf(r *http.Request, patterns []string) int {
 	return slices.IndexFunc(patterns, func(pattern string) bool { return matchesHost(pattern, host) })
 }
 
-func (s *site) tenureOf(r *http.Request) *tenure {
+func (s *Site) tenureOf(r *http.Request) *tenure {
 	j := s.join()
 	if len(j.tenures) == 1 {
 		return j.tenures[0]
@@ -173,9 +185,9 @@ func (s *site) tenureOf(r *http.Request) *tenure {
 	return j.tenures[listener*len(j.hosts)+max(0, hostOf(r, j.hosts))]
 }
 
-// admit ties a request to its tenure until done is called. When that ends, so
+// Admit ties a request to its tenure until done is called. When that ends, so
 // does the request's context, with a gRPC status as its cause.
-func (s *site) admit(r *http.Request, stream bool) (_ *http.Request, done func()) {
+func (s *Site) Admit(r *http.Request, stream bool) (_ *http.Request, done func()) {
 	t := s.tenureOf(r)
 	ctx, cancel := rpc.WithAbort(r.Context())
 	var finished atomic.Bool

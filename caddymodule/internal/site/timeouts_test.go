@@ -1,4 +1,4 @@
-package caddymodule
+package site
 
 import (
 	"io"
@@ -17,7 +17,7 @@ func stalled(body io.Reader, f func(http.ResponseWriter, *http.Request) error) e
 	idle, result := caddyhttp.IdleDeadline{Timeout: 50 * time.Millisecond}, make(chan error, 1)
 	server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		r.Body = &caddyhttp.IdleTimeoutReader{ReadCloser: r.Body, Deadline: idle}
-		w, done := guardStalls(&caddyhttp.IdleTimeoutWriter{ResponseWriterWrapper: &caddyhttp.ResponseWriterWrapper{ResponseWriter: w}, Deadline: idle}, r)
+		w, done := GuardStalls(&caddyhttp.IdleTimeoutWriter{ResponseWriterWrapper: &caddyhttp.ResponseWriterWrapper{ResponseWriter: w}, Deadline: idle}, r)
 		defer done()
 		result <- f(w, r)
 	}))

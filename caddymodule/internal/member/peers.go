@@ -16,8 +16,8 @@ import (
 	"go.etcd.io/etcd/server/v3/etcdserver/api/rafthttp"
 	"go.uber.org/zap"
 
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/member/tokens"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
-	"github.com/caddyetcd/caddy-etcd/internal/member/tokens"
 )
 
 // These are the times that etcd allows on its own peer ports.

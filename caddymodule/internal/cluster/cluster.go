@@ -13,10 +13,10 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/standby"
 	"github.com/caddyetcd/caddy-etcd/discovery"
 	"github.com/caddyetcd/caddy-etcd/internal/authz"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
-	"github.com/caddyetcd/caddy-etcd/internal/standby"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/lease"
 	"github.com/caddyetcd/caddy-etcd/watchproxy"
@@ -75,7 +75,7 @@ func New(log *zap.Logger) *Cluster {
 	c := &Cluster{Upstream: upstream.New(log), log: log, stopResolver: func() {}}
 	c.Auth = authz.New(c.Upstream)
 	c.Watches = watchproxy.New(c.Upstream, c.Auth, log)
-	c.Leases = lease.New(c.Upstream, c.Watches, log)
+	c.Leases = lease.NewService(c.Upstream, c.Watches, log)
 	c.config.Store(&Config{})
 	c.ctx, c.stop = context.WithCancel(context.Background())
 	return c

@@ -1,4 +1,4 @@
-package caddymodule
+package site
 
 import (
 	"slices"
@@ -14,6 +14,8 @@ type matcherSet object
 
 // hosts returns the patterns of the set's host matcher, as Caddy compares them.
 func (m matcherSet) hosts() []string { return hostPatterns(m["host"]) }
+
+func hasPlaceholder(s string) bool { return strings.Contains(s, "{") }
 
 func hostPatterns(list any) []string {
 	patterns := stringsIn(list)

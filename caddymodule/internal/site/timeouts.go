@@ -1,4 +1,4 @@
-package caddymodule
+package site
 
 import (
 	"cmp"
@@ -16,15 +16,12 @@ import (
 
 const forever = 100 * 365 * 24 * time.Hour
 
-// liftTimeouts exempts a stream from Caddy's idle timeouts: a watcher may say
+// LiftTimeouts exempts a stream from Caddy's idle timeouts: a watcher may say
 // nothing for days, and one that reads slowly is handled by catching up. r must
 // be the handler's own copy.
-func liftTimeouts(w http.ResponseWriter, r *http.Request) http.ResponseWriter {
-	reader, writer := caddyhttp.IdleTimeoutsFromContext(r.Context())
-	if reader != nil {
-		reader.Override(forever, 0)
-	}
-	if writer != nil {
+func LiftTimeouts(w http.ResponseWriter, r *http.Request) http.ResponseWriter {
+	LiftReadTimeout(r)
+	if _, writer := caddyhttp.IdleTimeoutsFromContext(r.Context()); writer != nil {
 		writer.Override(forever, 0, math.MaxInt32)
 	}
 	// The wrappers move a deadline twice for each call, to no purpose now.
@@ -35,6 +32,13 @@ func liftTimeouts(w http.ResponseWriter, r *http.Request) http.ResponseWriter {
 		return outermost.Unwrap()
 	}
 	return w
+}
+
+// LiftReadTimeout lets a client that is waiting for news say nothing.
+func LiftReadTimeout(r *http.Request) {
+	if reader, _ := caddyhttp.IdleTimeoutsFromContext(r.Context()); reader != nil {
+		reader.Override(forever, 0)
+	}
 }
 
 // A stallGuard keeps Caddy's idle timeouts for a unary HTTP/2 call with one timer.
@@ -52,9 +56,9 @@ type stallGuard struct {
 	done bool
 }
 
-// guardStalls takes over only where nothing else has wrapped the request, and no
+// GuardStalls takes over only where nothing else has wrapped the request, and no
 // minimum rate is set. r must be the handler's own copy.
-func guardStalls(w http.ResponseWriter, r *http.Request) (_ http.ResponseWriter, done func()) {
+func GuardStalls(w http.ResponseWriter, r *http.Request) (_ http.ResponseWriter, done func()) {
 	reader, _ := r.Body.(*caddyhttp.IdleTimeoutReader)
 	writer, _ := w.(*caddyhttp.IdleTimeoutWriter)
 	if r.ProtoMajor != 2 || reader == nil || writer == nil || reader.Deadline.MinRate != 0 || writer.Deadline.MinRate != 0 {

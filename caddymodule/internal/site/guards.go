@@ -1,4 +1,4 @@
-package caddymodule
+package site
 
 // A request is checked once, when it arrives, but a stream outlives the config that
 // checked it. So a reload has to tell whether the new config would check it in the

@@ -1,4 +1,4 @@
-package caddymodule
+package site
 
 import (
 	"context"
@@ -11,7 +11,7 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/caddyetcd/caddy-etcd/internal/api"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/api"
 	"github.com/caddyetcd/caddy-etcd/internal/batchconn"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 )
@@ -27,7 +27,7 @@ const (
 
 // beforeServing runs f before the server's first connection is served. That is
 // the only time at which a module can reach Caddy's http.Server.
-func (s *site) beforeServing(f func(*http.Server)) {
+func (s *Site) beforeServing(f func(*http.Server)) {
 	var once sync.Once
 	s.server.RegisterConnContext(func(ctx context.Context, _ net.Conn) context.Context {
 		if server, ok := ctx.Value(http.ServerContextKey).(*http.Server); ok {
@@ -37,15 +37,16 @@ func (s *site) beforeServing(f func(*http.Server)) {
 	})
 }
 
-func (s *site) warnWithoutHTTP2(log *zap.Logger) {
-	if !s.secure() && !slices.Contains(s.server.Protocols, "h2c") {
+// WarnWithoutHTTP2 logs what to do if the server could not serve gRPC.
+func (s *Site) WarnWithoutHTTP2(log *zap.Logger) {
+	if !s.Secure() && !slices.Contains(s.server.Protocols, "h2c") {
 		log.Warn(`gRPC clients need TLS or h2c; add "servers { protocols h1 h2 h2c }" to the global options`, zap.Strings("listen", s.server.Listen))
 	}
 }
 
-// serveGRPC fits the server's HTTP/2 to many long-lived streams.
-func (s *site) serveGRPC(log *zap.Logger) {
-	s.warnWithoutHTTP2(log)
+// ServeGRPC fits the server's HTTP/2 to many long-lived streams.
+func (s *Site) ServeGRPC(log *zap.Logger) {
+	s.WarnWithoutHTTP2(log)
 	s.beforeServing(func(server *http.Server) {
 		server.HTTP2 = &http.HTTP2Config{
 			MaxConcurrentStreams:          maxStreamsPerConn,
@@ -62,10 +63,10 @@ var tokenHeaders = []string{"Token", "Grpc-Metadata-Token", "Grpc-Metadata-Autho
 
 type hiddenTokenKey struct{}
 
-// hideTokens keeps etcd's token out of Caddy's logs. Caddy copies the headers
+// HideTokens keeps etcd's token out of Caddy's logs. Caddy copies the headers
 // for them before any handler runs, so the token is taken out ahead of Caddy.
 // Only etcd_proxy puts it back, so other sites and paths must be left alone.
-func (s *site) hideTokens() {
+func (s *Site) HideTokens() {
 	s.beforeServing(func(server *http.Server) {
 		next := server.Handler
 		server.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -102,7 +103,8 @@ func tokensOf(r *http.Request) (tokens http.Header) {
 	return nil
 }
 
-func restoreTokens(r *http.Request) *http.Request {
+// RestoreTokens puts back what HideTokens took out.
+func RestoreTokens(r *http.Request) *http.Request {
 	hidden, _ := r.Context().Value(hiddenTokenKey{}).(http.Header)
 	maps.Copy(r.Header, hidden)
 	return r
