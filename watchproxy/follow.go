@@ -14,6 +14,8 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
+	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/hub"
+	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/wire"
 )
 
 const (
@@ -71,30 +73,25 @@ type Selection struct {
 type Follower struct {
 	proxy *Proxy
 	// sel.After is the last revision yielded, and sel.Resume whether there is one.
-	sel    Selection
-	stream stream
-	bell   wake.Bell
-	// watching is whether the stream has its one watch.
+	sel  Selection
+	feed *hub.Feed
+	// watching is whether the feed has its watch.
 	watching bool
-	// taken is the stream's last batch, and unread the part not yet yielded.
-	taken  *[]entry
-	unread []entry
 }
-
-// followID is the ID of a Follower's watch.
-const followID = 1
 
 // Follow returns a Follower, which must be closed.
 func (p *Proxy) Follow(sel Selection) *Follower {
-	f := &Follower{proxy: p, sel: sel, bell: wake.NewBell()}
-	f.stream.wake, f.stream.abort = f.bell.Ring, func(error) { f.bell.Ring() }
-	f.stream.hub = p.hub
-	p.hub.locked(func() { p.hub.add(&f.stream) })
-	return f
+	return &Follower{proxy: p, sel: sel, feed: p.hub.Follow()}
 }
 
 // Next waits for the next update. After an error it may be called again.
-func (f *Follower) Next(ctx context.Context) (Update, error) {
+func (f *Follower) Next(ctx context.Context) (Update, error) { return f.next(ctx, false) }
+
+// Backlog is Next for the updates that the mirror already has. It returns the zero Update
+// as soon as it is known that there is none.
+func (f *Follower) Backlog(ctx context.Context) (Update, error) { return f.next(ctx, true) }
+
+func (f *Follower) next(ctx context.Context, onlyBacklog bool) (Update, error) {
 	for {
 		if snapshot, err := f.Start(ctx); err != nil || snapshot.Snapshot {
 			return snapshot, err
@@ -105,45 +102,52 @@ func (f *Follower) Next(ctx context.Context) (Update, error) {
 			}
 			continue
 		}
-		if len(f.unread) == 0 {
-			if f.taken = f.stream.take(f.taken); f.taken == nil {
-				if err := f.wait(ctx, f.bell); err != nil {
-					return Update{}, err
-				}
-				continue
+		if p := f.feed.Next(); p != nil {
+			if update, err := f.decode(p); err != nil || len(update.Items) > 0 {
+				return update, err
 			}
-			f.unread = *f.taken
+			continue
 		}
-		p := f.unread[0].payload
-		f.unread = f.unread[1:]
-		var resp pb.WatchResponse
-		if err := proto.Unmarshal(p.data, &resp); err != nil {
+		var caughtUp <-chan struct{}
+		if onlyBacklog {
+			caughtUp = f.feed.CaughtUp()
+			if _, current := f.feed.Position(); current {
+				return Update{}, nil
+			}
+		}
+		if err := f.wait(ctx, caughtUp); err != nil {
 			return Update{}, err
-		}
-		if resp.CompactRevision != 0 {
-			f.watching, f.sel.Resume = false, false
-		} else if len(resp.Events) > 0 {
-			f.sel.After = resp.Events[0].Kv.ModRevision
-			update := Update{Revision: f.sel.After, Items: make([]Item, len(resp.Events))}
-			for i, ev := range resp.Events {
-				update.Items[i] = Item{ev.Kv.Key, ev.Kv.Value, ev.Kv.ModRevision, ev.Type == mvccpb.Event_DELETE}
-			}
-			return update, nil
 		}
 	}
 }
 
+// decode returns the zero Update for a response that has no events.
+func (f *Follower) decode(p *wire.Payload) (Update, error) {
+	var resp pb.WatchResponse
+	if err := proto.Unmarshal(p.Fields(), &resp); err != nil {
+		return Update{}, err
+	}
+	if resp.CompactRevision != 0 {
+		f.watching, f.sel.Resume = false, false
+	}
+	if len(resp.Events) == 0 {
+		return Update{}, nil
+	}
+	f.sel.After = resp.Events[0].Kv.ModRevision
+	update := Update{Revision: f.sel.After, Items: make([]Item, len(resp.Events))}
+	for i, ev := range resp.Events {
+		update.Items[i] = Item{ev.Kv.Key, ev.Kv.Value, ev.Kv.ModRevision, ev.Type == mvccpb.Event_DELETE}
+	}
+	return update, nil
+}
+
 func (f *Follower) wait(ctx context.Context, until <-chan struct{}) error {
-	h := f.proxy.hub
-	h.mu.Lock()
-	fault := h.fault
-	h.mu.Unlock()
-	if fault != nil {
+	if f.feed.State().Fault != nil {
 		return errors.Join(ErrBroken, f.proxy.Fault())
 	}
 	select {
 	case <-until:
-	case <-f.bell:
+	case <-f.feed.Bell():
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}
@@ -153,12 +157,10 @@ func (f *Follower) wait(ctx context.Context, until <-chan struct{}) error {
 // Start is the part of Next that waits for the mirror rather than for a change.
 // It returns the snapshot if one is due, and otherwise the zero Update.
 func (f *Follower) Start(ctx context.Context) (snapshot Update, err error) {
-	h, s := f.proxy.hub, &f.stream
 	for !f.watching {
-		adopted := h.adopted.Next()
-		h.mu.Lock()
-		store, ahead, compacted := h.store, f.sel.After > h.now(), f.sel.After+1 < h.compacted
-		h.mu.Unlock()
+		adopted := f.feed.Adopted()
+		state := f.feed.State()
+		store, ahead, compacted := state.Store, f.sel.After > state.Now, f.sel.After+1 < state.Compacted
 		if store == nil {
 			if err := f.wait(ctx, adopted); err != nil {
 				return Update{}, err
@@ -189,13 +191,9 @@ func (f *Follower) Start(ctx context.Context) (snapshot Update, err error) {
 			}
 			after = snapshot.Revision
 		}
-		h.locked(func() {
-			if f.watching = h.store == store; f.watching {
-				s.cancel(followID)
-				s.create(&create{key: f.sel.Key, end: f.sel.End, start: after + 1, id: followID})
-				f.sel.Resume, f.sel.After = true, after
-			}
-		})
+		if f.watching = f.feed.Watch(store, f.sel.Key, f.sel.End, after+1); f.watching {
+			f.sel.Resume, f.sel.After = true, after
+		}
 	}
 	return snapshot, nil
 }
@@ -230,26 +228,14 @@ func (f *Follower) snapshot(ctx context.Context, store *mirror.Store) (Update, e
 // Position returns a revision up to which every change has been yielded, and
 // whether that is all that the mirror has.
 func (f *Follower) Position() (rev int64, current bool) {
-	h, s := f.proxy.hub, &f.stream
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	news := func(e entry) bool { return e.payload.events }
-	if h.wrecked || !f.watching || s.active == 0 || slices.ContainsFunc(f.unread, news) ||
-		s.entries != nil && slices.ContainsFunc(*s.entries, news) {
-		return f.sel.After, false
+	if f.watching {
+		rev, current = f.feed.Position()
 	}
-	if s.behind > 0 {
-		w := h.index.At(h.index.Find(&s.set, followID))
-		return max(h.groups[w.Group].next, w.Next) - 1, false
-	}
-	return max(f.sel.After, h.rev), true
+	return max(f.sel.After, rev), current
 }
 
 // Close ends the watch.
-func (f *Follower) Close() {
-	f.stream.discard()
-	f.stream.close()
-}
+func (f *Follower) Close() { f.feed.Close() }
 
 // FollowEach calls f with each update of sel, until f fails or ctx ends. It
 // waits out a mirror that is broken.

@@ -6,7 +6,9 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"strings"
+	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -16,7 +18,29 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/mirror"
+	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/hub"
+	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/hubtest"
 )
+
+// large is a value of which a few fill a stream's buffer.
+const large = 300 << 10
+
+// A world has a hub that catches up by itself.
+type world struct {
+	*hubtest.World
+	hub *hub.Hub
+}
+
+func newWorld(t *testing.T) *world {
+	w := &world{World: hubtest.New(t)}
+	w.hub = hub.New(2, w.Floor.Load)
+	w.Sink = w.hub
+	w.Seed(0)
+	var running sync.WaitGroup
+	running.Go(func() { w.hub.Run(t.Context()) })
+	t.Cleanup(running.Wait)
+	return w
+}
 
 // A consumer checks all that a Follower tells it against the world's etcd.
 type consumer struct {
@@ -39,7 +63,7 @@ func (w *world) consume(prefix string, sel Selection) *consumer {
 
 // step takes one update if that needs no wait, and reports whether there was one.
 func (c *consumer) step() bool {
-	t := c.world.t
+	t := c.world.T
 	ended, cancel := context.WithCancel(t.Context())
 	cancel()
 	update, err := c.Next(ended)
@@ -49,7 +73,7 @@ func (c *consumer) step() bool {
 	require.NoError(t, err)
 	switch {
 	case update.Snapshot:
-		require.True(t, c.fresh || c.lost || c.cursor+1 < c.world.hub.compacted, "a needless snapshot at cursor %d", c.cursor)
+		require.True(t, c.fresh || c.lost || c.cursor+1 < c.world.Store.Compacted(), "a needless snapshot at cursor %d", c.cursor)
 		require.GreaterOrEqual(t, update.Revision, c.cursor)
 		require.Equal(t, c.stateAt(update.Revision), summarise(update.Items))
 		c.cursor, c.fresh, c.lost = update.Revision, false, false
@@ -73,8 +97,8 @@ func summarise(items []Item) (lines []string) {
 }
 
 func (c *consumer) stateAt(rev int64) []string {
-	result, err := c.world.etcd.Range(c.world.t.Context(), []byte{0}, []byte{}, mvcc.RangeOptions{Rev: rev})
-	require.NoError(c.world.t, err)
+	result, err := c.world.Etcd.Range(c.world.T.Context(), []byte{0}, []byte{}, mvcc.RangeOptions{Rev: rev})
+	require.NoError(c.world.T, err)
 	var items []Item
 	for _, kv := range result.KVs {
 		if strings.HasPrefix(string(kv.Key), c.prefix) {
@@ -86,7 +110,7 @@ func (c *consumer) stateAt(rev int64) []string {
 
 func (c *consumer) changesUpTo(rev int64) []string {
 	var items []Item
-	for _, events := range c.world.history {
+	for _, events := range c.world.History {
 		for _, ev := range events {
 			if at := ev.Kv.ModRevision; at > c.cursor && at <= rev && strings.HasPrefix(string(ev.Kv.Key), c.prefix) {
 				items = append(items, Item{ev.Kv.Key, ev.Kv.Value, at, ev.Type == mvccpb.Event_DELETE})
@@ -97,15 +121,12 @@ func (c *consumer) changesUpTo(rev int64) []string {
 }
 
 func (c *consumer) settle() {
-	for range 10_000 {
-		c.world.catchUp()
+	require.Eventually(c.world.T, func() bool {
+		_, current := c.Position()
 		c.step()
-		if _, current := c.Position(); current {
-			require.Equal(c.world.t, c.world.store.Rev(), c.cursor)
-			return
-		}
-	}
-	c.world.t.Fatalf("the follower of %q is stuck at revision %d", c.prefix, c.cursor)
+		return current
+	}, time.Minute, time.Millisecond)
+	require.Equal(c.world.T, c.world.Store.Rev(), c.cursor)
 }
 
 func TestAFollowerYieldsTheStoresStateAndThenEveryChange(t *testing.T) {
@@ -128,42 +149,39 @@ func followAtRandom(w *world, r *rand.Rand) {
 		i := max(r.IntN(len(consumers)), r.IntN(len(consumers)))
 		switch c, n := consumers[i], r.IntN(100); {
 		case n < 35:
-			w.commit(func(txn mvcc.TxnWrite) { writeAtRandom(txn, r) })
+			w.Commit(func(txn mvcc.TxnWrite) { writeAtRandom(txn, r) })
 		case n < 55:
-			for w.follow() && r.IntN(4) > 0 {
+			for w.Follow() && r.IntN(4) > 0 {
 				consumers[len(consumers)-1].step()
 			}
-		case n < 65:
-			w.hub.admit()
-			w.hub.step(&w.page)
 		case n < 90:
 			c.step()
 		case n < 95 && !c.fresh:
 			c.Close()
 			consumers[i] = w.consume(c.prefix, Selection{Resume: true, After: r.Int64N(c.cursor + 1)})
 		case n == 95 || n == 96:
-			if rev := w.store.Rev() - r.Int64N(5); rev > w.store.Compacted() {
-				w.compact(rev)
+			if rev := w.Store.Rev() - r.Int64N(5); rev > w.Store.Compacted() {
+				w.Compact(rev)
 			}
 		case n == 97:
 			w.hub.Suspend(nil)
-			w.seed(w.store.Compacted())
+			w.Seed(w.Store.Compacted())
 		case n == 98:
-			w.hub.Replace(w.store.Rev())
-			w.seed(w.store.Compacted())
+			w.hub.Replace(w.Store.Rev())
+			w.Seed(w.Store.Compacted())
 			for _, c := range consumers {
 				c.lost = true
 			}
 		}
 	}
-	for w.follow() {
+	for w.Follow() {
 		consumers[0].step()
 	}
 	for _, c := range consumers {
 		c.settle()
 		c.Close()
 	}
-	w.requireEmpty()
+	require.Zero(w.T, w.hub.Stats().Streams)
 }
 
 func writeAtRandom(txn mvcc.TxnWrite, r *rand.Rand) {
@@ -175,37 +193,40 @@ func writeAtRandom(txn mvcc.TxnWrite, r *rand.Rand) {
 	for _, n := range r.Perm(12)[:1+r.IntN(3)] {
 		value := fmt.Append(nil, r.Uint32())
 		if r.IntN(12) == 0 {
-			value = append(value, make([]byte, bufferLimit/3)...)
+			value = append(value, make([]byte, large)...)
 		}
 		txn.Put(fmt.Append(nil, group, n), value, lease.NoLease)
 	}
 }
 
-func TestAFollowerThatStallsHoldsABoundedBufferAndLosesNothing(t *testing.T) {
+func TestAFollowerThatStallsFallsBehindAndLosesNothing(t *testing.T) {
 	w := newWorld(t)
 	c := w.consume("a", Selection{})
 	defer c.Close()
 	require.True(t, c.step())
 	for range 20 {
-		w.put("a", bufferLimit/4)
+		w.Put("a", large)
 	}
-	require.Less(t, c.stream.pending, 2*bufferLimit)
+	require.EqualValues(t, 1, w.hub.Stats().CatchingUp)
 	c.settle()
 }
 
-func TestAPositionMovesOnThroughHistoryThatHoldsNothingForIt(t *testing.T) {
+func TestABacklogEndsAsSoonAsTheFollowerIsCurrent(t *testing.T) {
 	w := newWorld(t)
-	for range stepRevisions + 10 {
-		w.put("other", 1)
+	changed, last := w.Put("a", 1), w.Put("other", 1)
+	for after, want := range map[int64]int64{changed - 1: changed, changed: 0, last: 0} {
+		c := w.consume("a", Selection{Resume: true, After: after})
+		update, err := c.Backlog(t.Context())
+		require.NoError(t, err)
+		require.Equal(t, want, update.Revision)
+		update, err = c.Backlog(t.Context())
+		require.NoError(t, err)
+		require.Zero(t, update)
+		position, current := c.Position()
+		require.True(t, current)
+		require.Equal(t, last, position)
+		c.Close()
 	}
-	c := w.consume("a", Selection{Resume: true, After: 1})
-	defer c.Close()
-	c.step()
-	w.hub.admit()
-	w.hub.step(&w.page)
-	position, current := c.Position()
-	require.False(t, current)
-	require.EqualValues(t, 1+stepRevisions, position)
 }
 
 func TestACursorAheadOfTheMirrorIsNotTrustedUntilTheMirrorReachesIt(t *testing.T) {
@@ -217,7 +238,7 @@ func TestACursorAheadOfTheMirrorIsNotTrustedUntilTheMirrorReachesIt(t *testing.T
 	require.False(t, current)
 	require.EqualValues(t, 3, position)
 	for range 3 {
-		w.put("a", 1)
+		w.Put("a", 1)
 	}
 	c.settle()
 }
@@ -225,7 +246,7 @@ func TestACursorAheadOfTheMirrorIsNotTrustedUntilTheMirrorReachesIt(t *testing.T
 func TestASnapshotThatIsNotAdmittedIsNotReadToItsEnd(t *testing.T) {
 	w := newWorld(t)
 	for i := range 100 {
-		w.put(fmt.Sprint("a", i), 1000)
+		w.Put(fmt.Sprint("a", i), 1000)
 	}
 	refusal, read := errors.New("too large"), 0
 	c := w.consume("a", Selection{Admit: func(size int) error {
@@ -248,7 +269,7 @@ func TestAFollowerReportsABrokenMirrorAndGoesOnAfterIt(t *testing.T) {
 	w.hub.Suspend(errors.New("the disk is full"))
 	_, err := c.Next(t.Context())
 	require.ErrorIs(t, err, ErrBroken)
-	w.commit(func(txn mvcc.TxnWrite) { txn.Put([]byte("a"), []byte("missed"), lease.NoLease) })
-	w.seed(0)
+	w.Commit(func(txn mvcc.TxnWrite) { txn.Put([]byte("a"), []byte("missed"), lease.NoLease) })
+	w.Seed(0)
 	c.settle()
 }

@@ -8,6 +8,7 @@ package watchproxy
 import (
 	"context"
 	"errors"
+	"runtime"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -20,24 +21,29 @@ import (
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/hub"
 )
 
 // ErrNamespaced is the refusal of a snapshot by a handler with a namespace. A
 // proxy that gets it from its upstream says why that upstream is of no use.
 var ErrNamespaced = mirror.ErrNamespaced
 
+// maxShards is low because each shard reads history for itself.
+const maxShards = 8
+
 // A Proxy is one cluster's mirror and the watches on it.
 type Proxy struct {
-	up     *upstream.Upstream
-	auth   *authz.Authorizer
-	mirror *mirror.Mirror
-	hub    *hub
+	up          *upstream.Upstream
+	auth        *authz.Authorizer
+	mirror      *mirror.Mirror
+	hub         *hub.Hub
+	connections connections
 }
 
 // New returns a Proxy that does nothing until Run.
 func New(up *upstream.Upstream, auth *authz.Authorizer, log *zap.Logger) *Proxy {
 	p := &Proxy{up: up, auth: auth}
-	p.hub = newHub(func() int64 { return p.mirror.Floor() })
+	p.hub = hub.New(min(maxShards, max(2, runtime.GOMAXPROCS(0))), func() int64 { return p.mirror.Floor() })
 	p.mirror = mirror.New(up, p.hub, log)
 	return p
 }
@@ -49,12 +55,9 @@ func (p *Proxy) SetDir(dir string) { p.mirror.SetDir(dir) }
 func (p *Proxy) Run(ctx context.Context) {
 	var catchingUp contain.Group
 	defer catchingUp.Wait()
-	catchingUp.Go(func() {
-		defer contain.Handle(p.hub.wreck)
-		p.hub.catchUp(ctx)
-	})
+	catchingUp.Go(func() { p.hub.Run(ctx) })
 	if err := contain.Do(func() error { return p.mirror.Run(ctx) }); ctx.Err() == nil {
-		p.hub.wreck(status.Errorf(codes.Unavailable, "etcd_proxy: %s", status.Convert(err).Message()))
+		p.hub.Wreck(status.Errorf(codes.Unavailable, "etcd_proxy: %s", status.Convert(err).Message()))
 	}
 }
 
@@ -116,17 +119,10 @@ type Stats struct {
 
 // Stats returns the current state.
 func (p *Proxy) Stats() Stats {
-	h := p.hub
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	stats := Stats{
-		Revision: h.rev, UpstreamRevision: max(h.rev, h.floor()), CompactRevision: h.compacted,
-		Watches: h.watches, CatchingUp: h.behind, Streams: int64(len(h.streams)),
+	h := p.hub.Stats()
+	return Stats{
+		Revision: h.Revision, UpstreamRevision: max(h.Revision, p.mirror.Floor()), CompactRevision: h.CompactRevision,
+		Watches: h.Watches, CatchingUp: h.CatchingUp, Streams: h.Streams, Cancels: h.Cancels,
 		UpstreamWatches: p.mirror.Watches(), Reseeds: p.mirror.Reseeds(),
-		Cancels: make(map[string]int64, len(reasonNames)),
 	}
-	for reason, name := range reasonNames {
-		stats.Cancels[name] = h.cancels[reason]
-	}
-	return stats
 }

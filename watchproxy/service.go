@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"sync/atomic"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -15,7 +16,17 @@ import (
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/hub"
+	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/wire"
 )
+
+// Limits bound the watches of streams. A zero limit is no limit.
+type Limits struct {
+	// Watches bounds all the streams that share Used, which may be nil if it is 0.
+	Watches          int64
+	Used             *atomic.Int64
+	WatchesPerStream int64
+}
 
 // WatchOptions are a handler's settings for its watch streams.
 type WatchOptions struct {
@@ -26,30 +37,31 @@ type WatchOptions struct {
 }
 
 // A watchCall is one call of the Watch service. The handler's goroutine reads
-// its requests. A second one exists only while there is something to write.
+// its requests, and its connection's writer sends the responses.
 type watchCall struct {
 	*Proxy
-	call   *rpc.Stream
-	stream stream
-	token  string
+	call      *rpc.Stream
+	stream    *hub.Stream
+	namespace keyspace.Namespace
+	token     string
 	// failed is set by the first write that fails, after which nothing may be sent: a
-	// client would resume from it, and miss what was lost. It belongs to write.
+	// client would resume from it, and miss what was lost. It belongs to Send.
 	failed bool
 }
 
 // Watch serves one stream of etcd's Watch service.
 func (p *Proxy) Watch(call *rpc.Stream, opts WatchOptions) error {
-	c := &watchCall{Proxy: p, call: call, token: upstream.Token(call.Metadata())}
-	s := &c.stream
-	s.namespace, s.limits, s.progress.interval = opts.Namespace, opts.Limits, opts.ProgressInterval
-	s.joins, s.connection = true, call.Connection()
-	s.abort, s.wake = call.Abort, func() { contain.Go(c.write) }
-	if err := p.hub.open(s); err != nil {
+	c := &watchCall{Proxy: p, call: call, namespace: opts.Namespace, token: upstream.Token(call.Metadata())}
+	conn := p.connections.join(p.hub, call.Connection())
+	defer p.connections.leave(call.Connection())
+	var err error
+	c.stream, err = conn.Open(c, hub.Options{Strip: len(opts.Namespace), Limits: hub.Limits(opts.Limits), ProgressInterval: opts.ProgressInterval, Joins: true})
+	if err != nil {
 		return err
 	}
-	defer s.close()
+	defer c.stream.Close()
 
-	err := c.read()
+	err = c.read()
 	if errors.Is(err, io.EOF) {
 		// A client that has nothing more to say still listens.
 		<-call.Context().Done()
@@ -57,53 +69,49 @@ func (p *Proxy) Watch(call *rpc.Stream, opts WatchOptions) error {
 	call.Abort(err)
 	err = context.Cause(call.Context())
 	if status.Code(err) == codes.Unavailable && !errors.Is(err, rpctypes.ErrGRPCNoLeader) {
-		s.bookmark()
+		c.stream.Bookmark()
 	}
 	return err
 }
 
-func (c *watchCall) write() {
-	for entries := c.stream.take(nil); entries != nil; entries = c.stream.take(entries) {
-		if c.failed {
-			continue
-		}
-		if err := c.send(*entries); err != nil {
-			c.failed = true
-			c.call.Abort(err)
-		}
-	}
-}
+func (c *watchCall) Abort(cause error) { c.call.Abort(cause) }
 
-func (c *watchCall) send(entries []entry) (err error) {
-	defer contain.Handle(func(panicked error) { err = panicked })
-	if err := writeResponses(c.call, c.up.Origin(), entries); err != nil {
-		return err
+func (c *watchCall) Send(entries []wire.Entry) {
+	if c.failed {
+		return
 	}
-	return c.call.Flush()
+	err := contain.Do(func() error {
+		if err := wire.Write(c.call, c.up.Origin(), entries); err != nil {
+			return err
+		}
+		return c.call.Flush()
+	})
+	if c.failed = err != nil; c.failed {
+		c.call.Abort(err)
+	}
 }
 
 func (c *watchCall) read() error {
-	s := &c.stream
 	for {
 		// Replies to requests that came together go out together.
 		if !c.call.Buffered() {
-			s.flush()
+			c.stream.Flush()
 		}
 		msg, err := c.call.Recv()
 		if err != nil {
 			return err
 		}
-		req, err := decodeRequest(msg)
+		req, err := wire.Decode(msg)
 		if err != nil {
 			return err
 		}
-		switch req.kind {
-		case requestCreate:
-			err = c.create(&req.create)
-		case requestCancel:
-			err = s.request(c.call.Context(), func() { s.cancel(req.id) })
-		case requestProgress:
-			err = s.request(c.call.Context(), s.requestProgress)
+		switch req.Kind {
+		case wire.CreateWatch:
+			err = c.create(&req.Create)
+		case wire.CancelWatch:
+			err = c.stream.Cancel(c.call.Context(), req.ID)
+		case wire.RequestProgress:
+			err = c.stream.RequestProgress(c.call.Context())
 		}
 		if err != nil {
 			return err
@@ -112,54 +120,23 @@ func (c *watchCall) read() error {
 }
 
 // create makes etcd's checks, in etcd's order.
-func (c *watchCall) create(req *create) error {
-	ctx, s := c.call.Context(), &c.stream
-	if len(req.key) == 0 {
-		req.key = []byte(keyspace.Lowest)
+func (c *watchCall) create(req *wire.Create) error {
+	ctx, s := c.call.Context(), c.stream
+	if len(req.Key) == 0 {
+		req.Key = []byte(keyspace.Lowest)
 	}
-	req.key, req.end = s.namespace.Range(req.key, req.end)
-	if req.start < 0 {
-		return s.request(ctx, func() { s.refuse(rpctypes.ErrCompacted.Error(), reasonInvalid) })
+	req.Key, req.End = c.namespace.Range(req.Key, req.End)
+	if req.Start < 0 {
+		return s.Refuse(ctx, rpctypes.ErrCompacted.Error(), hub.ReasonInvalid)
 	}
-	if !c.auth.Unrestricted(c.token) || keyspace.Inverted(req.key, req.end) {
-		s.flush()
-		switch err := c.auth.Check(ctx, c.token, req.key, req.end); {
+	if !c.auth.Unrestricted(c.token) || keyspace.Inverted(req.Key, req.End) {
+		s.Flush()
+		switch err := c.auth.Check(ctx, c.token, req.Key, req.End); {
 		case upstream.Denied(err):
-			return s.request(ctx, func() { s.refuse(authz.Refusal(err).Error(), reasonDenied) })
+			return s.Refuse(ctx, authz.Refusal(err).Error(), hub.ReasonDenied)
 		case err != nil:
 			return err
 		}
 	}
-	return s.request(ctx, func() { s.create(req) })
-}
-
-// request runs f under the hub's lock, once there is a store and the client has
-// read enough of its replies. Until then its next requests stay unread.
-func (s *stream) request(ctx context.Context, f func()) error {
-	h := s.hub
-	for {
-		var next <-chan struct{}
-		ok := h.locked(func() {
-			switch {
-			case h.store == nil:
-				next = h.adopted.Next()
-			case s.pending >= requestLimit:
-				next = s.room.Next()
-			default:
-				f()
-				return
-			}
-			s.kick()
-		})
-		if !ok {
-			return contain.ErrPanic
-		} else if next == nil {
-			return nil
-		}
-		select {
-		case <-next:
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		}
-	}
+	return s.Create(ctx, req)
 }

@@ -3,22 +3,23 @@ package mirror
 import (
 	"bytes"
 	"context"
-	"errors"
+	"slices"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/pkg/v3/traceutil"
 	"go.etcd.io/etcd/server/v3/etcdserver/txn"
 	"go.etcd.io/etcd/server/v3/storage/mvcc"
 	"go.etcd.io/etcd/server/v3/storage/schema"
 	"go.uber.org/zap"
 	"google.golang.org/protobuf/encoding/protowire"
+	"google.golang.org/protobuf/proto"
 )
 
 // pageBytes is the size after which a Page ends at the next whole revision.
 const pageBytes = 1 << 20
 
 // A Page is a run of whole revisions, copied out of the store. Reading into it
-// again reuses its memory.
+// again reuses its memory, but for what Revisions has returned of several changes.
 type Page struct {
 	Changes []Change
 	// Next is the first revision that the page does not cover.
@@ -66,6 +67,30 @@ func (s *Store) ReadPage(into *Page, from, to int64) (err error) {
 	return err
 }
 
+// Revisions appends the changes of each of the page's revisions. One that has several
+// gets memory of its own, as responses go on referring to those.
+func (p *Page) Revisions(revisions [][]Change) [][]Change {
+	for rest := p.Changes; len(rest) > 0; {
+		n, size := 0, 0
+		for ; n < len(rest) && rest[n].Rev == rest[0].Rev; n++ {
+			size += len(rest[n].Row)
+		}
+		changes := rest[:n]
+		if rest = rest[n:]; n > 1 {
+			changes = slices.Clone(changes)
+			own := make([]byte, 0, size)
+			for i := range changes {
+				c := &changes[i]
+				own = append(own, c.Row...)
+				c.Row = own[len(own)-len(c.Row):]
+				c.Key, _ = SplitRow(c.Row)
+			}
+		}
+		revisions = append(revisions, changes)
+	}
+	return revisions
+}
+
 func revKey(main, sub int64) []byte {
 	return mvcc.RevToBytes(mvcc.Revision{Main: main, Sub: sub}, mvcc.NewRevBytes())
 }
@@ -78,18 +103,50 @@ func (s *Store) markAt(rev int64) (m mark, err error) {
 	return m, err
 }
 
-// Previous returns key as it was before rev. As on etcd, that is nil if the key
-// did not exist or the revision before is compacted.
-func (s *Store) Previous(key []byte, rev int64) (*mvccpb.KeyValue, error) {
-	return guarded(s, func() (*mvccpb.KeyValue, error) {
-		result, err := s.kv.Range(context.Background(), key, nil, mvcc.RangeOptions{Rev: rev - 1})
-		if errors.Is(err, mvcc.ErrCompacted) {
-			return nil, nil
+// Previous returns the row that each change replaced. As on etcd, that is nil if the key
+// did not exist or the revision before is compacted. Writes wait meanwhile.
+func (s *Store) Previous(changes []Change) ([][]byte, error) {
+	rows := make([][]byte, len(changes))
+	replaces := func(c Change) bool { return c.Deleted || !c.Created() }
+	if !slices.ContainsFunc(changes, replaces) {
+		return rows, nil
+	}
+	return guarded(s, func() ([][]byte, error) {
+		tx := s.kv.Read(mvcc.SharedBufReadTxMode, traceutil.TODO())
+		defer tx.End()
+		for i, c := range changes {
+			if !replaces(c) || c.Rev <= tx.FirstRev() {
+				continue
+			}
+			result, err := tx.Range(context.Background(), c.Key, nil, mvcc.RangeOptions{Rev: c.Rev - 1})
+			if err == nil && len(result.KVs) > 0 {
+				rows[i], err = proto.Marshal(result.KVs[0])
+			}
+			if err != nil {
+				return nil, err
+			}
 		}
-		if err != nil || len(result.KVs) == 0 {
-			return nil, err
+		return rows, nil
+	})
+}
+
+// LastPuts returns the revision of the put that each key had at rev, or 0 if it did not
+// exist then. It reads only mvcc's index.
+func (s *Store) LastPuts(keys [][]byte, rev int64) ([]int64, error) {
+	return guarded(s, func() ([]int64, error) {
+		tx := s.kv.Read(mvcc.SharedBufReadTxMode, traceutil.TODO())
+		defer tx.End()
+		puts := make([]int64, len(keys))
+		for i, key := range keys {
+			result, err := tx.Range(context.Background(), key, nil, mvcc.RangeOptions{Rev: rev, FastKeysOnly: true})
+			if err != nil {
+				return nil, err
+			}
+			if len(result.KVs) > 0 {
+				puts[i] = result.KVs[0].ModRevision
+			}
 		}
-		return result.KVs[0], nil
+		return puts, nil
 	})
 }
 

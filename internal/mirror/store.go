@@ -55,6 +55,7 @@ type Store struct {
 	users sync.RWMutex
 
 	rev, compacted atomic.Int64
+	continues      bool
 
 	uncommitted int
 	committedAt time.Time
@@ -113,6 +114,10 @@ func (s *Store) Rev() int64 { return s.rev.Load() }
 
 // Compacted is the first revision that can still be read, or 0.
 func (s *Store) Compacted() int64 { return s.compacted.Load() }
+
+// Continues reports whether the history that the store has compacted is known to be that
+// which the sink was served. A cluster that was restored can look merely compacted.
+func (s *Store) Continues() bool { return s.continues }
 
 // Apply writes the events of the next revision, and checks that mvcc numbers
 // them as etcd did.

@@ -28,10 +28,10 @@ type tripwire struct {
 }
 
 var tripwires = map[string]tripwire{
-	"a writer":              {file: "watchproxy/writer.go", function: "writeResponses", endsWatch: true},
-	"the hub, in a fan-out": {file: "watchproxy/deliver.go", function: "deliver", endsWatch: true},
-	"the hub, in a create":  {file: "watchproxy/watch.go", function: "create", endsWatch: true},
-	"the hub, catching up":  {file: "watchproxy/catchup.go", function: "plan", endsWatch: true},
+	"a writer":              {file: "watchproxy/internal/wire/writer.go", function: "Write", endsWatch: true},
+	"the hub, in a fan-out": {file: "watchproxy/internal/hub/deliver.go", function: "deliver", endsWatch: true},
+	"the hub, in a create":  {file: "watchproxy/internal/hub/watch.go", function: "create", endsWatch: true},
+	"the hub, catching up":  {file: "watchproxy/internal/hub/ride.go", function: "readPage", endsWatch: true},
 	"the mirror":            {file: "internal/mirror/session.go", function: "checkHead", endsWatch: true},
 	"a keep-alive's reader": {file: "lease/keepalive.go", function: "renew", endsKeepAlive: true},
 	"a lane's sender":       {file: "lease/lane.go", function: "next", endsKeepAlive: true},

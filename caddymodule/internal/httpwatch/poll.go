@@ -35,17 +35,14 @@ func (s *session) poll(ctx context.Context) (watchproxy.Update, error) {
 // backlog returns the next update that the mirror already has, or the zero
 // Update if there is none or the deadline has passed.
 func (s *session) backlog(ctx context.Context, deadline time.Time) (watchproxy.Update, error) {
-	for ctx.Err() == nil && time.Now().Before(deadline) {
-		if _, current := s.follower.Position(); current {
-			break
-		}
-		// Nothing wakes a follower that turns out to have missed nothing.
-		update, err := within(ctx, time.Millisecond, s.follower.Next)
-		if err == nil || ctx.Err() == nil && !errors.Is(err, context.DeadlineExceeded) {
-			return update, err
-		}
+	if !time.Now().Before(deadline) {
+		return watchproxy.Update{}, nil
 	}
-	return watchproxy.Update{}, nil
+	update, err := within(ctx, time.Until(deadline), s.follower.Backlog)
+	if err != nil && (ctx.Err() != nil || errors.Is(err, context.DeadlineExceeded)) {
+		return watchproxy.Update{}, nil
+	}
+	return update, err
 }
 
 func sizeOf(u watchproxy.Update) (size int) {

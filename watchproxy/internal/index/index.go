@@ -27,17 +27,21 @@ type Lane uint8
 // The lanes.
 const (
 	Live Lane = iota
-	Behind
+	Short
+	Long
+	Aside
+	// Lanes is how many there are.
+	Lanes
 )
 
-type lanes [2]Ref
+type lanes [Lanes]Ref
 
 // A Watch is one client's interest in a key or range.
 type Watch struct {
 	id int64
-	// Next, Group and Flags are the caller's.
-	Next  int64
-	Group uint32
+	// Next, Stream and Flags are the caller's.
+	Next   int64
+	Stream uint32
 
 	// target is 0 once the watch has been retired.
 	target        Target
@@ -53,6 +57,9 @@ func (w *Watch) ID() int64 { return w.id }
 
 // Retired reports whether Retire was called.
 func (w *Watch) Retired() bool { return w.target == 0 }
+
+// Lane is the lane of a watch that is not retired.
+func (w *Watch) Lane() Lane { return w.lane }
 
 // A point is a watched key.
 type point struct {
@@ -71,6 +78,9 @@ type Index struct {
 
 	spans slab[span]
 	root  uint32
+
+	counts  [Lanes]int
+	cursors lanes
 }
 
 // A Set is the watches of one stream, by ID. The zero value is empty.
@@ -98,8 +108,34 @@ type pointChain Index
 func (c *pointChain) hash(n uint32) uint32  { return c.points.at(n).hash }
 func (c *pointChain) link(n uint32) *uint32 { return &c.points.at(n).sameBucketAs }
 
-// At returns a watch's record, which is zero if the watch has been removed.
+// At returns the record of a watch that has not been removed.
 func (ix *Index) At(ref Ref) *Watch { return ix.watches.at(uint32(ref)) }
+
+// Active is At for a Ref that may be out of date, or any up to Limit. It returns nil
+// unless that names a watch that is not retired, which may be a later one.
+func (ix *Index) Active(ref Ref) *Watch {
+	if w := ix.watches.find(uint32(ref)); w != nil && !w.Retired() {
+		return w
+	}
+	return nil
+}
+
+// Limit is above every Ref.
+func (ix *Index) Limit() Ref { return Ref(len(ix.watches.chunks) * chunkSize) }
+
+// Count is the number of watches in a lane.
+func (ix *Index) Count(lane Lane) int { return ix.counts[lane] }
+
+// Key returns the key of a watch that is not retired, or nil if it watches a range. It
+// is valid until the index changes.
+func (ix *Index) Key(ref Ref) []byte {
+	t := ix.At(ref).target
+	if t&isSpan != 0 {
+		return nil
+	}
+	p := ix.points.at(uint32(t))
+	return ix.arena.at(p.at, int(p.size))
+}
 
 // Find returns the watch of a set that has this ID.
 func (ix *Index) Find(set *Set, id int64) Ref {
@@ -192,6 +228,7 @@ func (ix *Index) Size(ref Ref) int {
 }
 
 func (ix *Index) enter(ref Ref, w *Watch) {
+	ix.counts[w.lane]++
 	first := &ix.lanes(w.target)[w.lane]
 	w.before, w.after = 0, *first
 	if *first != 0 {
@@ -200,7 +237,11 @@ func (ix *Index) enter(ref Ref, w *Watch) {
 	*first = ref
 }
 
-func (ix *Index) leave(w *Watch) {
+func (ix *Index) leave(ref Ref, w *Watch) {
+	ix.counts[w.lane]--
+	if ix.cursors[w.lane] == ref {
+		ix.cursors[w.lane] = w.after
+	}
 	if w.before != 0 {
 		ix.At(w.before).after = w.after
 	} else {
@@ -214,7 +255,7 @@ func (ix *Index) leave(w *Watch) {
 // Move puts a watch that is not retired into a lane.
 func (ix *Index) Move(ref Ref, lane Lane) {
 	if w := ix.At(ref); w.lane != lane {
-		ix.leave(w)
+		ix.leave(ref, w)
 		w.lane = lane
 		ix.enter(ref, w)
 	}
@@ -226,7 +267,7 @@ func (ix *Index) Retire(ref Ref) {
 	if w.Retired() {
 		return
 	}
-	ix.leave(w)
+	ix.leave(ref, w)
 	if n := uint32(w.target &^ isSpan); *ix.lanes(w.target) == (lanes{}) {
 		if size := ix.Size(ref); w.target&isSpan != 0 {
 			ix.removeSpan(&ix.root, n)
@@ -234,6 +275,7 @@ func (ix *Index) Retire(ref Ref) {
 			ix.spans.put(n)
 		} else {
 			ix.byKey.remove((*pointChain)(ix), n, ix.points.at(n).hash)
+			ix.byKey.shrink((*pointChain)(ix))
 			ix.arena.remove(ix.points.at(n).at, size)
 			ix.points.put(n)
 		}
@@ -246,34 +288,4 @@ func (ix *Index) Remove(set *Set, ref Ref) {
 	ix.Retire(ref)
 	set.byID.remove((*watchChain)(ix), uint32(ref), hashID(ix.At(ref).id))
 	ix.watches.put(uint32(ref))
-}
-
-// Trim gives back the memory of an index that has been large and is now empty.
-// No Ref from before may be used after it.
-func (ix *Index) Trim() {
-	if len(ix.watches.chunks) > 1 && len(ix.watches.free) == int(ix.watches.last) {
-		*ix = Index{}
-	}
-}
-
-// Match appends the targets that hold key and have watches in the lane.
-func (ix *Index) Match(found []Target, key []byte, lane Lane) []Target {
-	if n := ix.findPoint(key, uint32(maphash.Bytes(seed, key))); n != 0 && ix.points.at(n).lanes[lane] != 0 {
-		found = append(found, Target(n))
-	}
-	return ix.stab(found, ix.root, key, lane)
-}
-
-// Watches yields a target's watches in one lane. The watch yielded may be moved.
-func (ix *Index) Watches(t Target, lane Lane) iter.Seq2[Ref, *Watch] {
-	return func(yield func(Ref, *Watch) bool) {
-		for ref := ix.lanes(t)[lane]; ref != 0; {
-			w := ix.At(ref)
-			after := w.after
-			if !yield(ref, w) {
-				return
-			}
-			ref = after
-		}
-	}
 }

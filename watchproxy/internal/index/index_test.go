@@ -68,7 +68,7 @@ func (m *model) onOne(f func(*modelWatch)) func(*rapid.T) {
 
 func (m *model) check(t *rapid.T) {
 	key := keyGen.Draw(t, "changed")
-	for _, lane := range []Lane{Live, Behind} {
+	for lane := range Lanes {
 		var want []Ref
 		ranges := map[[2]string]bool{}
 		for _, w := range m.watches {
@@ -78,7 +78,7 @@ func (m *model) check(t *rapid.T) {
 		}
 		slices.Sort(want)
 		require.Equal(t, want, matching(&m.ix, key, lane))
-		require.Len(t, m.ix.Match(nil, []byte(key), lane), len(ranges), "equal ranges share a target")
+		require.Len(t, targets(&m.ix, key, lane, rapid.IntRange(1, 9).Draw(t, "budget")), len(ranges), "equal ranges share a target")
 	}
 	for i := range m.sets {
 		want, got := map[Ref]int64{}, map[Ref]int64{}
@@ -96,11 +96,20 @@ func (m *model) check(t *rapid.T) {
 	}
 }
 
+// targets searches in parts that have the given budget.
+func targets(ix *Index, key string, lane Lane, budget int) (found []Target) {
+	var search Search
+	for done := false; !done; {
+		found, done = ix.Match(found, []byte(key), lane, &search, new(budget))
+	}
+	return found
+}
+
 func matching(ix *Index, key string, lane Lane) []Ref {
 	var refs []Ref
-	for _, target := range ix.Match(nil, []byte(key), lane) {
-		for ref := range ix.Watches(target, lane) {
-			refs = append(refs, ref)
+	for _, target := range targets(ix, key, lane, 100) {
+		for ix.Begin(target, lane); ix.Cursor(lane) != 0; ix.Advance(lane) {
+			refs = append(refs, ix.Cursor(lane))
 		}
 	}
 	slices.Sort(refs)
@@ -118,7 +127,7 @@ func TestIndexMatchesWhatAListWould(t *testing.T) {
 			"add": m.add,
 			"move": m.onOne(func(w *modelWatch) {
 				if !w.retired {
-					w.lane = Behind - w.lane
+					w.lane = (w.lane + 1) % Lanes
 					m.ix.Move(w.ref, w.lane)
 				}
 			}),
@@ -134,36 +143,61 @@ func TestIndexMatchesWhatAListWould(t *testing.T) {
 	})
 }
 
-func TestChurnReusesMemoryAndTrimReturnsIt(t *testing.T) {
-	const n = 3 * slabChunk
+func TestACursorOutlastsTheWatchThatItIsOn(t *testing.T) {
 	var (
-		ix     Index
-		set    Set
-		chunks int
+		ix  Index
+		set Set
 	)
+	for id := range int64(4) {
+		ix.Add(&set, id, []byte("k"), nil)
+	}
+	order := matching(&ix, "k", Live)
+	slices.Reverse(order)
+	ix.Begin(targets(&ix, "k", Live, 1)[0], Live)
+	ix.Remove(&set, order[0])
+	ix.Move(order[1], Aside)
+	ix.Add(&set, 9, []byte("k"), nil)
+	for _, want := range order[2:] {
+		require.Equal(t, want, ix.Cursor(Live))
+		ix.Advance(Live)
+	}
+	require.Zero(t, ix.Cursor(Live))
+}
+
+func heldChunks[T any](s *slab[T]) int {
+	return len(slices.DeleteFunc(slices.Clone(s.chunks), func(c *[chunkSize]T) bool { return c == nil }))
+}
+
+func TestMemoryIsGivenBackBesideAWatchThatStays(t *testing.T) {
+	const n = 5 * chunkSize
+	var (
+		ix           Index
+		wave, steady Set
+	)
+	stays, _ := ix.Add(&steady, 1, []byte("stays"), nil)
 	for round := range 3 {
-		key := func(i int) string { return fmt.Sprintf("%d/%030d", round, i) }
+		key := func(i int) string { return fmt.Sprintf("%0*d", 20*(1+round), i) }
 		for i := range n {
 			var end []byte
 			if i%2 == 0 {
 				end = []byte(key(i + 1))
 			}
-			ix.Add(&set, int64(i), []byte(key(i)), end)
+			ix.Add(&wave, int64(i), []byte(key(i)), end)
 		}
-		ix.Trim()
+		last := ix.Find(&wave, n-1)
 		for i := range n {
-			require.Equal(t, []Ref{ix.Find(&set, int64(i))}, matching(&ix, key(i), Live))
+			ref := ix.Find(&wave, int64(i))
+			require.Equal(t, []Ref{ref}, matching(&ix, key(i), Live))
+			ix.Remove(&wave, ref)
 		}
-		for ref := range ix.Walk(&set, 0, set.Buckets()) {
-			ix.Remove(&set, ref)
+		require.Nil(t, ix.Active(last))
+		require.Equal(t, []Ref{stays}, matching(&ix, "stays", Live))
+		require.Equal(t, []int{1, 1, 1}, []int{heldChunks(&ix.watches), heldChunks(&ix.points), heldChunks(&ix.spans)})
+		require.Less(t, cap(ix.byKey.buckets), 10)
+		for _, class := range ix.arena.classes {
+			for _, chunk := range class.chunks[min(1, len(class.chunks)):] {
+				require.Nil(t, chunk)
+			}
 		}
-		require.Zero(t, set.Len())
-		held := len(ix.arena.chunks) + len(ix.watches.chunks) + len(ix.points.chunks) + len(ix.spans.chunks)
-		if round == 0 {
-			chunks = held
-		}
-		require.Equal(t, chunks, held)
 	}
-	ix.Trim()
-	require.Zero(t, ix)
 }

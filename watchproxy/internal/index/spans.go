@@ -120,24 +120,3 @@ func (ix *Index) join(low, high uint32) uint32 {
 	ix.reach(top)
 	return top
 }
-
-// stab appends the spans in the subtree at n that hold key and have watches in
-// the lane.
-func (ix *Index) stab(found []Target, n uint32, key []byte, lane Lane) []Target {
-	for n != 0 {
-		s := ix.spans.at(n)
-		if compareEnds(key, ix.end(s.furthest)) >= 0 {
-			break
-		}
-		found = ix.stab(found, s.left, key, lane)
-		first, end := ix.bounds(n)
-		if bytes.Compare(first, key) > 0 {
-			break
-		}
-		if s.lanes[lane] != 0 && compareEnds(key, end) < 0 {
-			found = append(found, Target(n)|isSpan)
-		}
-		n = s.right
-	}
-	return found
-}

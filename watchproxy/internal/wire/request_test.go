@@ -1,4 +1,4 @@
-package watchproxy
+package wire
 
 import (
 	"math"
@@ -23,13 +23,13 @@ var usualCreate = &pb.WatchCreateRequest{
 func TestUsualCreateDecodesWithoutAllocating(t *testing.T) {
 	msg := marshalCreate(t, usualCreate)
 	var (
-		got request
+		got Request
 		err error
 	)
-	require.Zero(t, testing.AllocsPerRun(100, func() { got, err = decodeRequest(msg) }))
+	require.Zero(t, testing.AllocsPerRun(100, func() { got, err = Decode(msg) }))
 	require.NoError(t, err)
-	want := create{key: []byte("a"), end: []byte("b"), start: math.MaxInt64, id: -2, flags: flagNotify | flagPrevKV | flagFragment}
-	require.Equal(t, request{requestCreate, want}, got)
+	want := Create{Key: []byte("a"), End: []byte("b"), Start: math.MaxInt64, ID: -2, Flags: Notify | PrevKV | Fragment}
+	require.Equal(t, Request{CreateWatch, want}, got)
 }
 
 func FuzzPlainCreateAgreesWithProtobuf(f *testing.F) {
@@ -49,10 +49,10 @@ func FuzzPlainCreateAgreesWithProtobuf(f *testing.F) {
 		}
 		want, err := decodeAnyRequest(msg)
 		require.NoError(t, err)
-		require.Equal(t, requestCreate, want.kind)
-		require.Equal(t, string(want.key), string(got.key))
-		require.Equal(t, string(want.end), string(got.end))
-		want.key, want.end = got.key, got.end
-		require.Equal(t, want.create, got)
+		require.Equal(t, CreateWatch, want.Kind)
+		require.Equal(t, string(want.Key), string(got.Key))
+		require.Equal(t, string(want.End), string(got.End))
+		want.Key, want.End = got.Key, got.End
+		require.Equal(t, want.Create, got)
 	})
 }

@@ -1,4 +1,4 @@
-package watchproxy
+package wire
 
 import (
 	"bytes"
@@ -18,9 +18,9 @@ import (
 )
 
 // written returns the messages that a client would receive.
-func written(t require.TestingT, origin upstream.Origin, entries []entry) (messages [][]byte) {
+func written(t require.TestingT, origin upstream.Origin, entries []Entry) (messages [][]byte) {
 	var out bytes.Buffer
-	require.NoError(t, writeResponses(&out, origin, entries))
+	require.NoError(t, Write(&out, origin, entries))
 	for out.Len() > 0 {
 		prefix := out.Next(5)
 		require.Zero(t, prefix[0])
@@ -29,7 +29,7 @@ func written(t require.TestingT, origin upstream.Origin, entries []entry) (messa
 	return messages
 }
 
-func received(t require.TestingT, entries []entry) (responses []*pb.WatchResponse) {
+func received(t require.TestingT, entries []Entry) (responses []*pb.WatchResponse) {
 	for _, msg := range written(t, upstream.Origin{}, entries) {
 		resp := new(pb.WatchResponse)
 		require.NoError(t, proto.Unmarshal(msg, resp))
@@ -61,12 +61,10 @@ func TestResponsesAreEncodedAsProtobufWould(t *testing.T) {
 			stored.Key = slices.Concat(namespace, kv.Key)
 			return kv, marshal(t, stored)
 		}
-		var (
-			events []*mvccpb.Event
-			data   []byte
-		)
+		var events []*mvccpb.Event
+		revision := new(Revision)
 		for range rapid.IntRange(1, 4).Draw(t, "events") {
-			ev, change := new(mvccpb.Event), mirror.Change{Deleted: rapid.Bool().Draw(t, "deleted")}
+			ev, change := new(mvccpb.Event), mirror.Change{Rev: rev, Deleted: rapid.Bool().Draw(t, "deleted")}
 			if ev.Kv, change.Row = row(); change.Deleted {
 				ev.Type = mvccpb.Event_DELETE
 			}
@@ -74,39 +72,43 @@ func TestResponsesAreEncodedAsProtobufWould(t *testing.T) {
 			if rapid.Bool().Draw(t, "previous") {
 				ev.PrevKv, previous = row()
 			}
-			events, data = append(events, ev), appendEvent(data, change, previous, len(namespace))
+			events, revision.changes, revision.previous = append(events, ev), append(revision.changes, change), append(revision.previous, previous)
 		}
 
 		header := func(rev int64) *pb.ResponseHeader {
 			return &pb.ResponseHeader{ClusterId: origin.Cluster, MemberId: origin.Member, RaftTerm: origin.Term, Revision: rev}
 		}
 		var (
-			entries []entry
+			entries []Entry
 			want    [][]byte
 		)
-		add := func(p *payload, resp *pb.WatchResponse) {
+		add := func(p *Payload, resp *pb.WatchResponse) {
 			resp.WatchId = id
-			entries, want = append(entries, entry{id: id, payload: p}), append(want, marshal(t, resp))
+			entries, want = append(entries, Entry{ID: id, Payload: p}), append(want, marshal(t, resp))
 		}
-		add(&payload{rev: rev, data: createdData}, &pb.WatchResponse{Header: header(rev), Created: true})
-		add(&payload{rev: rev, data: data, events: true}, &pb.WatchResponse{Header: header(rev), Events: events})
-		add(&payload{rev: rev}, &pb.WatchResponse{Header: header(rev)})
-		add(&payload{rev: rev, data: canceledData}, &pb.WatchResponse{Header: header(rev), Canceled: true})
-		add(refusedPayload(rev, why), &pb.WatchResponse{Header: header(rev), Created: true, Canceled: true, CancelReason: why})
-		add(compactedPayload(rev, why), &pb.WatchResponse{Header: header(0), Canceled: true, CompactRevision: rev, CancelReason: why})
+		add(Created(rev), &pb.WatchResponse{Header: header(rev), Created: true})
+		add(revision.Payload([]Run{{0, len(events)}}, View{PrevKV, len(namespace)}), &pb.WatchResponse{Header: header(rev), Events: events})
+		add(Progress(rev), &pb.WatchResponse{Header: header(rev)})
+		add(Canceled(rev), &pb.WatchResponse{Header: header(rev), Canceled: true})
+		add(Refused(rev, why), &pb.WatchResponse{Header: header(rev), Created: true, Canceled: true, CancelReason: why})
+		add(Compacted(rev, why), &pb.WatchResponse{Header: header(0), Canceled: true, CompactRevision: rev, CancelReason: why})
 		require.Equal(t, want, written(t, origin, entries))
 	})
 }
 
 func TestOnlyFragmentsSplitARevision(t *testing.T) {
 	const kb = 1 << 10
-	revision := func(id, rev int64, fragment bool, sizes ...int) entry {
-		p := &payload{rev: rev, events: true, fragment: fragment}
+	revision := func(id, rev int64, fragment bool, sizes ...int) Entry {
+		var changes []mirror.Change
 		for _, size := range sizes {
 			row := marshal(t, &mvccpb.KeyValue{Key: []byte("k"), ModRevision: rev, Value: make([]byte, size)})
-			p.data = appendEvent(p.data, mirror.Change{Row: row}, nil, 0)
+			changes = append(changes, mirror.Change{Rev: rev, Row: row})
 		}
-		return entry{id: id, payload: p}
+		var view View
+		if fragment {
+			view.Flags = Fragment
+		}
+		return Entry{ID: id, Payload: NewRevision(changes).Payload([]Run{{0, len(changes)}}, view)}
 	}
 	type shape struct {
 		id, rev  int64
@@ -114,7 +116,7 @@ func TestOnlyFragmentsSplitARevision(t *testing.T) {
 		fragment bool
 	}
 	var got []shape
-	for _, resp := range received(t, []entry{
+	for _, resp := range received(t, []Entry{
 		revision(1, 2, false, 400*kb), revision(1, 3, false, 200*kb, 200*kb), revision(1, 4, false, 100*kb, 300*kb),
 		revision(2, 4, false, 1), revision(2, 5, false, 2000*kb, 2000*kb),
 		revision(3, 5, true, 1), revision(3, 6, true, 900*kb, 900*kb, 900*kb, 3000*kb, 1), revision(3, 7, true, 3000*kb),

@@ -1,8 +1,9 @@
-package watchproxy
+package wire
 
 import (
 	"bufio"
 	"io"
+	"slices"
 	"sync"
 
 	"google.golang.org/protobuf/encoding/protowire"
@@ -24,23 +25,42 @@ const (
 // A stream has a write buffer only while it writes, but a slow client makes that
 // long. So a large one is taken only to gather many entries. What does not fit
 // in a small one is written from where it is.
-const fewEntries = 16
+const (
+	fewEntries  = 16
+	smallBuffer = 512
+)
 
 var (
-	smallBuffers = sync.Pool{New: func() any { return bufio.NewWriterSize(nil, 512) }}
+	smallBuffers = sync.Pool{New: func() any { return bufio.NewWriterSize(nil, smallBuffer) }}
 	largeBuffers = sync.Pool{New: func() any { return bufio.NewWriterSize(nil, 16<<10) }}
 )
 
-// A responseWriter frames queued responses.
+// An Entry is a response that waits to be written.
+type Entry struct {
+	ID      int64
+	Payload *Payload
+	// Taped, unless nil, is sent in place of the payload's data. It is that of earlier
+	// payloads of the watch, and ends with this one's.
+	Taped []byte
+}
+
+func (e Entry) size() int {
+	if x := e.Payload.excerpt; x != nil {
+		return x.size()
+	}
+	return max(len(e.Taped), len(e.Payload.Data))
+}
+
+// A responseWriter frames entries.
 type responseWriter struct {
 	out    *bufio.Writer
 	origin upstream.Origin
 }
 
-// writeResponses writes entries in order, in as few writes as it can.
-func writeResponses(out io.Writer, origin upstream.Origin, entries []entry) error {
+// Write writes entries in order, in as few responses and writes as it can.
+func Write(out io.Writer, origin upstream.Origin, entries []Entry) error {
 	buffers := &largeBuffers
-	if len(entries) <= fewEntries {
+	if len(entries) <= fewEntries && !slices.ContainsFunc(entries, isLongExcerpt) {
 		buffers = &smallBuffers
 	}
 	w := responseWriter{buffers.Get().(*bufio.Writer), origin}
@@ -49,25 +69,50 @@ func writeResponses(out io.Writer, origin upstream.Origin, entries []entry) erro
 	defer w.out.Reset(nil)
 
 	for len(entries) > 0 {
-		first, n, size := entries[0], 1, len(entries[0].data())
-		for ; n < len(entries) && first.payload.events; n++ {
+		first, n, size := entries[0], 1, entries[0].size()
+		for ; n < len(entries) && first.Payload.Events; n++ {
 			next := entries[n]
-			if next.id != first.id || !next.payload.events || size+len(next.data()) > mergeLimit {
+			if next.ID != first.ID || !next.Payload.Events || size+next.size() > mergeLimit {
 				break
 			}
-			size += len(next.data())
+			size += next.size()
 		}
-		if first.payload.fragment && size > mergeLimit {
+		switch x := first.Payload.excerpt; {
+		case size == 0 && first.Payload.Events:
+			// The watch's filters have left nothing.
+		case size > mergeLimit && x != nil && x.view.Flags&Fragment != 0:
 			w.fragments(first)
-		} else {
-			w.preamble(entries[n-1].payload.rev, first.id, false, size)
+		default:
+			w.preamble(entries[n-1].Payload.Rev, first.ID, false, size)
 			for _, e := range entries[:n] {
-				w.write(e.data())
+				w.entry(e)
 			}
 		}
 		entries = entries[n:]
 	}
 	return w.out.Flush()
+}
+
+func isLongExcerpt(e Entry) bool { return e.Payload.excerpt != nil && e.size() > smallBuffer }
+
+func (w responseWriter) entry(e Entry) {
+	switch {
+	case e.Taped != nil:
+		w.write(e.Taped)
+	case e.Payload.excerpt == nil:
+		w.write(e.Payload.Data)
+	default:
+		for ev := range e.Payload.excerpt.events {
+			w.event(ev)
+		}
+	}
+}
+
+func (w responseWriter) event(e event) {
+	if w.out.Available() < e.size() {
+		_ = w.out.Flush()
+	}
+	w.write(e.append(w.out.AvailableBuffer()))
 }
 
 // write leaves errors to Flush, as bufio keeps the first.
@@ -97,23 +142,27 @@ func (w responseWriter) appendHead(b []byte, rev, id int64, fragment bool) []byt
 }
 
 // fragments splits one revision between events, where etcd would.
-func (w responseWriter) fragments(e entry) {
-	data := e.payload.data
-	room := fragmentLimit - len(w.appendHead(nil, e.payload.rev, e.id, false))
-	if len(data) >= room {
-		room = fragmentLimit - len(w.appendHead(nil, e.payload.rev, e.id, true))
+func (w responseWriter) fragments(e Entry) {
+	rev, left := e.Payload.Rev, e.size()
+	room := fragmentLimit - len(w.appendHead(nil, rev, e.ID, false))
+	if left >= room {
+		room = fragmentLimit - len(w.appendHead(nil, rev, e.ID, true))
 	}
-	for len(data) > 0 {
-		size := 0
-		for size < len(data) {
-			_, _, n := protowire.ConsumeField(data[size:])
-			if size > 0 && size+n >= room {
-				break
-			}
-			size += n
+	var fragment []event
+	size := 0
+	send := func() {
+		left -= size
+		w.preamble(rev, e.ID, left > 0, size)
+		for _, ev := range fragment {
+			w.event(ev)
 		}
-		w.preamble(e.payload.rev, e.id, size < len(data), size)
-		w.write(data[:size])
-		data = data[size:]
+		fragment, size = fragment[:0], 0
 	}
+	for ev := range e.Payload.excerpt.events {
+		if size > 0 && size+ev.size() >= room {
+			send()
+		}
+		fragment, size = append(fragment, ev), size+ev.size()
+	}
+	send()
 }

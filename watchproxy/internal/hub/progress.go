@@ -1,4 +1,4 @@
-package watchproxy
+package hub
 
 import (
 	"math/rand/v2"
@@ -8,6 +8,7 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/index"
+	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/wire"
 )
 
 const (
@@ -21,17 +22,18 @@ const (
 // resumes after the revision that it is told, so that is never one whose events
 // are not all queued, nor one before a watch's start.
 type progress struct {
-	// floor is the highest revision at which a watch was acknowledged.
+	// floor is the highest revision that a response has had in its header.
 	floor int64
 	// future counts, by start revision, the watches that have flagFuture.
 	future map[int64]int
 	// asked counts unanswered requests, which wait for revision askedAt.
 	asked   int
 	askedAt int64
+	// awaiting is whether the stream is in its shard's list of that name.
+	awaiting bool
 
-	// interval is between rounds of notifications; timer runs while notified,
-	// the number of watches that want them, is not 0.
-	interval time.Duration
+	// timer starts a round of notifications. It runs while notified, the number of
+	// watches that want them, is not 0.
 	timer    *time.Timer
 	notified int
 	// notifying is whether a round is under way. It has got to cursor.
@@ -49,33 +51,33 @@ func (p *progress) stop() {
 }
 
 // track takes note of a new watch, whose Next is the start that it asked for.
-func (s *stream) track(w *index.Watch, now int64) {
+func (s *Stream) track(w *index.Watch, now int64) {
 	p := &s.progress
-	p.floor = now
-	if w.Next > s.hub.rev {
+	p.floor = max(p.floor, now)
+	if w.Next > s.shard.head {
 		if p.future == nil {
 			p.future = map[int64]int{}
 		}
 		p.future[w.Next]++
 		w.Flags |= uint8(flagFuture)
 	}
-	if watchFlags(w.Flags)&flagNotify != 0 {
+	if wire.Flags(w.Flags)&wire.Notify != 0 {
 		if p.notified++; p.timer == nil {
 			s.scheduleRound()
 		}
 	}
 }
 
-func (s *stream) untrack(w *index.Watch) {
+func (s *Stream) untrack(w *index.Watch) {
 	s.advance(w, 0)
-	if watchFlags(w.Flags)&flagNotify != 0 {
+	if wire.Flags(w.Flags)&wire.Notify != 0 {
 		s.progress.notified--
 	}
 }
 
 // advance sets the first revision that a watch may still be given.
-func (s *stream) advance(w *index.Watch, next int64) {
-	if p := &s.progress; watchFlags(w.Flags)&flagFuture != 0 && next != w.Next {
+func (s *Stream) advance(w *index.Watch, next int64) {
+	if p := &s.progress; wire.Flags(w.Flags)&flagFuture != 0 && next != w.Next {
 		w.Flags &^= uint8(flagFuture)
 		if p.future[w.Next]--; p.future[w.Next] <= 0 {
 			delete(p.future, w.Next)
@@ -85,23 +87,23 @@ func (s *stream) advance(w *index.Watch, next int64) {
 }
 
 // startsAfter reports whether a watch asked to start after rev, which is not
-// before the hub's. It forgets the starts that it finds to have come.
-func (s *stream) startsAfter(rev int64) bool {
+// before the shard's. It forgets the starts that it finds to have come.
+func (s *Stream) startsAfter(rev int64) bool {
 	for start := range s.progress.future {
 		if start > rev {
 			return true
 		}
-		if start <= s.hub.rev {
+		if start <= s.shard.rev {
 			delete(s.progress.future, start)
 		}
 	}
 	return false
 }
 
-// requestProgress asks for one reply for the whole stream. Like etcd, it drops
-// the request if the stream has no watch, or has one that has yet to start.
-func (s *stream) requestProgress() {
-	p, now := &s.progress, s.hub.now()
+// requestProgress drops the request, like etcd, if the stream has no watch, or has one
+// that has yet to start.
+func (s *Stream) requestProgress() {
+	p, now := &s.progress, s.shard.now()
 	if s.active == 0 || s.startsAfter(now) {
 		return
 	}
@@ -112,21 +114,22 @@ func (s *stream) requestProgress() {
 // answerProgress replies once it truthfully can: unlike etcd, it keeps requests
 // while a watch catches up. A watch created in the meantime voids them only if
 // the reply would make it resume before its start.
-func (s *stream) answerProgress() {
-	h, p := s.hub, &s.progress
+func (s *Stream) answerProgress() {
+	sh, p := s.shard, &s.progress
 	if p.asked == 0 || s.closed {
 		return
 	}
-	if h.rev < max(p.askedAt, p.floor) {
-		h.awaiting[s] = struct{}{}
+	if sh.rev < max(p.askedAt, p.floor) {
+		if !p.awaiting {
+			p.awaiting, sh.awaiting = true, append(sh.awaiting, s)
+		}
 		return
 	}
-	delete(h.awaiting, s)
 	if s.behind > 0 {
 		return
 	}
-	if s.active > 0 && !s.startsAfter(h.rev+1) {
-		reply := &payload{rev: h.rev}
+	if s.active > 0 && !s.startsAfter(sh.rev+1) {
+		reply := wire.Progress(sh.rev)
 		for range p.asked {
 			s.queue(clientv3.InvalidWatchID, reply)
 		}
@@ -135,24 +138,40 @@ func (s *stream) answerProgress() {
 	p.asked = 0
 }
 
-// bookmark tells a stream that is about to end where to resume, so that a quiet
+// callAwaiting has answerDue look at every stream that waits for a revision.
+func (sh *shard) callAwaiting() { sh.due, sh.awaiting = sh.awaiting, nil }
+
+// answerDue reports whether it has got through them.
+func (sh *shard) answerDue() bool {
+	for ; len(sh.due) > 0; sh.due = sh.due[1:] {
+		if !sh.spend() {
+			return false
+		}
+		sh.due[0].progress.awaiting = false
+		sh.due[0].answerProgress()
+	}
+	sh.due = nil
+	return true
+}
+
+// Bookmark tells a stream that is about to end where to resume, so that a quiet
 // watch does not come back at a revision that has since been compacted.
-func (s *stream) bookmark() {
-	h := s.hub
-	h.locked(func() {
-		if p := &s.progress; s.active > 0 && s.behind == 0 && h.rev >= p.floor && !s.startsAfter(h.rev+1) {
-			s.queue(clientv3.InvalidWatchID, &payload{rev: h.rev})
+func (s *Stream) Bookmark() {
+	sh := s.shard
+	sh.locked(func() {
+		if s.active > 0 && s.behind == 0 && sh.rev >= s.progress.floor && !s.startsAfter(sh.rev+1) {
+			s.queue(clientv3.InvalidWatchID, wire.Progress(sh.rev))
 		}
 	})
 }
 
 // scheduleRound spreads streams' rounds, as clients tend to connect together.
-func (s *stream) scheduleRound() {
-	p := &s.progress
-	p.timer = contain.After(p.interval+rand.N(p.interval/10+1), func() { s.hub.locked(s.startRound) })
+func (s *Stream) scheduleRound() {
+	wait := s.ProgressInterval + rand.N(s.ProgressInterval/10+1)
+	s.progress.timer = contain.After(wait, func() { s.shard.locked(s.startRound) })
 }
 
-func (s *stream) startRound() {
+func (s *Stream) startRound() {
 	p := &s.progress
 	if p.timer = nil; s.closed || p.notified == 0 {
 		return
@@ -165,16 +184,17 @@ func (s *stream) startRound() {
 }
 
 // notifySome goes on with the round, at the pace at which the client reads.
-func (s *stream) notifySome() {
-	h, p := s.hub, &s.progress
-	if !p.notifying || s.closed {
+func (s *Stream) notifySome() {
+	sh, p := s.shard, &s.progress
+	if !p.notifying || s.closed || s.full() {
 		return
 	}
-	notice := &payload{rev: h.rev}
-	for _, w := range h.index.Walk(&s.set, p.cursor, p.cursor+notifyBatch) {
-		flags := watchFlags(w.Flags)
-		started := w.Next <= h.rev || w.Next == h.rev+1 && flags&flagFuture == 0
-		if flags&flagNotify != 0 && flags&flagQuiet != 0 && started && w.Group == s.live.id && !w.Retired() {
+	notice := wire.Progress(sh.rev)
+	for _, w := range sh.index.Walk(&s.set, p.cursor, p.cursor+notifyBatch) {
+		sh.budget--
+		flags := wire.Flags(w.Flags)
+		started := w.Next <= sh.rev || w.Next == sh.rev+1 && flags&flagFuture == 0
+		if flags&wire.Notify != 0 && flags&flagQuiet != 0 && started && w.Lane() == index.Live && !w.Retired() {
 			s.queue(w.ID(), notice)
 		}
 		w.Flags |= uint8(flagQuiet)

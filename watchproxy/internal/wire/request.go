@@ -1,4 +1,4 @@
-package watchproxy
+package wire
 
 import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -19,68 +19,90 @@ const (
 	fieldWantFragment   = 8
 )
 
-type requestKind uint8
+// Flags are the options of a watch.
+type Flags uint8
 
+// The options. The two highest bits are left to whoever keeps the watch.
 const (
-	// requestUnknown is ignored, as on etcd.
-	requestUnknown requestKind = iota
-	requestCreate
-	requestCancel
-	requestProgress
+	PrevKV Flags = 1 << iota
+	NoPut
+	NoDelete
+	Fragment
+	// Notify is progress_notify.
+	Notify
 )
 
-// A request is a decoded WatchRequest. A cancel uses only id.
-type request struct {
-	kind requestKind
-	create
+// A Create is a request for a watch.
+type Create struct {
+	Key, End  []byte
+	Start, ID int64
+	Flags     Flags
 }
 
-// decodeRequest may return slices of msg.
-func decodeRequest(msg []byte) (request, error) {
+// A Kind is what a request asks for.
+type Kind uint8
+
+// The kinds.
+const (
+	// Unknown is ignored, as on etcd.
+	Unknown Kind = iota
+	CreateWatch
+	CancelWatch
+	RequestProgress
+)
+
+// A Request is a decoded WatchRequest. A cancel uses only ID.
+type Request struct {
+	Kind Kind
+	Create
+}
+
+// Decode may return slices of msg.
+func Decode(msg []byte) (Request, error) {
 	if c, ok := decodePlainCreate(msg); ok {
-		return request{requestCreate, c}, nil
+		return Request{CreateWatch, c}, nil
 	}
 	return decodeAnyRequest(msg)
 }
 
-func decodeAnyRequest(msg []byte) (request, error) {
+func decodeAnyRequest(msg []byte) (Request, error) {
 	var req pb.WatchRequest
 	if err := rpc.Unmarshal(msg, &req); err != nil {
-		return request{}, err
+		return Request{}, err
 	}
 	switch r := req.RequestUnion.(type) {
 	case *pb.WatchRequest_CreateRequest:
 		in := r.CreateRequest
-		c := create{key: in.Key, end: in.RangeEnd, start: in.StartRevision, id: in.WatchId}
-		c.set(flagNotify, in.ProgressNotify)
-		c.set(flagPrevKV, in.PrevKv)
-		c.set(flagFragment, in.Fragment)
+		c := Create{Key: in.Key, End: in.RangeEnd, Start: in.StartRevision, ID: in.WatchId}
+		c.set(Notify, in.ProgressNotify)
+		c.set(PrevKV, in.PrevKv)
+		c.set(Fragment, in.Fragment)
 		for _, filter := range in.Filters {
 			switch filter {
 			case pb.WatchCreateRequest_NOPUT:
-				c.flags |= flagNoPut
+				c.Flags |= NoPut
 			case pb.WatchCreateRequest_NODELETE:
-				c.flags |= flagNoDelete
+				c.Flags |= NoDelete
 			}
 		}
-		return request{requestCreate, c}, nil
+		return Request{CreateWatch, c}, nil
 	case *pb.WatchRequest_CancelRequest:
-		return request{requestCancel, create{id: r.CancelRequest.WatchId}}, nil
+		return Request{CancelWatch, Create{ID: r.CancelRequest.WatchId}}, nil
 	case *pb.WatchRequest_ProgressRequest:
-		return request{kind: requestProgress}, nil
+		return Request{Kind: RequestProgress}, nil
 	}
-	return request{}, nil
+	return Request{}, nil
 }
 
-func (c *create) set(flag watchFlags, on bool) {
-	if c.flags &^= flag; on {
-		c.flags |= flag
+func (c *Create) set(flag Flags, on bool) {
+	if c.Flags &^= flag; on {
+		c.Flags |= flag
 	}
 }
 
 // decodePlainCreate decodes the usual create without allocating, since a million
 // of them come at once. It leaves anything else to the protobuf library.
-func decodePlainCreate(msg []byte) (c create, ok bool) {
+func decodePlainCreate(msg []byte) (c Create, ok bool) {
 	if len(msg) == 0 || uint64(msg[0]) != protowire.EncodeTag(fieldCreateRequest, protowire.BytesType) {
 		return c, false
 	}
@@ -93,22 +115,22 @@ func decodePlainCreate(msg []byte) (c create, ok bool) {
 		var v uint64
 		switch {
 		case kind == protowire.BytesType && field == fieldKey:
-			c.key, n = protowire.ConsumeBytes(body[1:])
+			c.Key, n = protowire.ConsumeBytes(body[1:])
 		case kind == protowire.BytesType && field == fieldRangeEnd:
-			c.end, n = protowire.ConsumeBytes(body[1:])
+			c.End, n = protowire.ConsumeBytes(body[1:])
 		case kind == protowire.VarintType:
 			v, n = protowire.ConsumeVarint(body[1:])
 			switch field {
 			case fieldStartRevision:
-				c.start = int64(v)
+				c.Start = int64(v)
 			case fieldChosenID:
-				c.id = int64(v)
+				c.ID = int64(v)
 			case fieldProgressNotify:
-				c.set(flagNotify, v != 0)
+				c.set(Notify, v != 0)
 			case fieldWantPrevKV:
-				c.set(flagPrevKV, v != 0)
+				c.set(PrevKV, v != 0)
 			case fieldWantFragment:
-				c.set(flagFragment, v != 0)
+				c.set(Fragment, v != 0)
 			default:
 				return c, false
 			}

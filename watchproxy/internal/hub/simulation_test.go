@@ -1,4 +1,4 @@
-package watchproxy
+package hub
 
 import (
 	"flag"
@@ -16,16 +16,16 @@ import (
 	"go.etcd.io/etcd/server/v3/storage/mvcc"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/caddyetcd/caddy-etcd/internal/mirror"
+	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/wire"
 )
 
-var simulations = flag.Uint64("simulations", 16, "number of seeds with which to simulate the hub")
+var simulations = flag.Uint64("simulations", 32, "number of seeds with which to simulate the hub")
 
 var simKeys = []string{"a", "a/1", "a/2", "b", "b/1", "c", "d", "e"}
 
 // A simWatch is what a client knows of one watch.
 type simWatch struct {
-	create
+	wire.Create
 	// from is the first revision that it is owed, and told the last that a
 	// response has vouched for.
 	from, told   int64
@@ -48,15 +48,17 @@ type simulation struct {
 	*rand.Rand
 	clients     []*simClient
 	compactions []int64
-	// finish ends a step whose page has been read.
-	finish func()
 }
 
 func TestHubDeliversWhatMVCCWould(t *testing.T) {
 	for seed := range *simulations {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			t.Parallel()
-			s := &simulation{world: newWorld(t), Rand: rand.New(rand.NewPCG(seed, 0)), compactions: []int64{0}}
+			s := &simulation{world: newWorld(t, 2), Rand: rand.New(rand.NewPCG(seed, 0)), compactions: []int64{0}}
+			// Short steps stand for many watches.
+			for _, sh := range s.hub.shards {
+				sh.stepWork = 1 << s.IntN(10)
+			}
 			for range 3 {
 				s.clients = append(s.clients, &simClient{puppet: s.connect()})
 			}
@@ -66,45 +68,88 @@ func TestHubDeliversWhatMVCCWould(t *testing.T) {
 			s.settle()
 			s.compare()
 			for _, c := range s.clients {
-				c.close()
+				c.Close()
 			}
 			s.requireEmpty()
 		})
 	}
 }
 
+// act has the mirror or a client do something.
 func (s *simulation) act() {
-	i := s.IntN(len(s.clients))
-	c := s.clients[i]
 	switch n := s.IntN(100); {
 	case n < 20:
 		s.write()
 	case n < 42:
-		s.follow()
-	case n < 50:
+		s.followInSteps()
+	case n < 44:
+		if last := s.compacted(); last < s.Store.Rev() {
+			s.compactions = append(s.compactions, last+1+s.Int64N(s.Store.Rev()-last))
+			s.Compact(s.compacted())
+		}
+	case n < 45 && s.IntN(3) == 0:
+		s.hub.Suspend(nil)
+		require.NoError(s.T, s.Store.Close())
+		s.write()
+		s.Seed(s.compacted())
+	case n < 47:
+		// A short ring stands for a long history.
+		s.hub.ring.clear()
+	default:
+		s.interject()
+	}
+}
+
+// followInSteps is Apply with others getting their turn between its steps.
+func (s *simulation) followInSteps() {
+	at := int(s.Store.Rev()) - 1
+	if at == len(s.History) {
+		return
+	}
+	changes, err := s.Store.Apply(s.History[at])
+	require.NoError(s.T, err)
+	s.Floor.Store(max(s.Floor.Load(), changes[0].Rev))
+	s.hub.ring.add(changes)
+	revision := wire.NewRevision(changes)
+	for _, sh := range s.hub.shards {
+		settle := func() {}
+		for done := false; !done; {
+			var next errand
+			require.True(s.T, sh.locked(func() {
+				if settle(); sh.live.changes != nil && s.IntN(10) == 0 {
+					sh.live.lookups = 0
+				}
+				next, done = sh.fanOut(changes, revision)
+			}))
+			if settle = func() {}; next != nil {
+				settle = next()
+			}
+			if s.IntN(4) == 0 {
+				s.interject()
+			}
+		}
+	}
+}
+
+// interject does something that can come at any time.
+func (s *simulation) interject() {
+	i := s.IntN(len(s.clients))
+	c := s.clients[i]
+	switch n := s.IntN(58); {
+	case n < 8:
 		s.create(c)
-	case n < 53 && len(c.watches) > 0:
+	case n < 11 && len(c.watches) > 0:
 		w := c.watches[s.IntN(len(c.watches))]
 		w.cancelling = true
-		c.do(func() { c.cancel(w.id) })
-	case n < 57:
+		c.do(func() { c.cancel(w.ID) })
+	case n < 15:
 		s.askProgress(c)
-	case n < 59:
+	case n < 17:
 		c.do(func() { c.progress.notifying, c.progress.cursor = true, 0 })
-	case n < 61:
-		if last := s.compacted(); last < s.store.Rev() {
-			s.compactions = append(s.compactions, last+1+s.Int64N(s.store.Rev()-last))
-			s.compact(s.compacted())
+	case n < 40:
+		for range 1 + s.IntN(16) {
+			s.step(s.hub.shards[s.IntN(len(s.hub.shards))])
 		}
-	case n < 62 && s.IntN(3) == 0:
-		s.hub.Suspend(nil)
-		require.NoError(s.t, s.store.Close())
-		s.write()
-		s.seed(s.compacted())
-	case n < 68:
-		s.hub.admit()
-	case n < 82:
-		s.halfStep()
 	case s.IntN(1+i*i*2) == 0: // Later clients are slower.
 		s.receive(c, c.read())
 	}
@@ -130,7 +175,7 @@ func mvccEnd(end []byte) []byte {
 }
 
 func (s *simulation) write() {
-	s.commit(func(txn mvcc.TxnWrite) {
+	s.Commit(func(txn mvcc.TxnWrite) {
 		if s.IntN(6) == 0 {
 			key, end := s.span()
 			txn.DeleteRange(key, mvccEnd(end))
@@ -148,26 +193,27 @@ func (s *simulation) write() {
 		}
 	})
 	if s.IntN(2) == 0 {
-		s.floor.Store(s.etcd.Rev())
+		s.Floor.Store(s.Etcd.Rev())
 	}
 }
 
-func (s *simulation) known() int64 { return max(s.store.Rev(), s.floor.Load()) }
+func (s *simulation) known() int64 { return max(s.Store.Rev(), s.Floor.Load()) }
 
 func (s *simulation) create(c *simClient) {
-	w := &simWatch{create: create{id: int64(len(c.watches) + 1)}, from: s.known() + 1}
-	w.key, w.end = s.span()
-	w.set(flagPrevKV, s.IntN(2) == 0)
-	w.set(flagNotify, s.IntN(2) == 0)
-	w.set(flagNoPut, s.IntN(6) == 0)
-	w.set(flagNoDelete, s.IntN(6) == 0)
+	w := &simWatch{Create: wire.Create{ID: int64(len(c.watches) + 1)}, from: s.known() + 1}
+	w.Key, w.End = s.span()
+	for i, flag := range []wire.Flags{wire.PrevKV, wire.Notify, wire.NoPut, wire.NoDelete} {
+		if s.IntN([]int{2, 2, 6, 6}[i]) == 0 {
+			w.Flags |= flag
+		}
+	}
 	if s.IntN(3) > 0 {
 		oldest := max(1, s.compacted()-2)
-		w.start = oldest + s.Int64N(s.known()+4-oldest)
-		w.from = w.start
+		w.Start = oldest + s.Int64N(s.known()+4-oldest)
+		w.from = w.Start
 	}
 	c.watches = append(c.watches, w)
-	c.watch(w.create)
+	c.watch(w.Create)
 }
 
 func (s *simulation) askProgress(c *simClient) {
@@ -175,81 +221,61 @@ func (s *simulation) askProgress(c *simClient) {
 	c.do(c.requestProgress)
 }
 
-// halfStep lets other things happen while a step does not hold the lock.
-func (s *simulation) halfStep() {
-	if s.finish != nil {
-		s.finish()
-		s.finish = nil
-		return
-	}
-	store, from, to := s.hub.plan()
-	if store == nil {
-		return
-	}
-	// Short pages stand for a long history.
-	page := new(mirror.Page)
-	require.NoError(s.t, store.ReadPage(page, from, min(to, from+1+s.Int64N(40))))
-	s.finish = func() { s.hub.offer(store, page, from) }
-}
-
 func (s *simulation) receive(c *simClient, responses []*pb.WatchResponse) {
 	for _, resp := range responses {
 		rev := resp.Header.Revision
 		if resp.WatchId == clientv3.InvalidWatchID {
 			// Requests can be dropped, so this answers the oldest or a later one.
-			require.NotEmpty(s.t, c.askedAt, "a progress reply that nobody asked for")
-			require.GreaterOrEqual(s.t, rev, c.askedAt[0])
+			require.NotEmpty(s.T, c.askedAt, "a progress reply that nobody asked for")
+			require.GreaterOrEqual(s.T, rev, c.askedAt[0])
 			c.askedAt = c.askedAt[1:]
 			for _, w := range c.watches {
 				if w.acknowledged && !w.ended {
-					w.vouch(s.t, rev)
+					w.vouch(s.T, rev)
 				}
 			}
 			continue
 		}
 		w := c.watches[resp.WatchId-1]
-		require.NotEqual(s.t, w.acknowledged, resp.Created, "the acknowledgement comes first, and once")
+		require.NotEqual(s.T, w.acknowledged, resp.Created, "the acknowledgement comes first, and once")
 		switch {
 		case resp.Created:
 			w.acknowledged = true
-			require.True(s.t, w.start != 0 || w.from == rev+1, "a watch from now starts after its header")
+			require.True(s.T, w.Start != 0 || w.from == rev+1, "a watch from now starts after its header")
 		case resp.CompactRevision != 0:
-			require.False(s.t, w.ended)
-			require.Contains(s.t, s.compactions, resp.CompactRevision)
-			require.Less(s.t, max(w.from, w.told+1), resp.CompactRevision, "the watch needed nothing that was compacted")
+			require.False(s.T, w.ended)
+			require.Contains(s.T, s.compactions, resp.CompactRevision)
+			require.Less(s.T, max(w.from, w.told+1), resp.CompactRevision, "the watch needed nothing that was compacted")
 			w.ended = true
 		case resp.Canceled:
-			require.True(s.t, w.cancelling)
+			require.True(s.T, w.cancelling)
 			w.ended = true
 		default:
-			require.False(s.t, w.ended)
-			require.True(s.t, len(resp.Events) > 0 || w.flags&flagNotify != 0, "a notification that nobody asked for")
+			require.False(s.T, w.ended)
+			require.True(s.T, len(resp.Events) > 0 || w.Flags&wire.Notify != 0, "a notification that nobody asked for")
 			for _, ev := range resp.Events {
-				require.Greater(s.t, ev.Kv.ModRevision, w.told, "an earlier response vouched for this revision")
-				require.LessOrEqual(s.t, ev.Kv.ModRevision, rev)
+				require.Greater(s.T, ev.Kv.ModRevision, w.told, "an earlier response vouched for this revision")
+				require.LessOrEqual(s.T, ev.Kv.ModRevision, rev)
 			}
 			w.events = append(w.events, resp.Events...)
-			w.vouch(s.t, rev)
+			w.vouch(s.T, rev)
 		}
 	}
 }
 
 // vouch takes a revision after which the client would resume.
-func (w *simWatch) vouch(t *testing.T, rev int64) {
+func (w *simWatch) vouch(t testing.TB, rev int64) {
 	require.GreaterOrEqual(t, rev, max(w.told, w.from-1), "a resume from here would repeat events")
 	w.told = rev
 }
 
 // settle runs until every watch has started and has had everything.
 func (s *simulation) settle() {
-	if s.finish != nil {
-		s.finish()
-	}
 	for range 4 {
-		s.commit(func(txn mvcc.TxnWrite) { txn.Put([]byte("a"), nil, lease.NoLease) })
+		s.Commit(func(txn mvcc.TxnWrite) { txn.Put([]byte("a"), nil, lease.NoLease) })
 	}
-	for s.follow() {
-		s.halfStep()
+	for s.Follow() {
+		s.step(s.hub.shards[0])
 	}
 	for _, c := range s.clients {
 		s.askProgress(c)
@@ -261,20 +287,20 @@ func (s *simulation) settle() {
 			s.receive(c, c.drain())
 		}
 	}
-	require.Zero(s.t, s.hub.behind)
+	require.Zero(s.T, s.hub.Stats().CatchingUp)
 }
 
 // compare replays every watch on mvcc's own stream.
 func (s *simulation) compare() {
 	var watches []*simWatch
-	oracle := s.etcd.NewWatchStream()
+	oracle := s.Etcd.NewWatchStream()
 	defer oracle.Close()
 	for _, c := range s.clients {
 		for _, w := range c.watches {
-			_, err := oracle.Watch(s.t.Context(), clientv3.AutoWatchID, w.key, mvccEnd(w.end), w.from, func(ev *mvccpb.Event) bool {
-				return w.flags&map[bool]watchFlags{true: flagNoPut, false: flagNoDelete}[ev.Type == mvccpb.Event_PUT] != 0
+			_, err := oracle.Watch(s.T.Context(), clientv3.AutoWatchID, w.Key, mvccEnd(w.End), w.from, func(ev *mvccpb.Event) bool {
+				return w.Flags&map[bool]wire.Flags{true: wire.NoPut, false: wire.NoDelete}[ev.Type == mvccpb.Event_PUT] != 0
 			})
-			require.NoError(s.t, err)
+			require.NoError(s.T, err)
 			watches = append(watches, w)
 		}
 	}
@@ -293,24 +319,24 @@ func (s *simulation) compare() {
 	}
 
 	for i, w := range watches {
-		require.True(s.t, w.ended || w.told == s.etcd.Rev(), "watch %d: the last progress request had no answer", i)
-		require.True(s.t, w.ended || !w.cancelling, "watch %d: the cancel had no answer", i)
+		require.True(s.T, w.ended || w.told == s.Etcd.Rev(), "watch %d: the last progress request had no answer", i)
+		require.True(s.T, w.ended || !w.cancelling, "watch %d: the cancel had no answer", i)
 		want := slices.DeleteFunc(owed[i], func(ev *mvccpb.Event) bool { return ev.Kv.ModRevision > w.told })
-		require.Equal(s.t, len(want), len(w.events), "watch %d: events", i)
+		require.Equal(s.T, len(want), len(w.events), "watch %d: events", i)
 		for j, got := range w.events {
 			ev := &mvccpb.Event{Type: want[j].Type, Kv: want[j].Kv}
 			// As on etcd, what came before a compaction's own revision may be gone.
-			if w.flags&flagPrevKV != 0 && (got.PrevKv != nil || !slices.Contains(s.compactions, ev.Kv.ModRevision)) {
+			if w.Flags&wire.PrevKV != 0 && (got.PrevKv != nil || !slices.Contains(s.compactions, ev.Kv.ModRevision)) {
 				ev.PrevKv = s.before(ev.Kv)
 			}
-			require.True(s.t, proto.Equal(ev, got), "watch %d: %q at revision %d differs", i, ev.Kv.Key, ev.Kv.ModRevision)
+			require.True(s.T, proto.Equal(ev, got), "watch %d: %q at revision %d differs", i, ev.Kv.Key, ev.Kv.ModRevision)
 		}
 	}
 }
 
 func (s *simulation) before(kv *mvccpb.KeyValue) *mvccpb.KeyValue {
-	result, err := s.etcd.Range(s.t.Context(), kv.Key, nil, mvcc.RangeOptions{Rev: kv.ModRevision - 1})
-	require.NoError(s.t, err)
+	result, err := s.Etcd.Range(s.T.Context(), kv.Key, nil, mvcc.RangeOptions{Rev: kv.ModRevision - 1})
+	require.NoError(s.T, err)
 	if len(result.KVs) == 0 {
 		return nil
 	}

@@ -1,0 +1,185 @@
+package hub
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/mirror"
+	"github.com/caddyetcd/caddy-etcd/internal/wake"
+	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/index"
+	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/wire"
+)
+
+// A Hub is a mirror's Sink, and the watches on it.
+type Hub struct {
+	// floor is the highest revision that any client has been told of.
+	floor  func() int64
+	ring   ring
+	shards []*shard
+	// connected counts connections, which go to the shards in turn.
+	connected atomic.Uint64
+	// adopted tells of a store, once every shard has it.
+	adopted wake.Signal
+	wrecked sync.Once
+}
+
+var _ mirror.Sink = (*Hub)(nil)
+
+// New returns a Hub that has no store yet.
+func New(shards int, floor func() int64) *Hub {
+	h := &Hub{floor: floor}
+	for range shards {
+		h.shards = append(h.shards, newShard(h))
+	}
+	return h
+}
+
+// Run serves the watches that are behind until ctx ends.
+func (h *Hub) Run(ctx context.Context) {
+	var running contain.Group
+	defer running.Wait()
+	for _, sh := range h.shards {
+		running.Go(func() {
+			defer contain.Handle(h.Wreck)
+			sh.catchUp(ctx)
+		})
+	}
+}
+
+// Wreck ends every stream, and refuses all later ones.
+func (h *Hub) Wreck(cause error) {
+	h.wrecked.Do(func() {
+		for _, sh := range h.shards {
+			sh.wreck(cause)
+		}
+	})
+}
+
+// Apply gives live watches the next revision. Most revisions take one step in each shard,
+// for which no goroutine is worth waking. Shards that need more go on side by side.
+func (h *Hub) Apply(changes []mirror.Change) {
+	h.ring.add(changes)
+	revision := wire.NewRevision(changes)
+	var busy *contain.Group
+	for _, sh := range h.shards {
+		step := func() (errand, bool) { return sh.fanOut(changes, revision) }
+		if sh.step(step) {
+			continue
+		}
+		if busy == nil {
+			busy = new(contain.Group)
+			defer busy.Wait()
+		}
+		busy.Go(func() { sh.inSteps(step) })
+	}
+}
+
+// Compact dooms the watches that are behind rev. They are told in their turn.
+func (h *Hub) Compact(rev int64) {
+	for _, sh := range h.shards {
+		sh.locked(func() { sh.compacted = rev })
+	}
+}
+
+// Adopt goes on from a new store.
+func (h *Hub) Adopt(store *mirror.Store) {
+	h.Suspend(nil)
+	h.ring.clear()
+	for _, sh := range h.shards {
+		var missed int64
+		sh.locked(func() { missed = sh.rev + 1 })
+		if missed <= store.Rev() {
+			sh.eachWatch(func(ref index.Ref, w *index.Watch) {
+				if w.Lane() == index.Live && w.Next <= store.Rev() {
+					sh.setAside(ref, missed)
+					sh.unplaced.push(ref)
+				}
+			})
+		}
+		sh.locked(func() { sh.adopt(store) })
+		sh.inSteps(func() (errand, bool) { return nil, sh.answerDue() })
+	}
+	h.adopted.Broadcast()
+}
+
+// Suspend pauses every watch. With a fault it ends their streams, so that
+// clients go to a proxy that works.
+func (h *Hub) Suspend(fault error) {
+	if fault != nil {
+		fault = status.Errorf(codes.Unavailable, "etcd_proxy: %v", fault)
+	}
+	for _, sh := range h.shards {
+		sh.locked(func() {
+			if sh.store = nil; fault != nil {
+				sh.fault = fault
+			}
+		})
+		if fault != nil {
+			sh.eachStream(func(s *Stream) { s.client.Abort(fault) })
+		}
+	}
+}
+
+// Replace cancels every watch as compacted, the one reason after which all
+// clients list again.
+func (h *Hub) Replace(rev int64) {
+	h.Suspend(nil)
+	notice := wire.Compacted(max(rev, 1), "etcd_proxy: the cluster was restored or replaced, so its history is not the one watched")
+	for _, sh := range h.shards {
+		sh.eachStream(func(s *Stream) { s.progress.forget() })
+		sh.eachWatch(func(ref index.Ref, w *index.Watch) { sh.streamOf(w).retire(ref, notice, reasonHistoryLost) })
+		sh.locked(sh.forgetHistory)
+	}
+}
+
+// Stats is a Hub's state.
+type Stats struct {
+	Revision, CompactRevision int64
+	// CatchingUp counts those of Watches that are not live.
+	Watches, CatchingUp, Streams int64
+	// Cancels counts ended and refused watches by reason.
+	Cancels map[string]int64
+}
+
+// Stats adds up the shards, one after the other.
+func (h *Hub) Stats() Stats {
+	stats := Stats{Cancels: make(map[string]int64, len(reasonNames))}
+	for i, sh := range h.shards {
+		sh.mu.Lock()
+		if i == 0 || sh.rev < stats.Revision {
+			stats.Revision, stats.CompactRevision = sh.rev, sh.compacted
+		}
+		stats.Watches += int64(sh.index.Count(index.Live) + sh.behind())
+		stats.CatchingUp += int64(sh.behind())
+		stats.Streams += int64(len(sh.streams) - len(sh.spare))
+		for reason, name := range reasonNames {
+			stats.Cancels[name] += sh.cancels[reason]
+		}
+		sh.mu.Unlock()
+	}
+	return stats
+}
+
+// A Reason is why a watch ended, or never began.
+type Reason uint8
+
+// The reasons for which the hub's caller may refuse a watch are exported.
+const (
+	reasonClient Reason = iota
+	reasonStreamClosed
+	reasonCompacted
+	reasonHistoryLost
+	ReasonDenied
+	ReasonInvalid
+	reasonLimit
+)
+
+var reasonNames = [...]string{
+	reasonClient: "client", reasonStreamClosed: "stream_closed", reasonCompacted: "compacted",
+	reasonHistoryLost: "history_lost", ReasonDenied: "denied", ReasonInvalid: "invalid", reasonLimit: "limit",
+}

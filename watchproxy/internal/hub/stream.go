@@ -1,0 +1,150 @@
+package hub
+
+import (
+	"context"
+	"time"
+
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/wake"
+	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/index"
+	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/wire"
+)
+
+// A Client is the other end of a stream.
+type Client interface {
+	// Send must not keep the slice.
+	Send([]wire.Entry)
+	// Abort ends the stream from outside. It is called under a lock, and must not block.
+	Abort(error)
+}
+
+// Options are a stream's settings.
+type Options struct {
+	// Strip is how many bytes are taken off the front of each key that is sent.
+	Strip  int
+	Limits Limits
+	// ProgressInterval is between notifications to a quiet watch that wants them.
+	ProgressInterval time.Duration
+	// Joins lets one entry hold several revisions.
+	Joins bool
+}
+
+// A Stream is one client's watches and the responses that wait for it. All but its first
+// block of fields is guarded by its shard's lock.
+type Stream struct {
+	Options
+	shard  *shard
+	conn   *Conn
+	client Client
+	number uint32
+	// changed tells that a batch has been sent, or that the last watch has caught up.
+	changed wake.Signal
+
+	set index.Set
+	// active counts the watches that are not retired, behind those not live, and
+	// charged what all count for against the limits.
+	active, behind, charged int64
+	nextID                  int64
+
+	outbox
+	closed bool
+	// taking is the last pass, in each lane, whose revision the stream has begun to take.
+	taking [index.Aside]uint64
+	// stalled are the watches that were set aside because the stream was full.
+	stalled refs
+	// resuming is whether it is in its shard's list of that name, and replayed whether it
+	// is in that of each lane's ride.
+	resuming bool
+	replayed [index.Aside]bool
+
+	progress progress
+}
+
+// Create adds a watch or queues its refusal. The range is as stored, and its key is not
+// empty. Like the other requests, it waits for a store, and for the client to have read
+// enough of its replies; and its reply may wait for Flush.
+func (s *Stream) Create(ctx context.Context, c *wire.Create) error {
+	return s.request(ctx, func() { s.create(c) })
+}
+
+// Refuse answers a create with why it makes no watch.
+func (s *Stream) Refuse(ctx context.Context, why string, r Reason) error {
+	return s.request(ctx, func() { s.refuse(why, r) })
+}
+
+// Cancel ends a watch for its client. Like etcd, it ignores an unknown ID.
+func (s *Stream) Cancel(ctx context.Context, id int64) error {
+	return s.request(ctx, func() { s.cancel(id) })
+}
+
+// RequestProgress asks for one reply for the whole stream.
+func (s *Stream) RequestProgress(ctx context.Context) error {
+	return s.request(ctx, s.requestProgress)
+}
+
+func (s *Stream) request(ctx context.Context, f func()) error {
+	sh := s.shard
+	for {
+		var next <-chan struct{}
+		ok := sh.locked(func() {
+			switch {
+			case sh.store == nil:
+				next = sh.hub.adopted.Next()
+			case s.pending >= requestLimit:
+				next = s.changed.Next()
+			default:
+				f()
+				return
+			}
+			s.kick()
+		})
+		if !ok {
+			return contain.ErrPanic
+		} else if next == nil {
+			return nil
+		}
+		select {
+		case <-next:
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+}
+
+// Flush has what is queued sent.
+func (s *Stream) Flush() { s.shard.locked(s.kick) }
+
+// Close removes the stream's watches. What was queued is still sent, and Close returns
+// when that is done, so its client must not block for long.
+func (s *Stream) Close() {
+	s.end()
+	sh := s.shard
+	_ = s.changed.Until(context.Background(), func() bool {
+		sh.mu.Lock()
+		defer sh.mu.Unlock()
+		return !s.sending && (!s.ready || sh.wrecked)
+	})
+}
+
+func (s *Stream) end() {
+	sh := s.shard
+	sh.locked(func() {
+		s.closed, s.stalled = true, nil
+		s.progress.stop()
+		s.kick()
+		sh.cancels[reasonStreamClosed] += s.active
+	})
+	from := 0
+	sh.inSteps(func() (errand, bool) {
+		for ref := range sh.index.Walk(&s.set, from, from+sh.budget) {
+			s.remove(ref)
+		}
+		if from += sh.budget; s.set.Len() > 0 {
+			return nil, false
+		}
+		if sh.streams[s.number] == s {
+			sh.streams[s.number], sh.spare = nil, append(sh.spare, s.number)
+		}
+		return nil, true
+	})
+}

@@ -1,0 +1,160 @@
+package wire
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/caddyetcd/caddy-etcd/internal/mirror"
+)
+
+const (
+	// changeCost is the memory of a change apart from its rows.
+	changeCost = 96
+	// resolveBatch is how many previous values are read in one transaction.
+	resolveBatch = 256
+)
+
+// A Run is the changes From to To of one revision. A revision with many changes deletes
+// keys in order, so a range matches one run of it however large it is.
+type Run struct{ From, To int }
+
+// A View is all that makes the same changes look different to two watches.
+type View struct {
+	Flags Flags
+	// Strip is the length of the namespace.
+	Strip int
+}
+
+func (v View) hides(c *mirror.Change) bool {
+	return c.Deleted && v.Flags&NoDelete != 0 || !c.Deleted && v.Flags&NoPut != 0
+}
+
+// A Revision is the changes of one revision, and the previous values of those that
+// somebody has needed. Any number of goroutines may use it.
+type Revision struct {
+	changes []mirror.Change
+	size    atomic.Int64
+
+	// mu is held while previous values are read, so that each is read once. One that
+	// has been resolved never changes, and is used without the lock.
+	mu       sync.Mutex
+	previous [][]byte
+	resolved []bool
+}
+
+// NewRevision keeps changes, which must stay as they are while it or an excerpt of it is
+// in use.
+func NewRevision(changes []mirror.Change) *Revision {
+	r := &Revision{changes: changes}
+	r.size.Store(int64(SizeOf(changes)))
+	return r
+}
+
+// SizeOf is the memory that changes take.
+func SizeOf(changes []mirror.Change) (size int) {
+	for i := range changes {
+		size += changeCost + len(changes[i].Row)
+	}
+	return size
+}
+
+// Size is the memory that the revision holds.
+func (r *Revision) Size() int { return int(r.size.Load()) }
+
+// Resolve reads the previous values of some changes from a store.
+func (r *Revision) Resolve(store *mirror.Store, runs []Run) error {
+	for _, run := range runs {
+		for from := run.From; from < run.To; from += resolveBatch {
+			if err := r.resolve(store, from, min(run.To, from+resolveBatch)); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (r *Revision) resolve(store *mirror.Store, from, to int) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.previous == nil {
+		r.previous, r.resolved = make([][]byte, len(r.changes)), make([]bool, len(r.changes))
+	}
+	if !slices.Contains(r.resolved[from:to], false) {
+		return nil
+	}
+	rows, err := store.Previous(r.changes[from:to])
+	for i, row := range rows {
+		if !r.resolved[from+i] {
+			r.previous[from+i], r.resolved[from+i] = row, true
+			r.size.Add(int64(len(row)))
+		}
+	}
+	return err
+}
+
+func (r *Revision) event(i int, v View) event {
+	e := event{deleted: r.changes[i].Deleted, kv: newRow(r.changes[i].Row, v.Strip)}
+	if v.Flags&PrevKV != 0 {
+		e.previous = newRow(r.previous[i], v.Strip)
+	}
+	return e
+}
+
+// Single reports whether runs are just one change.
+func Single(runs []Run) bool { return len(runs) == 1 && runs[0].To-runs[0].From == 1 }
+
+// Payload returns some changes as a view shows them, or nil if it is plain that it hides
+// them all. With PrevKV they must have been resolved.
+//
+// A single change is encoded at once. More become an excerpt, which refers to the
+// revision, and is encoded as it is written. So this takes a short time however many
+// changes there are, and ranges that overlap share them.
+func (r *Revision) Payload(runs []Run, v View) *Payload {
+	first := &r.changes[runs[0].From]
+	switch {
+	case !Single(runs):
+		return &Payload{Rev: first.Rev, Events: true, excerpt: &excerpt{revision: r, runs: slices.Clone(runs), view: v}}
+	case v.hides(first):
+		return nil
+	}
+	return &Payload{Rev: first.Rev, Events: true, Data: r.event(runs[0].From, v).append(nil)}
+}
+
+// An excerpt is some of a revision's changes, in one view.
+type excerpt struct {
+	revision *Revision
+	runs     []Run
+	view     View
+	// measured is the size of the events, once that is known.
+	measured atomic.Int64
+}
+
+func (x *excerpt) events(yield func(event) bool) {
+	for _, run := range x.runs {
+		for i := run.From; i < run.To; i++ {
+			if !x.view.hides(&x.revision.changes[i]) && !yield(x.revision.event(i, x.view)) {
+				return
+			}
+		}
+	}
+}
+
+func (x *excerpt) size() int {
+	size := int(x.measured.Load())
+	if size == 0 {
+		for e := range x.events {
+			size += e.size()
+		}
+		x.measured.Store(int64(size))
+	}
+	return size
+}
+
+// Pins returns the revision that a payload keeps in memory, or nil.
+func (p *Payload) Pins() *Revision {
+	if p.excerpt == nil {
+		return nil
+	}
+	return p.excerpt.revision
+}
