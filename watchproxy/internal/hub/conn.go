@@ -59,15 +59,6 @@ func (c *Conn) Take(sent *Batch) (next *Batch, others bool) {
 	return next, others
 }
 
-// Return takes back a batch from a goroutine that wants no other.
-func (c *Conn) Return(sent *Batch) {
-	c.exchange(sent, func() {
-		if c.first != nil {
-			c.shard.woken = append(c.shard.woken, c)
-		}
-	})
-}
-
 // exchange takes back a batch, and then runs f.
 func (c *Conn) exchange(sent *Batch, f func()) {
 	if sent == nil {
@@ -99,10 +90,4 @@ func (c *Conn) pop() *Stream {
 		c.last = nil
 	}
 	return s
-}
-
-// Waiting reports whether Take would find a stream.
-func (c *Conn) Waiting() (waiting bool) {
-	c.shard.locked(func() { waiting = c.first != nil })
-	return waiting
 }
