@@ -7,12 +7,8 @@ package watchproxy
 
 import (
 	"context"
-	"errors"
 	"runtime"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-	"go.etcd.io/etcd/server/v3/storage/mvcc"
 	"go.uber.org/zap"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -76,32 +72,6 @@ func (p *Proxy) Observe(cluster uint64, rev int64, term uint64) {
 func (p *Proxy) Sync(ctx context.Context) error {
 	_, err := p.mirror.Barrier(ctx)
 	return err
-}
-
-// ErrNoAnswer marks a read that the mirror cannot answer now, and etcd might.
-var ErrNoAnswer = errors.New("the mirror cannot answer")
-
-// Range answers a valid request linearizably, whether or not it asks for that.
-// It checks no permission.
-func (p *Proxy) Range(ctx context.Context, req *pb.RangeRequest) (*pb.RangeResponse, error) {
-	store, err := p.mirror.Barrier(ctx)
-	if err != nil {
-		return nil, errors.Join(ErrNoAnswer, err)
-	}
-	resp, err := store.Range(ctx, req)
-	switch {
-	case errors.Is(err, mvcc.ErrCompacted):
-		return nil, rpctypes.ErrGRPCCompacted
-	case errors.Is(err, mvcc.ErrFutureRev):
-		return nil, rpctypes.ErrGRPCFutureRev
-	case err != nil:
-		return nil, errors.Join(ErrNoAnswer, err)
-	}
-	origin := p.up.Origin()
-	resp.Header.ClusterId, resp.Header.MemberId, resp.Header.RaftTerm = origin.Cluster, origin.Member, origin.Term
-	// The store is a moment ahead of the watches.
-	p.mirror.Observe(origin.Cluster, resp.Header.Revision)
-	return resp, nil
 }
 
 // Stats is a Proxy's state at one moment.
