@@ -28,7 +28,7 @@ func TestLargeMessagesShareABudgetThatSmallOnesDoNotNeed(t *testing.T) {
 	for i := range claims {
 		claims[i].Release()
 	}
-	require.Zero(t, b.used.Load())
+	require.Zero(t, b.used)
 }
 
 func TestAMessageLargerThanTheBudgetPassesOnlyAlone(t *testing.T) {
