@@ -11,12 +11,17 @@ import (
 
 // The chart's geometry, in pixels.
 const (
-	chartWidth = 960
-	plotLeft   = 430
-	plotRight  = 860
-	plotTop    = 76
-	barPitch   = 26
-	barHeight  = 14
+	// minPlotLeft leaves the chart wide enough for its legend.
+	minPlotLeft = 430
+	plotWidth   = 430
+	valueWidth  = 100
+	plotTop     = 76
+	// letterWidth is a generous mean for a bar's label.
+	letterWidth = 6.5
+	// tickWidth is the room that a number on the axis needs.
+	tickWidth = 44
+	barPitch  = 26
+	barHeight = 14
 )
 
 // A bar is one row of the table over all runs. It shows how many times better
@@ -79,10 +84,12 @@ func (r row) barRun() (barRun, bool) {
 type canvas struct {
 	svg       []byte
 	low, high float64
+	// left is where the labels end and the plot begins.
+	left float64
 }
 
 func (c *canvas) x(gain float64) float64 {
-	return plotLeft + (math.Log2(gain)-c.low)/(c.high-c.low)*(plotRight-plotLeft)
+	return c.left + (math.Log2(gain)-c.low)/(c.high-c.low)*plotWidth
 }
 
 func (c *canvas) line(x1, y1, x2, y2 float64, colour string, width int) {
@@ -97,7 +104,7 @@ var barColours = map[verdict]string{holds: "#5aa9d6", missed: "#e8873a", unknown
 
 func (c *canvas) bar(y float64, b bar) {
 	run := b.median()
-	c.text(plotLeft-12, y+4, "end", 12, b.label)
+	c.text(c.left-12, y+4, "end", 12, b.label)
 	c.line(c.x(1), y, c.x(run.gain), y, barColours[run.verdict], barHeight)
 	c.line(c.x(b.runs[0].gain), y, c.x(b.runs[len(b.runs)-1].gain), y, "#333", 1)
 	c.line(c.x(run.goal), y-barHeight*0.75, c.x(run.goal), y+barHeight*0.75, "#000", 2)
@@ -105,7 +112,7 @@ func (c *canvas) bar(y float64, b bar) {
 	if run.atLeast {
 		value = "> " + value
 	}
-	c.text(plotRight+12, y+4, "start", 12, value)
+	c.text(c.left+plotWidth+12, y+4, "start", 12, value)
 }
 
 func writeChart(path string, reports []report) error {
@@ -113,8 +120,9 @@ func writeChart(path string, reports []report) error {
 	if len(bars) == 0 {
 		return errors.New("no ratio to draw: that takes figures for both the proxy and a target's peer")
 	}
-	c := canvas{low: -1, high: 1}
+	c := canvas{low: -1, high: 1, left: minPlotLeft}
 	for _, b := range bars {
+		c.left = max(c.left, 16+letterWidth*float64(len(b.label)))
 		for _, run := range b.runs {
 			c.low = min(c.low, math.Floor(math.Log2(min(run.gain, run.goal))))
 			c.high = max(c.high, math.Ceil(math.Log2(max(run.gain, run.goal))))
@@ -128,15 +136,16 @@ func writeChart(path string, reports []report) error {
 	}
 
 	bottom := float64(plotTop + len(bars)*barPitch)
-	c.svg = fmt.Appendf(nil, `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 %d %.0f" font-family="sans-serif" fill="#222">`+"\n"+
-		`<rect width="100%%" height="100%%" fill="#fff"/>`+"\n", chartWidth, bottom+44+16*float64(len(conditions)))
+	c.svg = fmt.Appendf(nil, `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 %.0f %.0f" font-family="sans-serif" fill="#222">`+"\n"+
+		`<rect width="100%%" height="100%%" fill="#fff"/>`+"\n", c.left+plotWidth+valueWidth, bottom+44+16*float64(len(conditions)))
 	c.text(16, 28, "start", 16, "How many times better the proxy does than its peer (log scale)")
 	legend := "The black mark is the target. Blue: it holds. Orange: it is missed. Grey: unknown, as the peer was stopped at a cap."
 	if len(reports) > 1 {
 		legend += " Median and range of the runs."
 	}
 	c.text(16, 50, "start", 12, legend)
-	for power := c.low; power <= c.high; power++ {
+	step := math.Ceil((c.high - c.low) * tickWidth / plotWidth)
+	for power := math.Ceil(c.low/step) * step; power <= c.high; power += step {
 		gain, colour := math.Exp2(power), "#e3e3e3"
 		label := round(gain)
 		if power < 0 {
