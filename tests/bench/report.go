@@ -35,7 +35,8 @@ type row struct {
 
 type figure struct {
 	Value float64 `json:"value"`
-	// Partial says that a cap ended the phase that was being measured.
+	// Partial says that a cap ended the phase that was being measured, or that
+	// the scenario gave up waiting.
 	Partial bool `json:"partial,omitempty"`
 }
 
@@ -104,12 +105,16 @@ const (
 )
 
 // verdict claims only what the figures prove: against a peer that was capped, a
-// target can hold but cannot be missed.
+// target can hold but cannot be missed. A lower bound of the proxy's own can miss
+// a fixed limit, but cannot keep it.
 func (r row) verdict() verdict {
 	if r.Target == nil {
 		return noTarget
 	}
 	ours, measured := r.Figures[proxy]
+	if ours.Partial && r.Grows && r.Target.Peer == "" && !r.Target.AtLeast && ours.Value > r.Target.Plus {
+		return missed
+	}
 	_, hasRatio := r.ratio()
 	if !measured || ours.Partial || (r.Target.Peer != "" && !hasRatio) {
 		return unknown
