@@ -1,8 +1,10 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"math/rand/v2"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -33,6 +35,10 @@ type fleet struct {
 	trial *trial
 	// startRevision is for watches yet to be created; zero means from now.
 	startRevision int64
+	// mayBeCompacted makes a watch that is cancelled as compacted count in
+	// compacted. Otherwise it stops the trial.
+	mayBeCompacted bool
+	compacted      atomic.Int64
 
 	streams   []*stream
 	ctx       context.Context
@@ -54,17 +60,32 @@ type stream struct {
 
 // newFleet prepares watches on l's topics, and connects nothing yet.
 func (t *trial) newFleet(l *ledger, s shape) *fleet {
-	f := &fleet{verifier: newVerifier(l, s.watches), trial: t}
 	clients := make([]pb.WatchClient, min(s.connections, s.streams, s.watches))
 	for i := range clients {
 		clients[i] = pb.NewWatchClient(t.dial(t.addr))
 	}
-	for i := range min(s.streams, s.watches) {
+	return t.newFleetOn(clients, l, s.watches, s.streams)
+}
+
+// newFleetOn is newFleet on given connections.
+func (t *trial) newFleetOn(clients []pb.WatchClient, l *ledger, watches, streams int) *fleet {
+	f := &fleet{verifier: newVerifier(l, watches), trial: t}
+	for i := range min(streams, watches) {
 		f.streams = append(f.streams, &stream{client: clients[i%len(clients)], answers: make(chan struct{}, createBatch)})
 	}
 	f.ctx, f.cancel = context.WithCancel(t.ctx)
 	t.Cleanup(f.close)
 	return f
+}
+
+// spreadStarts gives each watch its own start among the revisions from first to
+// last. They are random, but the same for every peer.
+func (f *fleet) spreadStarts(first, last int64) {
+	random := rand.New(rand.NewPCG(1, 1))
+	f.starts = make([]int64, len(f.cursors))
+	for i := range f.starts {
+		f.starts[i] = first + random.Int64N(last-first+1)
+	}
 }
 
 // close ends the streams, and condemns the trial if a watch skipped an event.
@@ -117,7 +138,7 @@ func (f *fleet) request(ctx context.Context, index, count int) error {
 	for range count {
 		watch := s.requested*len(f.streams) + index
 		s.requested++
-		if s.rpc.Send(createRequest(f.ledger.workload, watch, f.startRevision)) != nil {
+		if s.rpc.Send(createRequest(f.ledger.workload, watch, cmp.Or(f.startOf(watch), f.startRevision))) != nil {
 			// Only the receiver learns why, and it stops the trial.
 			<-ctx.Done()
 			return ctx.Err()
@@ -150,6 +171,8 @@ func (f *fleet) receive(index int) {
 			return
 		}
 		switch {
+		case resp.Canceled && resp.CompactRevision != 0 && f.mayBeCompacted:
+			f.compacted.Add(1)
 		case resp.Canceled:
 			f.trial.stop(fmt.Errorf("a watch was cancelled: reason %q, compact revision %d", resp.CancelReason, resp.CompactRevision))
 			return
@@ -196,6 +219,9 @@ func (f *fleet) sync(ctx context.Context) error {
 		})
 	})
 }
+
+// catchUp creates the watches, and waits until they have all that they missed.
+func (f *fleet) catchUp(ctx context.Context) error { return inOrder(ctx, f.create, f.drain, f.sync) }
 
 // deliver is a phase of paced puts on the first topics, which lasts until all
 // their events are in. It also returns the number of those events.

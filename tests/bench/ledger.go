@@ -39,6 +39,8 @@ type workload struct {
 	shared bool
 	// valueSize is defaultValueSize if zero.
 	valueSize int
+	// padding makes each key that much longer than keySize.
+	padding int
 }
 
 // appendKey appends /keys<space>/<16 hex digits>/<8 hex digits>. Topics are
@@ -52,12 +54,21 @@ func (w workload) appendKey(dst []byte, topic, seq int) []byte {
 	}
 	dst = append(append(dst, "/keys"...), '0'+w.space, '/')
 	dst = append(hex.AppendEncode(dst, raw[:8]), '/')
-	return hex.AppendEncode(dst, raw[8:])
+	dst = hex.AppendEncode(dst, raw[8:])
+	for range w.padding {
+		dst = append(dst, '-')
+	}
+	return dst
+}
+
+// everything returns the key and range end that cover all of the workload's keys.
+func (w workload) everything() (key, end []byte) {
+	return fmt.Appendf(nil, "/keys%c/", '0'+w.space), fmt.Appendf(nil, "/keys%c0", '0'+w.space)
 }
 
 // rangeOf returns the key and range end of a watch on topic.
 func (w workload) rangeOf(topic int) (key, end []byte) {
-	key = w.appendKey(make([]byte, 0, keySize), topic, 0)
+	key = w.appendKey(make([]byte, 0, keySize+w.padding), topic, 0)
 	if !w.prefixes {
 		return key, nil
 	}
@@ -93,6 +104,8 @@ type put struct {
 	// sent and arrived are nanoseconds since the epoch; arrived is that of
 	// the latest event, or zero.
 	sent, arrived atomic.Int64
+	// settled is likewise when rev was set, so etcd had the put by then.
+	settled atomic.Int64
 }
 
 var errLedgerFull = errors.New("more puts than the ledger was made for")
@@ -117,11 +130,12 @@ func (l *ledger) issue(topic int) (seq int, key, value []byte, err error) {
 	if seq >= len(l.puts) {
 		return 0, nil, nil, errLedgerFull
 	}
-	buf := l.appendKey(make([]byte, 0, keySize+l.valueSize), topic, seq)
+	split := keySize + l.padding
+	buf := l.appendKey(make([]byte, 0, split+l.valueSize), topic, seq)
 	buf = append(binary.BigEndian.AppendUint64(buf, uint64(seq)), l.fillerOf(seq)...)
 	l.puts[seq].topic.Store(int64(topic))
 	l.puts[seq].sent.Store(l.now())
-	return seq, buf[:keySize], buf[keySize:], nil
+	return seq, buf[:split], buf[split:], nil
 }
 
 func (l *ledger) fillerOf(seq int) []byte {
@@ -131,7 +145,10 @@ func (l *ledger) fillerOf(seq int) []byte {
 // settle fixes the revision of a put, or checks it if it is known.
 func (l *ledger) settle(seq int, rev int64) error {
 	p := &l.puts[seq]
-	if rev > 0 && (p.rev.Load() == rev || p.rev.CompareAndSwap(0, rev) || p.rev.Load() == rev) {
+	if p.rev.Load() == 0 && p.rev.CompareAndSwap(0, rev) {
+		p.settled.Store(l.now())
+	}
+	if rev > 0 && p.rev.Load() == rev {
 		return nil
 	}
 	return fmt.Errorf("put %d was reported at revisions %d and %d", seq, p.rev.Load(), rev)
@@ -166,6 +183,17 @@ func (l *ledger) identify(kv *mvccpb.KeyValue) (int, error) {
 		return 0, fmt.Errorf("key %q has the value of another key", kv.Key)
 	}
 	return seq, l.settle(seq, kv.ModRevision)
+}
+
+// lag returns how long etcd had had a put newer than rev, at a time since the epoch.
+func (l *ledger) lag(rev, at int64) time.Duration {
+	oldest := at
+	for seq := range l.len() {
+		if p := &l.puts[seq]; p.rev.Load() > rev && p.settled.Load() != 0 {
+			oldest = min(oldest, p.settled.Load())
+		}
+	}
+	return time.Duration(at - oldest)
 }
 
 // latency returns a quantile of the time from put to event, in seconds, over

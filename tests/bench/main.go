@@ -59,7 +59,7 @@ func run() error {
 	flag.Var(&s.MemoryCap, "memory-cap", "stop a server whose RSS passes this `size`")
 	flag.DurationVar(&s.TimeCap, "time-cap", time.Minute, "stop a trial when one of its phases takes longer")
 	flag.BoolVar(&s.NoFsync, "no-fsync", false, "run etcd without fsync, to take the disk out of the figures")
-	flag.StringVar(&s.ProfileDir, "profile", "", "write the proxy's CPU and heap profiles to this `directory`; it disturbs the figures")
+	flag.StringVar(&s.ProfileDir, "profile", "", "write the proxy's CPU, mutex and heap profiles to this `directory`; it disturbs the figures")
 	names := flag.String("scenarios", "", "comma-separated `names` to run (default all)")
 	peerNames := flag.String("peers", "", "comma-separated `names` among proxy, etcd and grpc-proxy (default all)")
 	jsonPath := flag.String("json", "", "write the results to this `file`")

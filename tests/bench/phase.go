@@ -2,11 +2,15 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/dustin/go-humanize"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"golang.org/x/sync/errgroup"
 )
 
 const (
@@ -52,7 +56,8 @@ func (t *trial) longPhase(name string, caps int, work func(ctx context.Context) 
 	var observers sync.WaitGroup
 	during, finish := context.WithCancel(t.ctx)
 	observers.Go(func() { c.peakRSS, c.peakAnon = t.observe(during, name, server) })
-	observers.Go(func() { t.profileCPU(during, name) })
+	observers.Go(func() { t.profileDuring(during, "profile", name+"-cpu") })
+	observers.Go(func() { t.profileDuring(during, "mutex", name+"-mutex") })
 
 	start, before, etcdBefore := time.Now(), server.read(), t.etcdMeter.read()
 	if err := work(t.ctx); err != nil {
@@ -102,6 +107,52 @@ func (t *trial) readCapped(phase string, m *meter) usage {
 }
 
 func (t *trial) done() string { return humanize.Comma(t.progress.Load()) + " operations done" }
+
+// capIfOverloaded makes a cap of an error which says that etcd, as the peer, gave
+// way under the load. What it had spent by then is still a lower bound.
+func (t *trial) capIfOverloaded(err error) error {
+	if t.peer == etcd && (errors.Is(err, rpctypes.ErrGRPCTimeout) || errors.Is(err, rpctypes.ErrGRPCRequestTooManyRequests)) {
+		return capError(err.Error())
+	}
+	return err
+}
+
+// quiesce waits until the peer uses under a tenth of a core, so that what one
+// phase left for it to do is not charged to the next. Some loads never let it,
+// so it waits three seconds at most.
+func (t *trial) quiesce(ctx context.Context) error {
+	const window, windows = 200 * time.Millisecond, 15
+	for range windows {
+		before := t.server.read().cpu
+		if err := sleep(ctx, window); err != nil {
+			return err
+		}
+		if t.server.read().cpu-before < window.Seconds()/10 {
+			break
+		}
+	}
+	return nil
+}
+
+// A background is a load that goes on while it is wanted. It then finishes the
+// calls that it has begun, so that no put is left in doubt.
+type background func(ctx context.Context, wanted func() bool) error
+
+// alongside runs work, on the calling goroutine, with loads in the background.
+func alongside(ctx context.Context, work func(context.Context) error, loads ...background) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	group, ctx := errgroup.WithContext(ctx)
+	var done atomic.Bool
+	for _, load := range loads {
+		group.Go(func() error { return load(ctx, func() bool { return !done.Load() }) })
+	}
+	err := work(ctx)
+	done.Store(true)
+	// The group keeps the first error, which is the cause of any others.
+	group.Go(func() error { return err })
+	return group.Wait()
+}
 
 // until polls cond.
 func until(ctx context.Context, interval time.Duration, cond func() bool) error {

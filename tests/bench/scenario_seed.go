@@ -48,7 +48,7 @@ func runSeed(t *trial) {
 // the start of the process, since seeding begins before the phase can.
 func seedProxy(t *trial, name string) cost {
 	t.exitIfStopped()
-	rig.Binary(t, "caddy")
+	t.caddy()
 	start := time.Now()
 	t.serve(rig.ProxyOptions{NoWait: true})
 	launch := time.Since(start)

@@ -57,19 +57,25 @@ func runStalled(t *trial) {
 
 // openAndAbandon creates a watch whose stream stays open, unread, until ctx ends.
 func openAndAbandon(ctx context.Context, client pb.WatchClient, w workload) error {
+	_, err := openWatch(ctx, client, createRequest(w, 0, 0).GetCreateRequest())
+	return err
+}
+
+// openWatch creates one watch on a stream of its own, which lasts until ctx ends.
+func openWatch(ctx context.Context, client pb.WatchClient, create *pb.WatchCreateRequest) (pb.Watch_WatchClient, error) {
 	rpc, err := client.Watch(ctx)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	if err := rpc.Send(createRequest(w, 0, 0)); err != nil {
-		return err
+	if err := rpc.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: create}}); err != nil {
+		return nil, err
 	}
 	resp, err := rpc.Recv()
 	if err != nil {
-		return err
+		return nil, err
 	}
 	if !resp.Created || resp.Canceled {
-		return fmt.Errorf("the stalled watch was refused: %q", resp.CancelReason)
+		return nil, fmt.Errorf("a watch was refused: %q", resp.CancelReason)
 	}
-	return nil
+	return rpc, nil
 }

@@ -3,23 +3,31 @@ package main
 import (
 	"context"
 	"fmt"
-	"time"
 
 	"github.com/dustin/go-humanize"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
 
-// bystanderPause is the time between the live watcher's puts, and so the
-// shortest stall that is sure to be seen.
-const bystanderPause = 20 * time.Millisecond
-
 var (
-	stormCPU   = measure{Name: "CPU to catch up", Unit: inSeconds, Grows: true, Target: atMost(1.0/15, etcd)}
-	stormStall = measure{Name: "live watcher's worst delay", Unit: inSeconds, Grows: true, Target: atMost(0.5, etcd)}
-	stormTime  = measure{Name: "time to catch up", Unit: inSeconds, Grows: true}
+	stormCPU       = measure{Name: "CPU to catch up", Unit: inSeconds, Grows: true, Target: atMost(1.0/15, etcd)}
+	spreadStormCPU = measure{Name: "CPU to catch up", Unit: inSeconds, Grows: true, Target: atMost(1.0/30, etcd)}
+	stormStall     = measure{Name: "live watcher's worst delay", Unit: inSeconds, Grows: true, Target: atMost(0.5, etcd)}
+	stormTime      = measure{Name: "time to catch up", Unit: inSeconds, Grows: true}
+	stormPuts      = measure{Name: "puts meanwhile", Unit: perSecond}
 )
+
+// A storm is many unique watches that resume at once.
+type storm struct {
+	watches int
+	// spread gives each watch its own start. Otherwise all have missed everything.
+	spread bool
+	// rate is how many puts a second the watched keys get meanwhile.
+	rate int
+	// caps is how many time caps the catching up may take.
+	caps int
+	cpu  measure
+}
 
 func stormScenario(name string, watches int) scenario {
 	return scenario{
@@ -27,61 +35,44 @@ func stormScenario(name string, watches int) scenario {
 		about:    fmt.Sprintf("%s unique watches resume over 50,000 missed revisions, beside a live watcher", humanize.Comma(int64(watches))),
 		peers:    []peer{proxy, etcd},
 		measures: []measure{stormCPU, stormStall, stormTime},
-		run:      func(t *trial) { runStorm(t, t.size(watches)) },
+		run:      storm{watches: watches, caps: 1, cpu: stormCPU}.run,
 	}
 }
 
-func runStorm(t *trial, watches int) {
+var spreadMillionScenario = scenario{
+	name:     "spread-1m",
+	about:    "1,000,000 unique watches resume from random revisions among 50,000, under 1,000 puts a second, beside a live watcher",
+	peers:    []peer{proxy, etcd},
+	measures: []measure{spreadStormCPU, stormStall, stormTime, stormPuts},
+	// Only after minutes has etcd spent enough for a lower bound to decide the target.
+	run: storm{watches: 1_000_000, spread: true, rate: steadyRate, caps: 5, cpu: spreadStormCPU}.run,
+}
+
+func (s storm) run(t *trial) {
 	t.serve(rig.ProxyOptions{})
-	revisions := t.size(50_000)
-	missed := newLedger(workload{}, revisions)
-	live := newLedger(workload{space: 1}, 2*int(t.TimeCap/bystanderPause)+2)
-	missedWriter, liveWriter := t.newWriter(missed), t.newWriter(live)
-	bystander := t.newFleet(live, shape{watches: 1, streams: 1, connections: 1})
-	ping := func(ctx context.Context) error {
-		if err := liveWriter.put(ctx, 0); err != nil {
-			return err
-		}
-		return bystander.drain(ctx)
-	}
+	watches, revisions := t.size(s.watches), t.size(50_000)
+	l := newLedger(workload{}, revisions+t.putsWithin(s.caps, s.rate))
+	w, live := t.newWriter(l), t.newBystander(s.caps)
+	write := func(ctx context.Context) error { return w.flood(ctx, revisions, historyWriters, watches) }
+	t.phase("write", func(ctx context.Context) error { return inOrder(ctx, live.create, write, live.ping) })
 
-	t.phase("write", func(ctx context.Context) error {
-		const writers = 100
-		if err := bystander.create(ctx); err != nil {
-			return err
-		}
-		if err := missedWriter.flood(ctx, revisions, writers, watches); err != nil {
-			return err
-		}
-		// Once this is delivered the server has the whole backlog.
-		return ping(ctx)
-	})
-
-	f := t.newFleet(missed, manyWatches(watches))
+	f := t.newFleet(l, manyWatches(watches))
 	f.startRevision = firstRevision
-	first := live.len()
-	c := t.phase("resume", func(ctx context.Context) error {
-		group, ctx := errgroup.WithContext(ctx)
-		caughtUp := make(chan struct{})
-		group.Go(func() error {
-			defer close(caughtUp)
-			return inOrder(ctx, f.create, f.drain, f.sync)
-		})
-		group.Go(func() error {
-			for {
-				if err := ping(ctx); err != nil {
-					return err
-				}
-				select {
-				case <-caughtUp:
-					return nil
-				case <-time.After(bystanderPause):
-				}
-			}
-		})
-		return group.Wait()
+	if s.spread {
+		f.spreadStarts(firstRevision, firstRevision+int64(revisions)-1)
+	}
+	loads := []background{live.pingSteadily}
+	if s.rate > 0 {
+		loads = append(loads, w.steadily(s.rate, watches))
+	}
+	c := t.longPhase("resume", s.caps, func(ctx context.Context) error {
+		if err := alongside(ctx, f.catchUp, loads...); err != nil {
+			return t.capIfOverloaded(err)
+		}
+		return f.drain(ctx)
 	})
-	t.record(stormCPU, c.cpu)
+	t.record(s.cpu, c.cpu)
 	t.record(stormTime, c.wall)
-	t.record(stormStall, live.latency(first, 1))
+	t.record(stormStall, live.worst.Seconds())
+	t.record(stormPuts, float64(l.len()-revisions)/c.wall)
 }

@@ -116,6 +116,9 @@ func (t *trial) serve(options rig.ProxyOptions) usage {
 	switch t.peer {
 	case proxy:
 		options.Endpoints = []string{t.etcd.Addr}
+		if options.Binary == "" {
+			options.Binary = t.caddy()
+		}
 		t.proxy = rig.StartProxy(t, options)
 		t.addr, t.server = t.proxy.Addr, &meter{name: "the proxy", process: t.proxy.Process}
 	case grpcProxy:
@@ -135,6 +138,11 @@ func (t *trial) span(d time.Duration) time.Duration {
 	return max(time.Second, time.Duration(float64(d)*t.Scale))
 }
 
+// putsWithin returns the most puts that a rate can make in so many time caps.
+func (t *trial) putsWithin(caps, rate int) int {
+	return caps * rate * int((t.TimeCap + 2*time.Second).Seconds())
+}
+
 // advance counts finished operations, for the progress lines.
 func (t *trial) advance(n int) { t.progress.Add(int64(n)) }
 
@@ -145,6 +153,14 @@ func (t *trial) record(m measure, value float64) {
 		return
 	}
 	t.figures[m.Name] = figure{Value: value, Partial: t.capped()}
+}
+
+// recordAtLeast keeps a lower bound, for a wait that the scenario itself gave up.
+func (t *trial) recordAtLeast(m measure, value float64) {
+	t.record(m, value)
+	if f, ok := t.figures[m.Name]; ok {
+		t.figures[m.Name] = figure{Value: f.Value, Partial: true}
+	}
 }
 
 // exitIfStopped ends the scenario if the trial has been stopped.

@@ -16,12 +16,15 @@ import (
 // watch, which is what lets it follow ten million.
 //
 // It relies on a revision holding at most one put a topic, and on each watch
-// starting before the first put on its topic.
+// starting before the first put on its topic, unless starts says otherwise.
 type verifier struct {
 	ledger *ledger
 	// A cursor is touched only by the goroutine that reads its watch's stream.
 	cursors  []cursor
 	accepted atomic.Int64
+	// starts is nil, or the first revision that each watch asks for. It is only
+	// for watches that do not share a topic.
+	starts []int64
 }
 
 // A cursor is how far one watch has come. No run nears 2³² revisions.
@@ -29,6 +32,14 @@ type cursor struct{ rev, events uint32 }
 
 func newVerifier(l *ledger, watches int) *verifier {
 	return &verifier{ledger: l, cursors: make([]cursor, watches)}
+}
+
+// startOf is zero for a watch that is due every put on its topic.
+func (v *verifier) startOf(watch int) int64 {
+	if v.starts == nil {
+		return 0
+	}
+	return v.starts[watch]
 }
 
 // accept checks the events of one response.
@@ -46,6 +57,8 @@ func (v *verifier) accept(watch int, events []*mvccpb.Event) error {
 			return fmt.Errorf("watch %d: %w", watch, err)
 		}
 		switch rev := event.Kv.ModRevision; {
+		case rev < v.startOf(watch):
+			return fmt.Errorf("watch %d: revision %d is before its start at %d", watch, rev, v.startOf(watch))
 		case rev == int64(c.rev):
 			return fmt.Errorf("watch %d: revision %d was repeated", watch, rev)
 		case rev < int64(c.rev):
@@ -66,7 +79,10 @@ func (v *verifier) due() int64 {
 	}
 	var n int64
 	for seq := range v.ledger.len() {
-		if v.ledger.puts[seq].topic.Load() < int64(len(v.cursors)) {
+		p := &v.ledger.puts[seq]
+		// A put that is still on its way will come after every start.
+		topic, rev := int(p.topic.Load()), p.rev.Load()
+		if topic < len(v.cursors) && (rev == 0 || rev >= v.startOf(topic)) {
 			n++
 		}
 	}
@@ -93,8 +109,10 @@ func (v *verifier) findGap() error {
 		if c.events == 0 {
 			continue
 		}
-		earlier, _ := slices.BinarySearch(revisions[v.ledger.topicOf(watch)], int64(c.rev))
-		if missing := earlier + 1 - int(c.events); missing > 0 {
+		revs := revisions[v.ledger.topicOf(watch)]
+		unwanted, _ := slices.BinarySearch(revs, v.startOf(watch))
+		earlier, _ := slices.BinarySearch(revs, int64(c.rev))
+		if missing := earlier - unwanted + 1 - int(c.events); missing > 0 {
 			return fmt.Errorf("watch %d: dropped %d of the events before revision %d", watch, missing, c.rev)
 		}
 	}

@@ -81,3 +81,24 @@ func TestVerifierKnowsWhichWatchesAreDueAnEvent(t *testing.T) {
 	require.NoError(t, v.accept(1, events))
 	require.Equal(t, v.due(), v.accepted.Load())
 }
+
+func TestVerifierHoldsAWatchToItsStart(t *testing.T) {
+	resumed := func() (*verifier, []*mvccpb.Event) {
+		v, events := history(t, workload{})
+		v.starts = []int64{events[1].Kv.ModRevision, firstRevision}
+		return v, events
+	}
+
+	v, events := resumed()
+	require.ErrorContains(t, v.accept(0, events), "before its start")
+
+	v, events = resumed()
+	require.NoError(t, v.accept(0, events[2:]))
+	require.ErrorContains(t, v.findGap(), "dropped 1")
+
+	v, events = resumed()
+	require.NoError(t, v.accept(0, events[1:2]))
+	require.NoError(t, v.findGap())
+	require.NoError(t, v.accept(0, events[2:]))
+	require.Equal(t, v.due(), v.accepted.Load())
+}

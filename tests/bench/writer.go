@@ -19,6 +19,8 @@ const (
 	maxTxnOps = 128
 	// maxPacedPuts bounds the generator when a server stops answering.
 	maxPacedPuts = 1000
+	// historyWriters is enough for a flood to make revisions as fast as etcd can.
+	historyWriters = 100
 )
 
 // dial returns a connection that, like etcd's client, takes replies of any size.
@@ -71,10 +73,21 @@ func spread(i, topics int) int {
 // pace makes n puts at a fixed rate, over the first topics. It does not wait
 // for replies, so a slow server does not lighten its own load.
 func (w *writer) pace(ctx context.Context, n, rate, topics int) error {
+	return w.paceWhile(ctx, rate, topics, func(made int) bool { return made < n })
+}
+
+// steadily is pace as a background load.
+func (w *writer) steadily(rate, topics int) background {
+	return func(ctx context.Context, wanted func() bool) error {
+		return w.paceWhile(ctx, rate, topics, func(int) bool { return wanted() })
+	}
+}
+
+func (w *writer) paceWhile(ctx context.Context, rate, topics int, more func(made int) bool) error {
 	puts, putCtx := errgroup.WithContext(ctx)
 	puts.SetLimit(maxPacedPuts)
 	start := time.Now()
-	for i := 0; i < n && putCtx.Err() == nil; i++ {
+	for i := 0; more(i) && putCtx.Err() == nil; i++ {
 		time.Sleep(time.Until(start.Add(time.Duration(i) * time.Second / time.Duration(rate))))
 		puts.Go(func() error { return w.put(putCtx, spread(i, topics)) })
 	}
@@ -123,6 +136,25 @@ func (w *writer) putAll(ctx context.Context, from, to int) error {
 		w.settle(seq, resp.GetHeader())
 	}
 	return nil
+}
+
+// head returns etcd's current revision.
+func (w *writer) head(ctx context.Context) (int64, error) {
+	resp, err := w.kv.Range(ctx, &pb.RangeRequest{Key: []byte{0}, CountOnly: true})
+	if err != nil {
+		return 0, fmt.Errorf("reading the revision: %w", err)
+	}
+	return resp.GetHeader().GetRevision(), nil
+}
+
+// deleteAll deletes the ledger's keys in one revision, and returns that.
+func (w *writer) deleteAll(ctx context.Context) (int64, error) {
+	key, end := w.ledger.everything()
+	resp, err := w.kv.DeleteRange(ctx, &pb.DeleteRangeRequest{Key: key, RangeEnd: end})
+	if err != nil {
+		return 0, fmt.Errorf("delete: %w", err)
+	}
+	return resp.GetHeader().GetRevision(), nil
 }
 
 // inParallel calls do for each i below n, and stops at the first error.

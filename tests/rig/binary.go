@@ -14,20 +14,21 @@ import (
 )
 
 var builds = map[string]func() (string, error){
-	"caddy":   buildOnce("caddy", "./xcaddy"),
-	"etcd":    buildOnce("etcd", "go.etcd.io/etcd/server/v3"),
-	"etcdctl": buildOnce("etcdctl", "go.etcd.io/etcd/etcdctl/v3"),
-	"etcdutl": buildOnce("etcdutl", "go.etcd.io/etcd/etcdutl/v3"),
+	"caddy":      buildOnce("caddy", "./xcaddy"),
+	"benchcaddy": buildOnce("benchcaddy", "./tests/bench/benchcaddy"),
+	"etcd":       buildOnce("etcd", "go.etcd.io/etcd/server/v3"),
+	"etcdctl":    buildOnce("etcdctl", "go.etcd.io/etcd/etcdctl/v3"),
+	"etcdutl":    buildOnce("etcdutl", "go.etcd.io/etcd/etcdutl/v3"),
 }
 
 // Binary returns the path of "caddy", "etcd", "etcdctl" or "etcdutl", built
-// from this checkout and its go.mod. The variable CADDY_ETCD_TEST_<NAME> names
-// a program to use instead.
+// from this checkout and its go.mod; or of "benchcaddy", a Caddy that keeps a
+// mutex profile. The variable CADDY_ETCD_TEST_<NAME> names a program to use instead.
 func Binary(tb TB, name string) string {
 	tb.Helper()
 	build, ok := builds[name]
 	if !ok {
-		tb.Fatalf("no program is called %q; use caddy, etcd, etcdctl or etcdutl", name)
+		tb.Fatalf("no program is called %q; use caddy, benchcaddy, etcd, etcdctl or etcdutl", name)
 	}
 	if path := os.Getenv("CADDY_ETCD_TEST_" + strings.ToUpper(name)); path != "" {
 		return path
