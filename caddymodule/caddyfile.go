@@ -72,6 +72,7 @@ func (c *Cluster) syntax() options {
 		"password":    text(&c.Password),
 		"tls":         block(&c.TLS, (*TLS).syntax),
 		"mirror_dir":  text(&c.MirrorDir),
+		"max_lag":     duration(&c.MaxLag),
 		"leases":      choice(&c.Leases, leasesStrict),
 	}
 }

@@ -73,6 +73,7 @@ func TestAMistakeIsRefusedWithItsLineAndCause(t *testing.T) {
 		{"embedded /data", "", "options go in a block", "3"},
 		{"embedded {\nclient_url a:b\n}", "", "embedded: client_url: ", "4"},
 		{"endpoints a\nmember_sync 30", "", "not a duration", "4"},
+		{"endpoints a\nmax_lag 5", "", "not a duration", "4"},
 		{"endpoints a\nusername u", "", "go together", "2"},
 		{"endpoints a\nmirror_dir a\nmirror_dir b", "", "given twice", "5"},
 		{"endpoints a {\nb\n}", "", "takes no block", "3"},

@@ -46,6 +46,10 @@ type Cluster struct {
 	// data directory.
 	MirrorDir string `json:"mirror_dir,omitempty"`
 
+	// MaxLag is how far behind etcd the mirror may be while the proxy is ready.
+	// Default: 5s.
+	MaxLag caddy.Duration `json:"max_lag,omitempty"`
+
 	// Leases is "strict" for deadlines that survive a change of etcd's leader.
 	// It is for leases that are renewed only through strict proxies. Default:
 	// etcd's behaviour.
@@ -104,6 +108,8 @@ func (c *Cluster) check(name string) error {
 		return errors.New("standby goes with endpoints or discover, not with embedded")
 	case c.Standby != nil && (c.Standby.Name == "" || c.Standby.ClientURL == "" || c.Standby.PeerURL == ""):
 		return errors.New("standby needs a name, a client_url and a peer_url")
+	case c.MaxLag < 0:
+		return errors.New("max_lag is negative")
 	case (c.Username == "") != (c.Password == ""):
 		return errors.New("username and password go together")
 	}
@@ -137,7 +143,8 @@ func (c *Cluster) provision(name string, ctx caddy.Context) error {
 	}
 	home := filepath.Join(caddy.AppDataDir(), "etcd", name)
 	c.config = cluster.Config{
-		Upstream: up, MirrorDir: cmp.Or(c.MirrorDir, filepath.Join(home, "mirror")), StrictLeases: c.Leases == leasesStrict,
+		Upstream: up, MirrorDir: cmp.Or(c.MirrorDir, filepath.Join(home, "mirror")), MaxLag: time.Duration(c.MaxLag),
+		StrictLeases: c.Leases == leasesStrict,
 	}
 	c.config.PeerTLS, c.config.Storage = up.TLS, ctx.Storage()
 	if c.Discover != nil {

@@ -91,6 +91,7 @@ var statusMetrics = []struct {
 
 var (
 	cancelsMetric = describe("watch_cancels_total", "Watches that ended or were refused.", "reason")
+	lagMetric     = describe("lag_seconds", "The age of the oldest write that the mirror lacks.")
 	roleMetric    = describe("role", "1 for this node's role in the cluster.", "role")
 )
 
@@ -102,6 +103,7 @@ func (statusCollector) Describe(out chan<- *prometheus.Desc) {
 		out <- m.desc
 	}
 	out <- cancelsMetric
+	out <- lagMetric
 	out <- roleMetric
 }
 
@@ -111,6 +113,7 @@ func (statusCollector) Collect(out chan<- prometheus.Metric) {
 		for _, m := range statusMetrics {
 			out <- prometheus.MustNewConstMetric(m.desc, m.kind, float64(m.read(status)), name)
 		}
+		out <- prometheus.MustNewConstMetric(lagMetric, prometheus.GaugeValue, status.LagSeconds, name)
 		for reason, n := range status.Cancels {
 			out <- prometheus.MustNewConstMetric(cancelsMetric, prometheus.CounterValue, float64(n), name, reason)
 		}

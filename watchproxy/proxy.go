@@ -8,6 +8,7 @@ package watchproxy
 import (
 	"context"
 	"runtime"
+	"time"
 
 	"go.uber.org/zap"
 	"google.golang.org/grpc/codes"
@@ -47,6 +48,9 @@ func New(up *upstream.Upstream, auth *authz.Authorizer, log *zap.Logger) *Proxy 
 // SetDir says where the next seeding puts its file. It must come before Run.
 func (p *Proxy) SetDir(dir string) { p.mirror.SetDir(dir) }
 
+// SetMaxLag says how far behind the cluster the mirror may be without a Fault. Zero is the default.
+func (p *Proxy) SetMaxLag(limit time.Duration) { p.mirror.SetMaxLag(limit) }
+
 // Run follows the cluster until ctx ends.
 func (p *Proxy) Run(ctx context.Context) {
 	var catchingUp contain.Group
@@ -78,6 +82,8 @@ func (p *Proxy) Sync(ctx context.Context) error {
 type Stats struct {
 	// Revision is the mirror's; UpstreamRevision is the highest known to exist.
 	Revision, UpstreamRevision, CompactRevision int64
+	// Lag is the age of the oldest write that the mirror lacks.
+	Lag time.Duration
 	// CatchingUp counts those of Watches that are being served from history.
 	Watches, CatchingUp, Streams int64
 	UpstreamWatches              int64
@@ -93,6 +99,6 @@ func (p *Proxy) Stats() Stats {
 	return Stats{
 		Revision: h.Revision, UpstreamRevision: max(h.Revision, p.mirror.Floor()), CompactRevision: h.CompactRevision,
 		Watches: h.Watches, CatchingUp: h.CatchingUp, Streams: h.Streams, Cancels: h.Cancels,
-		UpstreamWatches: p.mirror.Watches(), Reseeds: p.mirror.Reseeds(),
+		UpstreamWatches: p.mirror.Watches(), Reseeds: p.mirror.Reseeds(), Lag: p.mirror.Lag(),
 	}
 }

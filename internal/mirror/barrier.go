@@ -38,10 +38,10 @@ func (m *Mirror) Barrier(ctx context.Context) (*Store, error) {
 		return nil, r.err
 	}
 	err := m.changed.Until(ctx, func() bool {
-		return s.ctx.Err() != nil || s.applied.Load() >= r.at.rev && s.store.Compacted() >= r.at.compacted
+		return s.ctx.Err() != nil || s.applied.Load() >= r.at.rev && s.readable.Load().Compacted() >= r.at.compacted
 	})
 	if err == nil && s.ctx.Err() != nil {
 		err = errInterrupted
 	}
-	return s.store, err
+	return s.readable.Load(), err
 }

@@ -9,9 +9,21 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"golang.org/x/sync/semaphore"
 
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+)
+
+const (
+	// A feed reads this far ahead of the store. etcd queues only 128 revisions for a
+	// watcher. Past that it serves it from history, where any compaction cancels it, so
+	// under heavy writes the store could not afford to pause for one commit.
+	aheadBytes     = 32 << 20
+	aheadResponses = 16 << 10
+	// eventOverhead is about what an event takes in memory beside its key and value.
+	eventOverhead = 256
 )
 
 // errOvertaken marks a revision that etcd compacted before the mirror read it.
@@ -20,37 +32,89 @@ var errOvertaken = errors.New("etcd has compacted revisions that the mirror lack
 // A feed is the one watch on etcd. It uses the raw stub, because clientv3 would
 // hide a reconnect, and with it a change of history.
 type feed struct {
-	stream pb.Watch_WatchClient
-	link   *upstream.Link
+	link *upstream.Link
+	// from is the first revision that next returns. It may be raised.
+	from int64
+
+	ctx     context.Context
+	cancel  context.CancelFunc
+	reading contain.Group
+	// ahead holds what has been read, within room. failure is set before it is closed.
+	ahead   chan *pb.WatchResponse
+	room    *semaphore.Weighted
+	failure error
+
 	// pending holds events that were received and not yet returned.
 	pending []*mvccpb.Event
 	// received counts responses, which tells a large revision from a dead watch.
 	received atomic.Int64
 }
 
-// openFeed watches the whole keyspace from a revision until ctx ends. Fragments
-// are a last resort: etcd's time to make one is quadratic in its events, which
-// is minutes for the revoke of a lease with 100,000 keys.
+// openFeed watches the whole keyspace from a revision until ctx ends or the feed is
+// closed. Fragments are a last resort: etcd's time to make one is quadratic in its events,
+// which is minutes for the revoke of a lease with 100,000 keys.
 func openFeed(ctx context.Context, link *upstream.Link, from int64, fragment bool) (*feed, error) {
-	stream, err := pb.NewWatchClient(link.Own()).Watch(ctx)
-	if err != nil {
+	f := &feed{link: link, from: from, ahead: make(chan *pb.WatchResponse, aheadResponses), room: semaphore.NewWeighted(aheadBytes)}
+	f.ctx, f.cancel = context.WithCancel(ctx)
+	key, end := keyspace.Prefix("")
+	create := &pb.WatchCreateRequest{Key: key, RangeEnd: end, StartRevision: from, Fragment: fragment}
+	f.reading.Go(func() {
+		defer close(f.ahead)
+		f.failure = contain.Do(func() error { return f.readAhead(create) })
+	})
+	if _, err := f.receive(); err != nil {
+		f.close()
 		return nil, err
 	}
-	key, end := keyspace.Prefix("")
+	return f, nil
+}
+
+func (f *feed) close() {
+	f.cancel()
+	f.reading.Wait()
+}
+
+func (f *feed) readAhead(create *pb.WatchCreateRequest) error {
+	stream, err := pb.NewWatchClient(f.link.Own()).Watch(f.ctx)
+	if err != nil {
+		return err
+	}
 	// If Send fails, Recv has the reason.
-	_ = stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{
-		CreateRequest: &pb.WatchCreateRequest{Key: key, RangeEnd: end, StartRevision: from, Fragment: fragment},
-	}})
-	f := &feed{stream: stream, link: link}
-	_, err = f.receive()
-	return f, err
+	_ = stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: create}})
+	for {
+		resp, err := stream.Recv()
+		if err != nil {
+			return err
+		}
+		if err := f.room.Acquire(f.ctx, weigh(resp)); err != nil {
+			return err
+		}
+		select {
+		case f.ahead <- resp:
+		case <-f.ctx.Done():
+			return f.ctx.Err()
+		}
+	}
+}
+
+// weigh is a response's share of the room to read ahead. The largest still fits alone.
+func weigh(resp *pb.WatchResponse) int64 {
+	size := 0
+	for _, ev := range resp.Events {
+		size += eventOverhead + len(ev.GetKv().GetKey()) + len(ev.GetKv().GetValue())
+	}
+	return int64(min(size, aheadBytes))
 }
 
 func (f *feed) receive() (*pb.WatchResponse, error) {
-	resp, err := f.stream.Recv()
-	if err != nil {
+	resp, open := <-f.ahead
+	if !open {
+		return nil, f.failure
+	}
+	if err := f.ctx.Err(); err != nil {
 		return nil, err
 	}
+	f.room.Release(weigh(resp))
 	f.received.Add(1)
 	if resp.CompactRevision != 0 {
 		return nil, errOvertaken
@@ -64,6 +128,15 @@ func (f *feed) receive() (*pb.WatchResponse, error) {
 
 // next returns the events of one whole revision.
 func (f *feed) next() ([]*mvccpb.Event, error) {
+	for {
+		events, err := f.revision()
+		if err != nil || events[0].Kv.ModRevision >= f.from {
+			return events, err
+		}
+	}
+}
+
+func (f *feed) revision() ([]*mvccpb.Event, error) {
 	for fragment := false; fragment || len(f.pending) == 0; {
 		resp, err := f.receive()
 		if err != nil {

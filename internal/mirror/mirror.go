@@ -3,8 +3,10 @@
 package mirror
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -17,6 +19,9 @@ import (
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
+
+// DefaultMaxLag is how far behind etcd a mirror may be, unless it is told otherwise.
+const DefaultMaxLag = 5 * time.Second
 
 const (
 	minRetry = 50 * time.Millisecond
@@ -54,6 +59,8 @@ type Mirror struct {
 	// changed tells of a new live session, or of its progress.
 	changed          wake.Signal
 	reseeds, watches atomic.Int64
+	meter            lagMeter
+	maxLag           atomic.Int64
 
 	faultMu sync.Mutex
 	fault   error
@@ -64,8 +71,16 @@ type Mirror struct {
 	// while the sink has not adopted the store.
 	last, served mark
 	adopted      bool
-	seededAt     time.Time
-	stallLimit   time.Duration
+	// servedKeys may stand in for the sink's last store, until it adopts the next.
+	servedKeys *fingerprint
+	// seededAt is when the last seeding began, and outrunAt when a store was last given up
+	// for a quicker way back.
+	seededAt, outrunAt time.Time
+	// seedSpeed is in bytes a second, and is 0 if etcd gives no snapshots.
+	seedSpeed  float64
+	stallLimit time.Duration
+	// minBacklog is a field so that a test need not write so much.
+	minBacklog int64
 	// oversized is whether the last session ended on a response over 2 GiB.
 	oversized bool
 	// logged is the last fault in the log.
@@ -74,11 +89,21 @@ type Mirror struct {
 
 // New returns a mirror of up that reports to sink.
 func New(up *upstream.Upstream, sink Sink, log *zap.Logger) *Mirror {
-	return &Mirror{up: up, sink: sink, log: log, fault: errors.New("the mirror is not seeded yet"), stallLimit: minStall}
+	return &Mirror{
+		up: up, sink: sink, log: log, fault: errors.New("the mirror is not seeded yet"),
+		stallLimit: minStall, minBacklog: minBacklog,
+	}
 }
 
 // SetDir says where the next store goes. It must be called before Run.
 func (m *Mirror) SetDir(dir string) { m.dir.Store(&dir) }
+
+// SetMaxLag says how far behind etcd the mirror may be without a Fault. Zero is the default.
+func (m *Mirror) SetMaxLag(limit time.Duration) { m.maxLag.Store(int64(limit)) }
+
+// Lag is the age of the oldest write that the mirror lacks, or may lack while etcd does not
+// answer. It is true to about a second.
+func (m *Mirror) Lag() time.Duration { return m.meter.lag(time.Now()) }
 
 // Reseeds counts the stores that had to be given up.
 func (m *Mirror) Reseeds() int64 { return m.reseeds.Load() }
@@ -86,9 +111,12 @@ func (m *Mirror) Reseeds() int64 { return m.reseeds.Load() }
 // Watches counts the watches open on etcd.
 func (m *Mirror) Watches() int64 { return m.watches.Load() }
 
-// Fault says why the mirror is not following etcd, or is nil.
+// Fault says why the mirror is not following etcd closely, or is nil.
 func (m *Mirror) Fault() error {
 	if m.live.Load() != nil {
+		if lag, limit := m.Lag(), cmp.Or(time.Duration(m.maxLag.Load()), DefaultMaxLag); lag > limit {
+			return fmt.Errorf("the mirror is %s behind etcd, and max_lag is %s", lag.Round(time.Millisecond), limit)
+		}
 		return nil
 	}
 	m.faultMu.Lock()
@@ -171,17 +199,25 @@ func (m *Mirror) recover(err error) (costly bool) {
 			at = d.at
 		}
 		m.sink.Replace(at.rev)
-		m.served = mark{}
+		m.served, m.servedKeys = mark{}, nil
+		m.meter.reset()
 		m.floor.Store(&floor{cluster: at.cluster})
 	}
-	lost := errors.Is(err, ErrStore) || errors.Is(err, errDiverged) || errors.Is(err, errOvertaken)
-	lasting := errors.Is(err, upstream.ErrCredential) || errors.Is(err, errUnsuitable) ||
-		lost && !m.adopted && !errors.Is(err, errOvertaken)
+	behind := errors.Is(err, errOvertaken) || errors.Is(err, errOutrun)
+	broken := errors.Is(err, ErrStore) || errors.Is(err, errDiverged)
+	lost := behind || broken
+	lasting := errors.Is(err, upstream.ErrCredential) || errors.Is(err, errUnsuitable) || broken && !m.adopted
 	switch {
-	case lost || lasting && !repeated:
+	case behind:
+		m.log.Warn("the mirror is too far behind, and seeds again", zap.Error(err))
+	case broken || lasting && !repeated:
 		m.log.Error("the mirror cannot go on", zap.Error(err))
 	case !repeated:
 		m.log.Warn("the mirror's watch ended", zap.Error(err))
+	}
+	if behind && m.adopted {
+		// Without it, the watches that compaction overtakes are only cancelled.
+		m.servedKeys, _ = fingerprintOf(m.store)
 	}
 	if lost && m.store != nil {
 		m.reseeds.Add(1)

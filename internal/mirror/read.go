@@ -6,17 +6,25 @@ import (
 	"slices"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/pkg/v3/traceutil"
 	"go.etcd.io/etcd/server/v3/etcdserver/txn"
+	"go.etcd.io/etcd/server/v3/storage/backend"
 	"go.etcd.io/etcd/server/v3/storage/mvcc"
 	"go.etcd.io/etcd/server/v3/storage/schema"
 	"go.uber.org/zap"
 	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 )
 
-// pageBytes is the size after which a Page ends at the next whole revision.
-const pageBytes = 1 << 20
+const (
+	// pageBytes is the size after which a Page ends at the next whole revision.
+	pageBytes = 1 << 20
+	// keysPerRead is low because each value may be of a megabyte or more.
+	keysPerRead = 64
+)
 
 // A Page is a run of whole revisions, copied out of the store. Reading into it
 // again reuses its memory, but for what Revisions has returned of several changes.
@@ -37,16 +45,8 @@ func (s *Store) ReadPage(into *Page, from, to int64) (err error) {
 		tx := s.backend.ConcurrentReadTx()
 		tx.RLock()
 		defer tx.RUnlock()
-		// With a limit, UnsafeRange would prefer buffered rows to older ones.
-		revs, rows := tx.UnsafeRange(schema.Key, revKey(from, 0), revKey(to, 0), 0)
-		var last []byte
+		revs, rows := rowsBetween(tx, from, to)
 		for i, row := range rows {
-			// The backend's cached copy of its write buffer outlives a commit, and
-			// then repeats the file's last rows.
-			if bytes.Compare(revs[i], last) <= 0 {
-				continue
-			}
-			last = revs[i]
 			c := Change{Rev: mvcc.BytesToRev(revs[i]).Main, Deleted: mvcc.IsTombstone(revs[i])}
 			if len(p.buf) >= pageBytes && c.Rev != p.Changes[len(p.Changes)-1].Rev {
 				p.Next = c.Rev
@@ -65,6 +65,23 @@ func (s *Store) ReadPage(into *Page, from, to int64) (err error) {
 		return p, nil
 	})
 	return err
+}
+
+// rowsBetween returns mvcc's rows from one revision up to another, in order. They are valid
+// for as long as tx.
+func rowsBetween(tx backend.ReadTx, from, to int64) (revs, rows [][]byte) {
+	// With a limit, UnsafeRange would prefer buffered rows to older ones.
+	revs, rows = tx.UnsafeRange(schema.Key, revKey(from, 0), revKey(to, 0), 0)
+	// The backend's cached copy of its write buffer outlives a commit, and then repeats
+	// the file's last rows.
+	kept := min(1, len(revs))
+	for i := 1; i < len(revs); i++ {
+		if bytes.Compare(revs[i], revs[kept-1]) > 0 {
+			revs[kept], rows[kept] = revs[i], rows[i]
+			kept++
+		}
+	}
+	return revs[:kept], rows[:kept]
 }
 
 // Revisions appends the changes of each of the page's revisions. One that has several
@@ -148,6 +165,24 @@ func (s *Store) LastPuts(keys [][]byte, rev int64) ([]int64, error) {
 		}
 		return puts, nil
 	})
+}
+
+// eachKey visits every key as of rev, in order.
+func (s *Store) eachKey(rev int64, visit func(*mvccpb.KeyValue)) error {
+	for from := []byte(keyspace.Lowest); ; {
+		page, err := guarded(s, func() (*mvcc.RangeResult, error) {
+			tx := s.kv.Read(mvcc.SharedBufReadTxMode, traceutil.TODO())
+			defer tx.End()
+			return tx.Range(context.Background(), from, []byte{}, mvcc.RangeOptions{Rev: rev, Limit: keysPerRead})
+		})
+		if err != nil || len(page.KVs) == 0 {
+			return err
+		}
+		for _, kv := range page.KVs {
+			visit(kv)
+		}
+		from = append(slices.Clip(page.KVs[len(page.KVs)-1].Key), 0)
+	}
 }
 
 // Range answers a valid request with etcd's own code. The header holds only the

@@ -16,7 +16,6 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/server/v3/auth"
 	"go.etcd.io/etcd/server/v3/storage/backend"
-	"go.etcd.io/etcd/server/v3/storage/mvcc"
 	"go.etcd.io/etcd/server/v3/storage/schema"
 	"go.uber.org/zap"
 	"google.golang.org/grpc/codes"
@@ -66,7 +65,12 @@ func (s *session) seed() (*Store, error) {
 	}
 	fill := seeder{link: s.link, store: store, fragment: s.oversized, log: s.log, reported: time.Now()}
 	s.log.Info("seeding the mirror", zap.Int64("revision", s.start.rev), zap.String("dir", store.scratch.dir))
-	if err = fill.fromSnapshot(s.ctx); errors.Is(err, errNoSnapshot) {
+	// The feed is opened during the download. Afterwards it would start far behind, and a
+	// cluster that compacts often might never let it catch up.
+	began := time.Now()
+	err = fill.fromSnapshot(s.ctx, func() error { return s.openFeed(s.start.rev) })
+	snapshot := !errors.Is(err, errNoSnapshot)
+	if !snapshot {
 		s.log.Info("seeding from a range and a replay", zap.NamedError("reason", err))
 		err = fill.fromRange(s.ctx, s.start)
 	}
@@ -75,6 +79,10 @@ func (s *session) seed() (*Store, error) {
 	}
 	if err != nil {
 		return nil, errors.Join(err, store.Close())
+	}
+	s.seedSpeed = 0
+	if snapshot {
+		s.seedSpeed = seedSpeed(store.backend.Size(), time.Since(began))
 	}
 	return store, nil
 }
@@ -86,19 +94,8 @@ func (s *seeder) report(fields ...zap.Field) {
 	}
 }
 
-// write runs f in a transaction of the backend, and commits.
-func (s *seeder) write(f func(tx backend.BatchTx) error) error {
-	return s.store.guard(func() error {
-		tx := s.store.backend.BatchTx()
-		defer tx.Commit()
-		tx.LockOutsideApply()
-		defer tx.Unlock()
-		return f(tx)
-	})
-}
-
-// fromSnapshot takes a member's own mvcc file.
-func (s *seeder) fromSnapshot(ctx context.Context) error {
+// fromSnapshot takes a member's own mvcc file. It calls granted once that is on its way.
+func (s *seeder) fromSnapshot(ctx context.Context, granted func() error) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	stream, err := pb.NewMaintenanceClient(s.link.Own()).Snapshot(ctx, &pb.SnapshotRequest{})
@@ -114,13 +111,16 @@ func (s *seeder) fromSnapshot(ctx context.Context) error {
 	case err != nil:
 		return err
 	}
+	if err := granted(); err != nil {
+		return err
+	}
 	if err := s.download(stream, first.Blob); err != nil {
 		return err
 	}
 	if err := s.store.openBackend(); err != nil {
 		return err
 	}
-	return s.write(func(tx backend.BatchTx) error {
+	return s.store.write(func(tx backend.BatchTx) error {
 		for _, secret := range []backend.Bucket{schema.Auth, schema.AuthUsers, schema.AuthRoles} {
 			tx.UnsafeDeleteBucket(secret)
 		}
@@ -167,14 +167,7 @@ func (s *seeder) fromRange(ctx context.Context, at head) error {
 	if err := s.store.openBackend(); err != nil || at.compacted <= 1 {
 		return err
 	}
-	err := s.write(func(tx backend.BatchTx) error {
-		tx.UnsafeCreateBucket(schema.Key)
-		schema.UnsafeCreateMetaBucket(tx)
-		mvcc.UnsafeSetScheduledCompact(tx, at.compacted)
-		mvcc.UnsafeSetFinishedCompact(tx, at.compacted)
-		return nil
-	})
-	if err != nil {
+	if err := s.store.createBuckets(at.compacted, at.compacted); err != nil {
 		return err
 	}
 	hasPuts, err := s.copyOlderRows(ctx, at.compacted)
@@ -200,7 +193,7 @@ func (s *seeder) copyOlderRows(ctx context.Context, rev int64) (hasPuts bool, er
 			return cmp.Compare(a.ModRevision, b.ModRevision)
 		})
 		first := copied
-		err = s.write(func(tx backend.BatchTx) error {
+		err = s.store.write(func(tx backend.BatchTx) error {
 			for i, kv := range byRev {
 				if kv.ModRevision == rev {
 					break
@@ -232,6 +225,7 @@ func (s *seeder) copyRevision(ctx context.Context, rev int64, certain bool) erro
 	if err != nil {
 		return err
 	}
+	defer feed.close()
 	if !certain {
 		defer contain.After(tombstoneWait, func() {
 			if feed.received.Load() == 1 {
@@ -249,7 +243,7 @@ func (s *seeder) copyRevision(ctx context.Context, rev int64, certain bool) erro
 	if events[0].Kv.ModRevision != rev {
 		return nil
 	}
-	return s.write(func(tx backend.BatchTx) error {
+	return s.store.write(func(tx backend.BatchTx) error {
 		for sub, ev := range events {
 			at, kv := revKey(rev, int64(sub)), ev.Kv
 			if ev.Type == mvccpb.Event_DELETE {

@@ -20,28 +20,27 @@ import (
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
 
-const (
-	pollInterval = time.Second
-	headTimeout  = 5 * time.Second
-	// minStall is how long the feed may be silent while etcd is ahead. The limit
-	// doubles each time it is hit, in case etcd is just that slow.
-	minStall = 5 * time.Second
-)
+// headTimeout bounds each question to etcd.
+const headTimeout = 5 * time.Second
 
 var errMoved = errors.New("moving to another member")
 
 // A session is one watch on one member.
 type session struct {
 	*Mirror
-	link  *upstream.Link
-	store *Store
-	feed  *feed
-	ctx   context.Context
+	link   *upstream.Link
+	feed   *feed
+	ctx    context.Context
+	cancel context.CancelCauseFunc
 	// start is where etcd was when the session began.
 	start head
 
 	// mu keeps calls to the sink and writes to the store in one sequence.
 	mu sync.Mutex
+	// readable is the store, for those who do not hold mu.
+	readable atomic.Pointer[Store]
+	// unbind keeps the store's failure from ending the session.
+	unbind func() bool
 	// verified is whether the feed is known to continue the store.
 	verified bool
 	// expected is etcd's keys at its last compaction, until the store has got
@@ -56,6 +55,8 @@ type session struct {
 	// waiting is the round that the next read of the head will answer.
 	waiting atomic.Pointer[round]
 	asked   wake.Bell
+	// chase belongs to poll, and is nil unless the mirror is far behind.
+	chase *chase
 }
 
 // follow runs one session, after seeding if there is no store.
@@ -63,24 +64,22 @@ func (m *Mirror) follow(ctx context.Context, link *upstream.Link) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	defer contain.OnDone(link.Context(), func() { cancel(errMoved) })()
-	s := &session{Mirror: m, link: link, ctx: ctx, asked: wake.NewBell()}
+	s := &session{Mirror: m, link: link, ctx: ctx, cancel: cancel, asked: wake.NewBell(), unbind: func() bool { return false }}
 	s.waiting.Store(newRound())
+	defer func() { s.unbind(); s.closeFeed() }()
 
 	if err := s.prepare(); err != nil {
 		cancel(err)
 		return verdict(ctx, err)
 	}
-	defer contain.OnDone(s.store.failed, func() { cancel(context.Cause(s.store.failed)) })()
-	m.watches.Add(1)
-	defer m.watches.Add(-1)
-
-	var poller contain.Group
-	var polled error
-	poller.Go(func() { polled = contain.Do(s.poll); cancel(polled) })
-	received := contain.Do(s.receive)
-	cancel(received)
-	poller.Wait()
-	err := verdict(ctx, received, polled, context.Cause(s.store.failed))
+	tasks := []func() error{s.receive, s.poll, s.giveDiskBack}
+	outcomes := make([]error, len(tasks))
+	var running contain.Group
+	for i, task := range tasks {
+		running.Go(func() { outcomes[i] = contain.Do(task); cancel(outcomes[i]) })
+	}
+	running.Wait()
+	err := verdict(ctx, append(outcomes, context.Cause(s.store.failed))...)
 	m.setFault(err)
 	m.live.Store(nil)
 	m.changed.Broadcast()
@@ -100,20 +99,56 @@ func verdict(ctx context.Context, outcomes ...error) error {
 	return context.Cause(ctx)
 }
 
+// use makes a store the session's, which then ends if that fails. It needs s.mu once the
+// session's goroutines run.
+func (s *session) use(store *Store) {
+	s.unbind()
+	s.unbind = contain.OnDone(store.failed, func() { s.cancel(context.Cause(store.failed)) })
+	s.store = store
+	s.readable.Store(store)
+}
+
+// openFeed has the feed go on from a revision. One that is open already is kept, unless it
+// starts later.
+func (s *session) openFeed(from int64) (err error) {
+	if s.feed != nil && s.feed.from <= from {
+		s.feed.from = from
+		return nil
+	}
+	s.closeFeed()
+	if s.feed, err = openFeed(s.ctx, s.link, from, s.oversized); err == nil {
+		s.watches.Store(1)
+	}
+	return err
+}
+
+func (s *session) closeFeed() {
+	if s.feed != nil {
+		s.feed.close()
+		s.watches.Store(0)
+	}
+}
+
+// reach records the last revision that is in the store, and with the sink if that has the store.
+func (s *session) reach() {
+	s.applied.Store(s.last.rev)
+	s.meter.reached.Store(s.last.rev)
+}
+
 func (s *session) prepare() (err error) {
-	if s.Mirror.store != nil {
-		s.compactTo = s.Mirror.store.Compacted()
+	if s.store != nil {
+		s.compactTo = s.store.Compacted()
 	}
 	if s.start, err = s.checkHead(s.compactTo); err != nil {
 		return err
 	}
 	s.compactTo = s.start.compacted
-	if s.Mirror.store == nil {
+	if s.store == nil {
 		s.seededAt = time.Now()
-		if s.Mirror.store, err = s.seed(); err != nil {
+		if s.store, err = s.seed(); err != nil {
 			return err
 		}
-		if s.last, err = s.Mirror.store.markAt(s.Mirror.store.Rev()); err != nil {
+		if s.last, err = s.store.markAt(s.store.Rev()); err != nil {
 			return err
 		}
 		s.Observe(s.start.cluster, s.last.rev)
@@ -123,8 +158,8 @@ func (s *session) prepare() (err error) {
 			return err
 		}
 	}
-	s.store = s.Mirror.store
-	s.applied.Store(s.last.rev)
+	s.use(s.store)
+	s.reach()
 	if err := s.checkSample(); err != nil {
 		return err
 	}
@@ -135,8 +170,7 @@ func (s *session) prepare() (err error) {
 	if s.verified = from <= max(1, s.compactTo, s.store.Compacted()); s.verified {
 		from++
 	}
-	s.feed, err = openFeed(s.ctx, s.link, from, s.oversized)
-	return err
+	return s.openFeed(from)
 }
 
 // checkSample must follow each write to the store, before the sink hears of it.
@@ -158,6 +192,7 @@ func (s *session) checkHead(compacted int64) (head, error) {
 	ctx, cancel := context.WithTimeout(s.ctx, headTimeout)
 	defer cancel()
 	known, least := s.floor.Load(), max(s.Floor(), s.applied.Load())
+	asked := time.Now()
 	at, err := readHead(ctx, s.link, compacted)
 	switch {
 	case err != nil:
@@ -170,6 +205,7 @@ func (s *session) checkHead(compacted int64) (head, error) {
 		return at, divergence{fmt.Errorf("%w: it is at revision %d, and had reached %d", errDiverged, at.rev, least), at}
 	}
 	s.Observe(at.cluster, at.rev)
+	s.meter.note(reading{asked, at.rev})
 	return at, nil
 }
 
@@ -217,7 +253,7 @@ func (s *session) receive() error {
 			if put := lastingPut(events); put != nil {
 				s.link.SetLandmark(put)
 			}
-			s.applied.Store(s.last.rev)
+			s.reach()
 			s.stallLimit = minStall
 			return errors.Join(s.settle(), s.store.commitIfDue())
 		})
@@ -289,65 +325,32 @@ func (s *session) renewLandmark() {
 	}
 }
 
-// adopt hands the store to the sink, whose watches go on only if the store
-// holds the last revision that they were served.
-func (s *session) adopt() error {
-	if s.served.rev > max(1, s.store.Compacted()) {
+// continuesServed reports whether nothing in the store contradicts what the sink was served.
+func (s *session) continuesServed() (bool, error) {
+	switch {
+	case s.served.rev > max(1, s.store.Compacted()):
 		held, err := s.store.markAt(s.served.rev)
-		if err != nil {
-			return err
-		}
-		if held.digest != s.served.digest {
-			s.sink.Replace(s.last.rev)
-		}
+		return held.digest == s.served.digest, err
+	case s.servedKeys != nil:
+		agrees, err := s.servedKeys.agrees(s.store)
+		s.store.continues = agrees
+		return agrees, err
 	}
-	s.served, s.adopted = s.last, true
+	return true, nil
+}
+
+// adopt hands the store to the sink.
+func (s *session) adopt() error {
+	continues, err := s.continuesServed()
+	if err != nil {
+		return err
+	}
+	if !continues {
+		s.sink.Replace(s.last.rev)
+	}
+	s.served, s.servedKeys, s.adopted = s.last, nil, true
 	s.sink.Adopt(s.store)
 	s.log.Info("the mirror is ready", zap.Int64("revision", s.last.rev),
 		zap.Int64("compact_revision", s.store.Compacted()), zap.Duration("took", time.Since(s.seededAt)))
 	return nil
-}
-
-// poll reads the head for barriers, and now and then unasked: that is how it
-// learns of a compaction, and of a feed that has gone silent.
-func (s *session) poll() error {
-	compacted, received, heardAt := s.start.compacted, int64(0), time.Now()
-	for s.asked.Wait(s.ctx, pollInterval) {
-		r := s.waiting.Swap(newRound())
-		r.at, r.err = s.checkHead(compacted)
-		close(r.done)
-		if errors.Is(r.err, errDiverged) || errors.Is(r.err, upstream.ErrCredential) {
-			return r.err
-		}
-		if r.err != nil {
-			// The feed outlasts an election, and the link ends with a dead member.
-			heardAt = time.Now()
-			continue
-		}
-		if r.at.compacted > compacted {
-			compacted = r.at.compacted
-			if err := s.locked(func() error { s.compactTo = compacted; return s.settle() }); err != nil {
-				return err
-			}
-		}
-		if s.live.Load() != s {
-			s.log.Info("replaying history", zap.Int64("revision", s.applied.Load()), zap.Int64("target", s.start.rev))
-		}
-		if n := s.feed.received.Load(); n != received || s.applied.Load() >= r.at.rev && s.live.Load() == s {
-			received, heardAt = n, time.Now()
-		} else if silence := time.Since(heardAt); silence >= minStall {
-			if err := s.locked(func() error { return s.stalled(silence) }); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
-}
-
-func (s *session) stalled(silence time.Duration) error {
-	if silence < s.stallLimit {
-		return nil
-	}
-	s.stallLimit *= 2
-	return fmt.Errorf("etcd is ahead, and its watch has been silent for %s", silence.Round(time.Second))
 }

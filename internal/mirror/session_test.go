@@ -58,10 +58,13 @@ func (j *journal) await(entries ...string) {
 	})
 }
 
-func follow(t *testing.T, addr string) (*Mirror, *journal) {
+func follow(t *testing.T, addr string, adjust ...func(*Mirror)) (*Mirror, *journal) {
 	j := &journal{t: t}
 	m := New(upstreamtest.Connect(t, addr), j, zap.NewNop())
 	m.SetDir(t.TempDir())
+	for _, f := range adjust {
+		f(m)
+	}
 	var running sync.WaitGroup
 	running.Go(func() { _ = m.Run(t.Context()) })
 	t.Cleanup(running.Wait)
@@ -131,6 +134,47 @@ func TestASilentFeedIsOpenedAgain(t *testing.T) {
 	rig.Eventually(t, "a second watch", func() bool { return relay.Calls(pb.Watch_Watch_FullMethodName) > 1 })
 	release()
 	rig.Eventually(t, "the write to arrive", func() bool { return j.reached() == rev })
+}
+
+func TestAReplayThatGainsNothingGivesWayToASeeding(t *testing.T) {
+	t.Parallel()
+	etcd := rig.StartEtcd(t)
+	relay := rig.NewRelay(t, etcd.Addr)
+	m, j := follow(t, relay.Addr, func(m *Mirror) { m.minBacklog, m.stallLimit = 20, time.Hour })
+	release := relay.Hold(pb.Watch_Watch_FullMethodName)
+	write(t, etcd.Client(), "k", 20)
+	j.await("adopt 1", "suspend")
+	release()
+	j.await("adopt 1", "suspend", "adopt 21")
+	rev := write(t, etcd.Client(), "k", 1)
+	rig.Eventually(t, "the next write to arrive", func() bool { return j.reached() == rev })
+	require.EqualValues(t, 1, m.Reseeds())
+}
+
+func TestASeedingOutlivesACompactionThatPassesItsSnapshot(t *testing.T) {
+	t.Parallel()
+	etcd := rig.StartEtcd(t)
+	direct := etcd.Client()
+	write(t, direct, "k", 1)
+	relay := rig.NewRelay(t, etcd.Addr)
+	// The feed's first reply holds up the download, by when etcd has its watcher.
+	release := relay.Hold(pb.Watch_Watch_FullMethodName)
+	var overtaking sync.WaitGroup
+	overtaking.Go(func() {
+		defer release()
+		synced := func() bool {
+			return etcd.Metric("etcd_debugging_mvcc_watcher_total") == 1 && etcd.Metric("etcd_debugging_mvcc_slow_watcher_total") == 0
+		}
+		if assert.Eventually(t, synced, time.Minute, 10*time.Millisecond) {
+			_, err := direct.Compact(t.Context(), write(t, direct, "k", 5))
+			assert.NoError(t, err)
+		}
+	})
+	m, j := follow(t, relay.Addr)
+	overtaking.Wait()
+	j.await("adopt 2", "compact 7")
+	require.Zero(t, m.Reseeds())
+	require.Equal(t, 1, relay.Calls(pb.Maintenance_Snapshot_FullMethodName))
 }
 
 func TestAStoreIsKeptOnlyWhileItsHistoryGoesOn(t *testing.T) {

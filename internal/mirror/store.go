@@ -109,14 +109,50 @@ func (s *Store) openKV() error {
 	})
 }
 
+// write runs f in a transaction of the backend, and commits.
+func (s *Store) write(f func(tx backend.BatchTx) error) error {
+	return s.guard(func() error {
+		tx := s.backend.BatchTx()
+		defer tx.Commit()
+		tx.LockOutsideApply()
+		defer tx.Unlock()
+		return f(tx)
+	})
+}
+
+// createBuckets prepares an empty backend for rows, as of a compaction that was begun and
+// one that was finished.
+func (s *Store) createBuckets(scheduled, finished int64) error {
+	return s.write(func(tx backend.BatchTx) error {
+		tx.UnsafeCreateBucket(schema.Key)
+		schema.UnsafeCreateMetaBucket(tx)
+		if scheduled > 0 {
+			mvcc.UnsafeSetScheduledCompact(tx, scheduled)
+		}
+		if finished > 0 {
+			mvcc.UnsafeSetFinishedCompact(tx, finished)
+		}
+		return nil
+	})
+}
+
+// usage returns the size of the file, and how much of that is not free.
+func (s *Store) usage() (size, inUse int64, err error) {
+	if s.backend.Size() > spareDisk {
+		// bbolt counts a page as free only some commits after the one that emptied it.
+		err = s.write(func(tx backend.BatchTx) error { tx.UnsafeCreateBucket(schema.Meta); return nil })
+	}
+	return s.backend.Size(), s.backend.SizeInUse(), err
+}
+
 // Rev is the last revision applied.
 func (s *Store) Rev() int64 { return s.rev.Load() }
 
 // Compacted is the first revision that can still be read, or 0.
 func (s *Store) Compacted() int64 { return s.compacted.Load() }
 
-// Continues reports whether the history that the store has compacted is known to be that
-// which the sink was served. A cluster that was restored can look merely compacted.
+// Continues reports whether the keys that the store has from before its compaction are known
+// to be as the sink was served them. A cluster that was restored can look merely compacted.
 func (s *Store) Continues() bool { return s.continues }
 
 // Apply writes the events of the next revision, and checks that mvcc numbers

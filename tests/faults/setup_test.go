@@ -45,10 +45,11 @@ type proxyStatus struct {
 	Ready                     bool
 	Reason, Role              string
 	Revision                  int64
-	UpstreamRevision          int64 `json:"upstream_revision"`
-	CompactRevision           int64 `json:"compact_revision"`
-	CatchingUp                int64 `json:"catching_up"`
-	UpstreamWatches           int64 `json:"upstream_watches"`
+	UpstreamRevision          int64   `json:"upstream_revision"`
+	CompactRevision           int64   `json:"compact_revision"`
+	LagSeconds                float64 `json:"lag_seconds"`
+	CatchingUp                int64   `json:"catching_up"`
+	UpstreamWatches           int64   `json:"upstream_watches"`
 	Watches, Streams, Reseeds int64
 	Cancels                   map[string]int64
 	Members                   []listedMember

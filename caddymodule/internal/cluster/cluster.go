@@ -10,6 +10,7 @@ import (
 	"reflect"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -33,6 +34,7 @@ type Config struct {
 	Storage standby.Storage
 
 	MirrorDir    string
+	MaxLag       time.Duration
 	StrictLeases bool
 
 	// Embedded is whether the endpoint is a member in this process.
@@ -97,6 +99,7 @@ func (c *Cluster) Configure(cfg Config) {
 		c.resolve(src)
 	}
 	c.Watches.SetDir(cfg.MirrorDir)
+	c.Watches.SetMaxLag(cfg.MaxLag)
 	c.Leases.SetStrict(cfg.StrictLeases)
 	c.start.Do(func() {
 		c.running.Go(func() { c.Upstream.Run(c.ctx) })

@@ -15,6 +15,8 @@ type Status struct {
 	Revision         int64 `json:"revision"`
 	UpstreamRevision int64 `json:"upstream_revision"`
 	CompactRevision  int64 `json:"compact_revision"`
+	// LagSeconds is the age of the oldest write that the mirror lacks.
+	LagSeconds float64 `json:"lag_seconds"`
 
 	Watches         int64            `json:"watches"`
 	CatchingUp      int64            `json:"catching_up"`
@@ -49,7 +51,7 @@ type Member struct {
 func (c *Cluster) Status() Status {
 	w, l := c.Watches.Stats(), c.Leases.Stats()
 	s := Status{
-		Ready: true, Role: c.role(),
+		Ready: true, Role: c.role(), LagSeconds: w.Lag.Seconds(),
 		Revision: w.Revision, UpstreamRevision: w.UpstreamRevision, CompactRevision: w.CompactRevision,
 		Watches: w.Watches, CatchingUp: w.CatchingUp, Streams: w.Streams,
 		UpstreamWatches: w.UpstreamWatches, Reseeds: w.Reseeds, Cancels: w.Cancels,

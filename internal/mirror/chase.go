@@ -1,0 +1,69 @@
+package mirror
+
+import (
+	"errors"
+	"time"
+)
+
+const (
+	// minBacklog is the number of revisions that etcd replays in a second at best. Fewer
+	// are never worth a seeding.
+	minBacklog = 10_000
+	// minTrial is the least time for which a replay is watched. etcd sends it in bursts.
+	minTrial = 500 * time.Millisecond
+	// chaseInterval is between reads of the head while the mirror is that far behind.
+	chaseInterval = 250 * time.Millisecond
+
+	// A seeding's speed is reckoned as if it had also moved assumedBytes in assumedTime,
+	// as a small one says little about a large one.
+	assumedBytes = 4 << 20
+	assumedTime  = 100 * time.Millisecond
+)
+
+// errOutrun marks a mirror that is so far behind that seeding is the quicker way back.
+var errOutrun = errors.New("seeding again is quicker than replaying what the mirror lacks")
+
+// seedSpeed returns the bytes a second to expect of a seeding, given the last one.
+func seedSpeed(bytes int64, took time.Duration) float64 {
+	return float64(bytes+assumedBytes) / (took + assumedTime).Seconds()
+}
+
+// A chase is a replay of a long backlog. etcd reads the whole backlog again for each
+// thousand revisions that it sends, so under load a replay may gain little or nothing.
+//
+// The replay is given half of the time that a seeding would take. If at that pace it then
+// needs longer than a seeding, it is given up. So a wrong guess either way costs a small
+// multiple of the better choice.
+type chase struct {
+	began    time.Time
+	backlog  int64
+	seedTime time.Duration
+}
+
+// lost reports whether to give up, now that the backlog is this.
+func (c *chase) lost(now time.Time, backlog int64) bool {
+	elapsed := now.Sub(c.began)
+	if elapsed < max(minTrial, c.seedTime/2) {
+		return false
+	}
+	gainedEachSecond := float64(c.backlog-backlog) / elapsed.Seconds()
+	return gainedEachSecond*c.seedTime.Seconds() < float64(backlog)
+}
+
+// weighSeeding returns errOutrun if seeding is the quicker way through a backlog. Without
+// snapshots it never is, since seeding is then a replay too.
+func (s *session) weighSeeding(backlog int64) error {
+	now := time.Now()
+	switch {
+	case backlog < s.minBacklog || s.seedSpeed == 0 || now.Sub(s.outrunAt) < maxReseedDelay:
+		s.chase = nil
+	case s.chase == nil:
+		if size, err := s.etcdSize(); err == nil {
+			s.chase = &chase{now, backlog, time.Duration(float64(size) / s.seedSpeed * float64(time.Second))}
+		}
+	case s.chase.lost(now, backlog):
+		s.outrunAt = now
+		return errOutrun
+	}
+	return nil
+}
