@@ -52,6 +52,7 @@ const (
 type registry struct {
 	up     *upstream.Upstream
 	mirror Mirror
+	census *census
 }
 
 func expiryKey(at time.Time, id string) string {
@@ -72,17 +73,15 @@ func (r registry) mint(ctx context.Context, size int, ttl time.Duration, limit i
 		return nil, err
 	}
 
-	firstAlive, end := expiryKey(now.Add(time.Second), ""), clientv3.GetPrefixRangeEnd(expiryPrefix)
 	full := fmt.Errorf("%w: the service holds max_tokens (%d); try again when some have expired", errLimit, limit)
-	before, err := r.mirror.Read(ctx, &pb.RangeRequest{Key: []byte(firstAlive), RangeEnd: []byte(end), CountOnly: true})
+	before, err := r.census.before(ctx, now, limit)
 	if err != nil {
 		return nil, err
 	}
-	if before.Count >= limit {
+	if before.atMost >= limit {
 		return nil, full
 	}
 	resp, err := r.up.KV().Txn(ctx).Then(
-		clientv3.OpGet(firstAlive, clientv3.WithRange(end), clientv3.WithCountOnly()),
 		clientv3.OpPut(registryPrefix+t.ID+sizeKey, strconv.Itoa(size)),
 		clientv3.OpPut(registryPrefix+t.ID+metaKey, string(stored)),
 		clientv3.OpPut(expiryKey(t.Expires, t.ID), ""),
@@ -90,12 +89,13 @@ func (r registry) mint(ctx context.Context, size int, ttl time.Duration, limit i
 	if err != nil {
 		return nil, err
 	}
-	if resp.Responses[0].GetResponseRange().GetCount() >= limit {
-		// Another request took the last place. If this fails, the token expires.
-		_, _ = r.up.KV().Txn(ctx).Then(erase(expiryKey(t.Expires, t.ID))...).Commit()
-		return nil, full
+	after, err := r.census.after(ctx, now, limit, before, resp.Header.Revision)
+	if err == nil && after.atMost <= limit {
+		return t, nil
 	}
-	return t, nil
+	// Another request took the last place, or may have. If this fails, the token expires.
+	_, _ = r.up.KV().Txn(ctx).Then(erase(expiryKey(t.Expires, t.ID))...).Commit()
+	return nil, cmp.Or(err, full)
 }
 
 // erase deletes the token that an expiry key names.

@@ -69,7 +69,7 @@ func New(up *upstream.Upstream, watches *watchproxy.Proxy, opts Options, log *za
 
 // NewService returns a Service that keeps its tokens in the cluster behind up.
 func NewService(up *upstream.Upstream, mirror Mirror, opts Options, log *zap.Logger) *Service {
-	return &Service{registry: registry{up, mirror}, opts: opts, log: log, limits: &limits{
+	return &Service{registry: registry{up, mirror, &census{read: mirror.Read}}, opts: opts, log: log, limits: &limits{
 		requestsPerMinute: opts.MaxRequestsPerMinute, tokensPerMinute: opts.MaxTokensPerMinute,
 		seed: maphash.MakeSeed(), clients: map[uint64]*allowance{},
 	}}
