@@ -18,8 +18,8 @@ type Item = watchproxy.Item
 // returns when f fails or ctx ends. An empty cluster is the default one.
 //
 // It reads the mirror, so it adds no watch on etcd, and f may be as slow as it
-// likes. Get the App from ctx.App("etcd") in Provision, and call Follow from a
-// goroutine that ends in Cleanup.
+// likes. An update's Items are f's own, to keep or change. Get the App from
+// ctx.App("etcd") in Provision, and call Follow from a goroutine that ends in Cleanup.
 func (a *App) Follow(ctx context.Context, cluster, prefix string, f func(Update) error) error {
 	c, err := a.cluster(cluster)
 	if err != nil {

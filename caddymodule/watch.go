@@ -15,7 +15,6 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/httpwatch"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/site"
-	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 )
 
 const (
@@ -130,7 +129,6 @@ func (h *Watch) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 	}
 	r, done := h.site.Admit(r, true)
 	defer done()
-	defer rpc.Interrupt(r.Context(), w, r)()
 	h.handler.ServeHTTP(w, r)
 	return nil
 }

@@ -4,32 +4,21 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"slices"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
-	"go.etcd.io/etcd/server/v3/storage/mvcc"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/caddyetcd/caddy-etcd/internal/mirror"
-	"github.com/caddyetcd/caddy-etcd/internal/wake"
+	"github.com/caddyetcd/caddy-etcd/internal/snapshot"
 	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/hub"
 	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/wire"
 )
 
-const (
-	// syncPatience is how long a snapshot waits to be linearizable. After that, or
-	// while etcd is away, it is the mirror's last known state.
-	syncPatience = time.Second
-	// retryPause is between attempts that need etcd, or a mirror, to come back.
-	retryPause = 100 * time.Millisecond
-	// A snapshot is read in pages that grow, so that one over its limit is found
-	// to be so before much more than the limit has been read.
-	firstSnapshotPage = 4
-	// itemCost is charged for each item on top of its key and value.
-	itemCost = 64
-)
+// syncPatience is how long a snapshot waits to be linearizable. After that, or
+// while etcd is away, it is the mirror's last known state.
+const syncPatience = time.Second
 
 // ErrBroken marks a mirror that may not be back soon. The Follower stays valid.
 var ErrBroken = errors.New("the mirror is out of order")
@@ -52,7 +41,7 @@ type Item struct {
 }
 
 // Size is the item's charge against a limit in bytes.
-func (i Item) Size() int { return itemCost + len(i.Key) + len(i.Value) }
+func (i Item) Size() int { return snapshot.ItemCost + len(i.Key) + len(i.Value) }
 
 // A Selection is what to follow.
 type Selection struct {
@@ -63,7 +52,7 @@ type Selection struct {
 	Resume bool
 	After  int64
 	// Admit, if set, is told the Size of a snapshot's items so far, as they are
-	// read. Its error ends the snapshot.
+	// copied for this Follower. Its error ends the snapshot.
 	Admit func(size int) error
 }
 
@@ -77,11 +66,42 @@ type Follower struct {
 	feed *hub.Feed
 	// watching is whether the feed has its watch.
 	watching bool
+
+	snapshots *snapshot.Pool
+	// keepEncoded says that snapshots are yielded through Encoded, and not as Items.
+	keepEncoded bool
+	// share is a snapshot of shareOf that is awaited or, once watching, the one last yielded.
+	share   *snapshot.Share
+	shareOf *mirror.Store
+	encoded [][]byte
 }
 
-// Follow returns a Follower, which must be closed.
+// Follow returns a Follower, which must be closed. The Items that it yields are the
+// caller's own.
 func (p *Proxy) Follow(sel Selection) *Follower {
-	return &Follower{proxy: p, sel: sel, feed: p.hub.Follow()}
+	return &Follower{proxy: p, sel: sel, feed: p.hub.Follow(), snapshots: p.followers.itemSnapshots()}
+}
+
+// FollowEncoded is Follow for a caller that passes snapshots on as bytes. They come from
+// snapshots, and have no Items: see Encoded.
+func (p *Proxy) FollowEncoded(sel Selection, snapshots *snapshot.Pool) *Follower {
+	return &Follower{proxy: p, sel: sel, feed: p.hub.Follow(), snapshots: snapshots, keepEncoded: true}
+}
+
+// Encoded returns the snapshot last yielded. It is shared, must not be changed, and is
+// held until Release or the next call for an update.
+func (f *Follower) Encoded() [][]byte { return f.encoded }
+
+// Queued reports whether the last call ended in the wait for a snapshot's turn. The
+// next call goes on from the same place in the queue.
+func (f *Follower) Queued() bool { return f.share != nil && !f.watching }
+
+// Release gives up the snapshot last yielded, or the place in the queue for one.
+func (f *Follower) Release() {
+	if f.share != nil {
+		f.share.Release()
+	}
+	f.share, f.shareOf, f.encoded = nil, nil, nil
 }
 
 // Next waits for the next update. After an error it may be called again.
@@ -93,12 +113,12 @@ func (f *Follower) Backlog(ctx context.Context) (Update, error) { return f.next(
 
 func (f *Follower) next(ctx context.Context, onlyBacklog bool) (Update, error) {
 	for {
-		if snapshot, err := f.Start(ctx); err != nil || snapshot.Snapshot {
-			return snapshot, err
+		if update, err := f.Start(ctx); err != nil || update.Snapshot {
+			return update, err
 		}
 		if !f.watching {
-			if !wake.Sleep(ctx, retryPause) {
-				return Update{}, context.Cause(ctx)
+			if err := f.awaitVerdict(ctx); err != nil {
+				return Update{}, err
 			}
 			continue
 		}
@@ -156,73 +176,116 @@ func (f *Follower) wait(ctx context.Context, until <-chan struct{}) error {
 
 // Start is the part of Next that waits for the mirror rather than for a change.
 // It returns the snapshot if one is due, and otherwise the zero Update.
-func (f *Follower) Start(ctx context.Context) (snapshot Update, err error) {
+func (f *Follower) Start(ctx context.Context) (Update, error) {
+	if f.watching {
+		f.Release()
+	}
 	for !f.watching {
-		adopted := f.feed.Adopted()
-		state := f.feed.State()
-		store, ahead, compacted := state.Store, f.sel.After > state.Now, f.sel.After+1 < state.Compacted
-		if store == nil {
-			if err := f.wait(ctx, adopted); err != nil {
-				return Update{}, err
+		if f.share != nil {
+			update, err := f.takeSnapshot(ctx)
+			if err != nil || update.Snapshot {
+				return update, err
 			}
 			continue
 		}
-		if f.sel.Resume = f.sel.Resume && !compacted; !f.sel.Resume || ahead {
-			patient, cancel := context.WithTimeout(ctx, syncPatience)
-			synced, err := f.proxy.mirror.Barrier(patient)
-			cancel()
-			switch {
-			case err == nil:
-				// A cursor beyond etcd's own revision is from another history.
-				store, f.sel.Resume = synced, f.sel.Resume && f.sel.After <= synced.Rev()
-			case f.sel.Resume:
-				// Only etcd can tell that from a mirror that is behind. Next asks again.
-				return Update{}, nil
-			}
-		}
-		after := f.sel.After
-		if snapshot = (Update{}); !f.sel.Resume {
-			snapshot, err = f.snapshot(ctx, store)
-			if errors.Is(err, mvcc.ErrCompacted) || errors.Is(err, mirror.ErrStore) {
-				wake.Sleep(ctx, time.Millisecond)
-				continue
-			} else if err != nil {
-				return Update{}, err
-			}
-			after = snapshot.Revision
-		}
-		if f.watching = f.feed.Watch(store, f.sel.Key, f.sel.End, after+1); f.watching {
-			f.sel.Resume, f.sel.After = true, after
-		}
-	}
-	return snapshot, nil
-}
-
-func (f *Follower) snapshot(ctx context.Context, store *mirror.Store) (Update, error) {
-	update, size := Update{Snapshot: true, Revision: store.Rev()}, 0
-	req := &pb.RangeRequest{Key: f.sel.Key, RangeEnd: f.sel.End, Revision: update.Revision, Limit: firstSnapshotPage}
-	for {
-		if ctx.Err() != nil {
-			return Update{}, context.Cause(ctx)
-		}
-		page, err := store.Range(ctx, req)
+		state, err := f.awaitStore(ctx, nil)
 		if err != nil {
 			return Update{}, err
 		}
-		for _, kv := range page.Kvs {
-			item := Item{Key: kv.Key, Value: kv.Value, Revision: kv.ModRevision}
-			update.Items, size = append(update.Items, item), size+item.Size()
+		store, trusted := f.checkCursor(ctx, state)
+		switch {
+		case !f.sel.Resume && ctx.Err() != nil:
+			// The barrier may have been cut short, and the snapshot would then be stale.
+			return Update{}, context.Cause(ctx)
+		case !f.sel.Resume:
+			f.share, f.shareOf = f.snapshots.Join(store, f.sel.Key, f.sel.End), store
+		case trusted:
+			f.watchAfter(store, f.sel.After)
+		default:
+			return Update{}, nil
 		}
-		if f.sel.Admit != nil {
-			if err := f.sel.Admit(size); err != nil {
-				return Update{}, err
-			}
-		}
-		if !page.More {
-			return update, nil
-		}
-		req.Key, req.Limit = append(slices.Clip(page.Kvs[len(page.Kvs)-1].Key), 0), 2*req.Limit
 	}
+	return Update{}, nil
+}
+
+// awaitStore waits until the hub has a store, other than one that has failed.
+func (f *Follower) awaitStore(ctx context.Context, failed *mirror.Store) (hub.State, error) {
+	for {
+		adopted := f.feed.Adopted()
+		if state := f.feed.State(); state.Store != nil && state.Store != failed {
+			return state, nil
+		}
+		if err := f.wait(ctx, adopted); err != nil {
+			return hub.State{}, err
+		}
+	}
+}
+
+// checkCursor drops a cursor whose history is gone, and returns the store to go on from.
+// If there is no cursor, that store has every finished write, unless etcd is away.
+//
+// A cursor beyond the mirror may be from a proxy that is ahead, or from another history.
+// Only etcd can tell which, so while it is away that cursor is kept but not trusted.
+func (f *Follower) checkCursor(ctx context.Context, state hub.State) (store *mirror.Store, trusted bool) {
+	if f.sel.After+1 < state.Compacted {
+		f.sel.Resume = false
+	}
+	if f.sel.Resume && f.sel.After <= state.Now {
+		return state.Store, true
+	}
+	synced, err := f.sync(ctx)
+	if err != nil {
+		return state.Store, false
+	}
+	if f.sel.After > synced.Rev() {
+		f.sel.Resume = false
+	}
+	return synced, true
+}
+
+func (f *Follower) sync(ctx context.Context) (*mirror.Store, error) {
+	ctx, cancel := context.WithTimeout(ctx, syncPatience)
+	defer cancel()
+	return f.proxy.mirror.Barrier(ctx)
+}
+
+// watchAfter starts the watch, unless the hub no longer has store.
+func (f *Follower) watchAfter(store *mirror.Store, rev int64) {
+	f.watching = f.feed.Watch(store, f.sel.Key, f.sel.End, rev+1)
+	if f.watching {
+		f.sel.Resume, f.sel.After = true, rev
+	}
+}
+
+// takeSnapshot waits for f.share, and watches on from it. It returns the zero Update if
+// the snapshot has to be asked for again.
+func (f *Follower) takeSnapshot(ctx context.Context) (Update, error) {
+	store := f.shareOf
+	shared, err := f.share.Wait(ctx)
+	if err != nil && errors.Is(err, context.Cause(ctx)) {
+		return Update{}, err
+	}
+	update := Update{Snapshot: true, Revision: shared.Revision}
+	if err == nil && !f.keepEncoded {
+		update.Items, err = decodeItems(shared.Chunks, f.sel.Admit)
+	}
+	if err == nil {
+		f.watchAfter(store, shared.Revision)
+	}
+	if f.watching && f.keepEncoded {
+		f.encoded = shared.Chunks
+		return update, nil
+	}
+	f.Release()
+	switch {
+	case f.watching:
+		return update, nil
+	case errors.Is(err, errAskAgain):
+		err = nil
+	case errors.Is(err, mirror.ErrStore):
+		_, err = f.awaitStore(ctx, store)
+	}
+	return Update{}, err
 }
 
 // Position returns a revision up to which every change has been yielded, and
@@ -235,7 +298,10 @@ func (f *Follower) Position() (rev int64, current bool) {
 }
 
 // Close ends the watch.
-func (f *Follower) Close() { f.feed.Close() }
+func (f *Follower) Close() {
+	f.Release()
+	f.feed.Close()
+}
 
 // FollowEach calls f with each update of sel, until f fails or ctx ends. It
 // waits out a mirror that is broken.
@@ -243,12 +309,16 @@ func (p *Proxy) FollowEach(ctx context.Context, sel Selection, f func(Update) er
 	follower := p.Follow(sel)
 	defer follower.Close()
 	for {
+		adopted := follower.feed.Adopted()
 		update, err := follower.Next(ctx)
 		switch {
 		case err == nil:
 			err = f(update)
 		case errors.Is(err, ErrBroken):
-			wake.Sleep(ctx, retryPause)
+			select {
+			case <-adopted:
+			case <-ctx.Done():
+			}
 			err = nil
 		}
 		if err = cmp.Or(err, context.Cause(ctx)); err != nil {

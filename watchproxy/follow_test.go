@@ -1,23 +1,28 @@
 package watchproxy
 
 import (
+	"bufio"
 	"context"
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/server/v3/lease"
 	"go.etcd.io/etcd/server/v3/storage/mvcc"
 	"go.uber.org/zap"
 
+	"github.com/caddyetcd/caddy-etcd/internal/budget"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/mirror"
+	"github.com/caddyetcd/caddy-etcd/internal/snapshot"
 	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/hub"
 	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/hubtest"
 )
@@ -29,12 +34,15 @@ const large = 300 << 10
 type world struct {
 	*hubtest.World
 	hub *hub.Hub
+	// proxy cannot reach etcd.
+	proxy *Proxy
 }
 
 func newWorld(t *testing.T) *world {
 	w := &world{World: hubtest.New(t)}
 	w.hub = hub.New(2, w.Floor.Load)
 	w.Sink = w.hub
+	w.proxy = &Proxy{hub: w.hub, mirror: mirror.New(nil, w.hub, zap.NewNop())}
 	w.Seed(0)
 	var running sync.WaitGroup
 	running.Go(func() { w.hub.Run(t.Context()) })
@@ -57,8 +65,7 @@ type consumer struct {
 // consume follows prefix as a proxy that cannot reach etcd would.
 func (w *world) consume(prefix string, sel Selection) *consumer {
 	sel.Key, sel.End = keyspace.Prefix(prefix)
-	p := &Proxy{hub: w.hub, mirror: mirror.New(nil, w.hub, zap.NewNop())}
-	return &consumer{Follower: p.Follow(sel), world: w, prefix: prefix, cursor: sel.After, fresh: !sel.Resume}
+	return &consumer{Follower: w.proxy.Follow(sel), world: w, prefix: prefix, cursor: sel.After, fresh: !sel.Resume}
 }
 
 // step takes one update if that needs no wait, and reports whether there was one.
@@ -243,7 +250,7 @@ func TestACursorAheadOfTheMirrorIsNotTrustedUntilTheMirrorReachesIt(t *testing.T
 	c.settle()
 }
 
-func TestASnapshotThatIsNotAdmittedIsNotReadToItsEnd(t *testing.T) {
+func TestASnapshotThatIsNotAdmittedIsNotCopiedToItsEnd(t *testing.T) {
 	w := newWorld(t)
 	for i := range 100 {
 		w.Put(fmt.Sprint("a", i), 1000)
@@ -272,4 +279,140 @@ func TestAFollowerReportsABrokenMirrorAndGoesOnAfterIt(t *testing.T) {
 	w.Commit(func(txn mvcc.TxnWrite) { txn.Put([]byte("a"), []byte("missed"), lease.NoLease) })
 	w.Seed(0)
 	c.settle()
+}
+
+func TestFollowersMayChangeTheItemsOfASharedSnapshot(t *testing.T) {
+	w := newWorld(t)
+	for i := range 20 {
+		w.Put(fmt.Sprint("a", i), large/10)
+	}
+	// While this is held, every Follower gets the same build.
+	key, end := keyspace.Prefix("a")
+	held := w.proxy.followers.itemSnapshots().Join(w.Store, key, end)
+	defer held.Release()
+	var followers sync.WaitGroup
+	for range 8 {
+		followers.Go(func() {
+			c := w.consume("a", Selection{})
+			defer c.Close()
+			update, err := c.Next(t.Context())
+			assert.NoError(t, err)
+			for _, item := range update.Items {
+				clear(item.Key[:cap(item.Key)])
+				item.Value[0]++
+			}
+			clear(update.Items)
+		})
+	}
+	followers.Wait()
+	c := w.consume("a", Selection{})
+	defer c.Close()
+	require.True(t, c.step())
+}
+
+func TestAFollowerKeepsItsPlaceInTheQueueBetweenCalls(t *testing.T) {
+	w := newWorld(t)
+	rev := w.Put("a", large)
+	memory := budget.New(1, errors.New("full"))
+	other := memory.Claim()
+	require.True(t, other.Try(large))
+	pool := snapshot.NewPool(snapshot.Options{Budget: memory, Encode: func(out *bufio.Writer, kv *mvccpb.KeyValue) { _, _ = out.Write(kv.Value) }})
+	f := w.proxy.FollowEncoded(Selection{Key: []byte("a")}, pool)
+	defer f.Close()
+	for !pool.Starved() {
+		brief, cancel := context.WithTimeout(t.Context(), 10*time.Millisecond)
+		_, err := f.Next(brief)
+		cancel()
+		require.ErrorIs(t, err, context.DeadlineExceeded)
+	}
+	require.True(t, f.Queued())
+	other.Release()
+	update, err := f.Next(t.Context())
+	require.NoError(t, err)
+	require.Equal(t, Update{Snapshot: true, Revision: rev}, update)
+	require.Len(t, slices.Concat(f.Encoded()...), large)
+	require.False(t, other.Try(large))
+
+	w.Put("a", 1)
+	_, err = f.Next(t.Context())
+	require.NoError(t, err)
+	require.True(t, other.Try(large), "the snapshot was given back")
+}
+
+func TestASnapshotOfAFailedStoreWaitsForTheNextStore(t *testing.T) {
+	w := newWorld(t)
+	rev := w.Put("a", 1)
+	require.NoError(t, w.Store.Close())
+	c := w.consume("a", Selection{})
+	defer c.Close()
+	brief, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
+	defer cancel()
+	_, err := c.Next(brief)
+	require.ErrorIs(t, err, context.DeadlineExceeded)
+	w.Seed(0)
+	update, err := c.Next(t.Context())
+	require.NoError(t, err)
+	require.Equal(t, rev, update.Revision)
+}
+
+func TestFollowEachIsWokenByAMirrorThatIsMended(t *testing.T) {
+	w := newWorld(t)
+	w.Put("a", 1)
+	revisions, enough := make(chan int64), errors.New("enough")
+	var following sync.WaitGroup
+	defer following.Wait()
+	following.Go(func() {
+		assert.ErrorIs(t, w.proxy.FollowEach(t.Context(), Selection{Key: []byte("a")}, func(u Update) error {
+			revisions <- u.Revision
+			if u.Snapshot {
+				return nil
+			}
+			return enough
+		}), enough)
+	})
+	first := <-revisions
+	w.hub.Suspend(errors.New("the disk is full"))
+	w.Commit(func(txn mvcc.TxnWrite) { txn.Put([]byte("a"), []byte("missed"), lease.NoLease) })
+	w.Seed(0)
+	require.Equal(t, first+1, <-revisions)
+}
+
+func TestFollowersAheadOfTheMirrorGoOnWhenTheOneThatProbesHasLeft(t *testing.T) {
+	w := newWorld(t)
+	ctx, leave := context.WithCancel(t.Context())
+	var followers sync.WaitGroup
+	defer followers.Wait()
+	follow := func(ctx context.Context, want int64) {
+		followers.Go(func() {
+			c := w.consume("a", Selection{Resume: true, After: 3})
+			defer c.Close()
+			update, _ := c.Next(ctx)
+			assert.Equal(t, want, update.Revision)
+		})
+	}
+	follow(ctx, 0)
+	require.Eventually(t, w.proxy.followers.probing.Load, time.Minute, time.Millisecond)
+	for range 20 {
+		follow(t.Context(), 4)
+	}
+	await := func(n int64) {
+		require.Eventually(t, func() bool { return w.hub.Stats().Streams == n }, time.Minute, time.Millisecond)
+	}
+	await(21)
+	leave()
+	await(20)
+	for range 3 {
+		w.Put("a", 1)
+	}
+}
+
+func TestASnapshotOfOneKeyHasNoOther(t *testing.T) {
+	w := newWorld(t)
+	rev := w.Put("a", 0)
+	w.Put("b", 0)
+	f := w.proxy.Follow(Selection{Key: []byte("a")})
+	defer f.Close()
+	update, err := f.Next(t.Context())
+	require.NoError(t, err)
+	require.Equal(t, []Item{{Key: []byte("a"), Revision: rev}}, update.Items)
 }

@@ -35,6 +35,7 @@ type Proxy struct {
 	mirror      *mirror.Mirror
 	hub         *hub.Hub
 	connections connections
+	followers   followers
 }
 
 // New returns a Proxy that does nothing until Run.

@@ -213,31 +213,6 @@ func TestResponsesAndStreamsAreBounded(t *testing.T) {
 	})
 }
 
-func TestClientsThatStallCannotHoldMoreThanTheBudget(t *testing.T) {
-	s := newStore(t)
-	w := s.serve(watchConfig + " {\nmax_response_size 2MiB\n}")
-	// JSON makes six bytes of each, which is more than the sockets' buffers take.
-	for _, key := range []string{"/config/a", "/config/b"} {
-		s.put(key, strings.Repeat("\x01", 1<<20-200))
-	}
-	s.put("/config/small", "1")
-	var stalled []reply
-	for r := w.open("/"); r.status != http.StatusServiceUnavailable; r = w.open("/") {
-		require.Equal(t, http.StatusOK, r.status)
-		stalled = append(stalled, r)
-		require.LessOrEqual(t, len(stalled), 16)
-	}
-	require.Len(t, w.poll("/?key=small").Items, 1)
-	// A change draws on the same budget as a snapshot.
-	const change = "/?key=a&after=1"
-	require.Equal(t, http.StatusServiceUnavailable, w.open(change).status)
-	_, events := w.get(change, "Accept", "text/event-stream")
-	require.Contains(t, events, "too many large replies")
-	require.NotContains(t, events, "id:")
-	require.NoError(t, stalled[0].body.Close())
-	rig.Eventually(t, "a large reply to fit again", func() bool { return w.open("/").status == http.StatusOK })
-}
-
 func TestTheWatchOutlastsEtcdsAbsence(t *testing.T) {
 	s := newStore(t)
 	s.put("/config/a", "1")

@@ -14,20 +14,19 @@ import (
 	"time"
 
 	"github.com/caddyetcd/caddy-etcd/internal/budget"
+	"github.com/caddyetcd/caddy-etcd/internal/rpc"
+	"github.com/caddyetcd/caddy-etcd/internal/snapshot"
 	"github.com/caddyetcd/caddy-etcd/watchproxy"
 )
 
 const (
 	// readyWait is how long a request waits for a mirror that is being seeded.
 	readyWait = 5 * time.Second
-	// fullReplies is how many replies of the largest size a handler holds at once.
+	// fullReplies is a handler's budget, in replies of the largest size.
 	fullReplies = 16
 )
 
-var (
-	errTooLarge = errors.New("the snapshot is over max_response_size")
-	errBusy     = errors.New("too many large replies are being sent; try again")
-)
+var errBusy = errors.New("too many large replies are being sent; try again")
 
 // A Handler serves the keys under Prefix, to anyone who reaches it.
 type Handler struct {
@@ -41,8 +40,18 @@ type Handler struct {
 	MaxStreams int64
 	Streams    *atomic.Int64
 
-	once    sync.Once
-	replies *budget.Budget
+	once sync.Once
+	// replies covers snapshots, which wait for it, and changes, which are in memory
+	// already and so cannot.
+	replies   *budget.Budget
+	snapshots *snapshot.Pool
+}
+
+func (h *Handler) init() {
+	h.replies = budget.New(fullReplies*min(int64(h.MaxResponse), math.MaxInt64/fullReplies), errBusy)
+	h.snapshots = snapshot.NewPool(snapshot.Options{
+		Encode: writeStored, Separator: ",", Budget: h.replies, Limit: h.MaxResponse, Patience: budget.MaxWait,
+	})
 }
 
 // A session is one request in progress.
@@ -50,29 +59,23 @@ type session struct {
 	query
 	began    time.Time
 	follower *watchproxy.Follower
-	// limit bounds one reply, and claim covers it.
+	// limit bounds one reply, and claim covers its changes.
 	limit int
 	claim budget.Claim
+	// starved says whether others wait for memory, and cutOff ends the request.
+	starved func() bool
+	cutOff  context.CancelFunc
 }
 
-// admit makes room for a reply of size bytes.
-func (s *session) admit(size int) error {
-	if size > s.limit {
-		return fmt.Errorf("%w (%d bytes); ask for a narrower prefix", errTooLarge, s.limit)
-	}
-	return s.claim.Resize(size)
-}
+// cover makes room for changes that are about to be written. A revision cannot be
+// split, whatever its size.
+func (s *session) cover(u watchproxy.Update) error { return s.claim.Resize(sizeOf(u)) }
 
-// cover makes room for an update that is about to be written. A snapshot has been
-// admitted already, and a revision cannot be split, whatever its size.
-func (s *session) cover(u watchproxy.Update) error {
-	if u.Snapshot {
-		return nil
-	}
-	return s.claim.Resize(sizeOf(u))
-}
-
+// ServeHTTP stops waiting for a client that does not read once the request's context ends.
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	ctx, cutOff := context.WithCancel(r.Context())
+	defer cutOff()
+	defer rpc.Interrupt(ctx, w, r)()
 	w.Header().Set("Cache-Control", "no-store")
 	w.Header().Set("X-Content-Type-Options", "nosniff")
 	q, err := parseQuery(h.Prefix, r.URL.RawQuery, r.Header.Get("Last-Event-ID"))
@@ -85,35 +88,44 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		unavailable(w, fmt.Sprintf("the watch has reached max_streams (%d)", h.MaxStreams))
 		return
 	}
-	h.once.Do(func() {
-		h.replies = budget.New(fullReplies*min(int64(h.MaxResponse), math.MaxInt64/fullReplies), errBusy)
-	})
-	s := &session{query: q, began: time.Now(), limit: h.MaxResponse, claim: h.replies.Claim()}
+	h.once.Do(h.init)
+	s := &session{
+		query: q, began: time.Now(), follower: h.Watches.FollowEncoded(q.Selection, h.snapshots),
+		limit: h.MaxResponse, claim: h.replies.Claim(), starved: h.snapshots.Starved, cutOff: cutOff,
+	}
 	defer s.claim.Release()
-	s.Admit = s.admit
-	s.follower = h.Watches.Follow(s.Selection)
 	defer s.follower.Close()
 
-	update, err := within(r.Context(), readyWait, s.follower.Start)
+	update, err := s.start(ctx)
 	switch {
-	case wantsEvents(r) && !errors.Is(err, errTooLarge):
+	case wantsEvents(r) && !errors.Is(err, snapshot.ErrTooLarge):
 		// EventSource never comes back after an error status, so it gets none for
 		// a mirror that is not ready.
-		s.stream(r.Context(), w, update, h.Heartbeat)
+		s.stream(ctx, w, update, h.Heartbeat)
 		return
 	case err == nil && !update.Snapshot:
-		if update, err = s.poll(r.Context()); err == nil {
+		if update, err = s.poll(ctx); err == nil {
 			err = s.cover(update)
 		}
 	}
 	switch {
-	case errors.Is(err, errTooLarge):
-		http.Error(w, explain(err), http.StatusRequestEntityTooLarge)
+	case errors.Is(err, snapshot.ErrTooLarge):
+		http.Error(w, s.explain(err), http.StatusRequestEntityTooLarge)
 	case err != nil:
-		unavailable(w, explain(err))
+		unavailable(w, s.explain(err))
 	default:
 		w.Header().Set("Content-Type", "application/json")
-		_ = writeMessage(w, update) // A client that has gone still has its cursor.
+		_ = s.writeMessage(w, update) // A client that has gone still has its cursor.
+	}
+}
+
+// start waits for the mirror for readyWait, and for a snapshot for as long as that is queued.
+func (s *session) start(ctx context.Context) (watchproxy.Update, error) {
+	for {
+		update, err := within(ctx, readyWait, s.follower.Start)
+		if !s.follower.Queued() || ctx.Err() != nil {
+			return update, err
+		}
 	}
 }
 
@@ -123,9 +135,12 @@ func wantsEvents(r *http.Request) bool {
 
 // explain keeps the mirror's faults, which name etcd's addresses and users, from
 // callers.
-func explain(err error) string {
-	if errors.Is(err, errTooLarge) || errors.Is(err, errBusy) {
-		return err.Error()
+func (s *session) explain(err error) string {
+	switch {
+	case errors.Is(err, snapshot.ErrTooLarge):
+		return fmt.Sprintf("the snapshot is over max_response_size (%d bytes); ask for a narrower prefix", s.limit)
+	case errors.Is(err, errBusy), errors.Is(err, snapshot.ErrBusy):
+		return errBusy.Error()
 	}
 	return "the mirror of etcd is not ready"
 }

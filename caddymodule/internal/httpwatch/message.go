@@ -8,14 +8,20 @@ import (
 	"io"
 	"unicode/utf8"
 
+	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/caddyetcd/caddy-etcd/internal/budget"
 	"github.com/caddyetcd/caddy-etcd/watchproxy"
 )
 
 const (
-	// A message is encoded as it is written, so that it is never in memory twice:
+	// Changes are encoded as they are written, so that they are never in memory twice:
 	// through a buffer of up to writeBytes, and a long text in pieces of textBytes.
 	writeBytes = 32 << 10
 	textBytes  = 4 << 10
+
+	messageStart = `{"type":%q,"revision":%d,"items":[`
+	messageEnd   = "]}\n"
 )
 
 func typeOf(u watchproxy.Update) string {
@@ -27,28 +33,66 @@ func typeOf(u watchproxy.Update) string {
 
 // writeMessage writes a long poll's body, or an event's data, as one line. JSON
 // escapes line breaks, so no key or value can end that line.
-func writeMessage(w io.Writer, u watchproxy.Update) error {
+func (s *session) writeMessage(w io.Writer, u watchproxy.Update) error {
+	defer s.follower.Release()
+	size := sizeOf(u)
+	for _, chunk := range s.follower.Encoded() {
+		size += len(chunk)
+	}
+	if size > budget.Small {
+		guard := guardStalls(w, stallWait, s.starved, s.cutOff)
+		defer guard.stop()
+		w = guard
+	}
+	if u.Snapshot {
+		return writeSnapshot(w, u, s.follower.Encoded())
+	}
+	return writeChanges(w, u)
+}
+
+func writeSnapshot(w io.Writer, u watchproxy.Update, items [][]byte) error {
+	// Caddy's encode does not compress a reply whose first write is short.
+	out := bufio.NewWriter(w)
+	_, _ = fmt.Fprintf(out, messageStart, typeOf(u), u.Revision)
+	for _, chunk := range items {
+		_, _ = out.Write(chunk)
+	}
+	_, _ = out.WriteString(messageEnd)
+	return out.Flush()
+}
+
+func writeChanges(w io.Writer, u watchproxy.Update) error {
 	// out keeps its first error, and reports it at each later write.
 	out := bufio.NewWriterSize(w, min(writeBytes, 128+2*sizeOf(u)))
-	_, _ = fmt.Fprintf(out, `{"type":%q,"revision":%d,"items":[`, typeOf(u), u.Revision)
+	_, _ = fmt.Fprintf(out, messageStart, typeOf(u), u.Revision)
 	for i, item := range u.Items {
 		if i > 0 {
 			_ = out.WriteByte(',')
 		}
-		if item.Deleted {
-			_, _ = out.WriteString(`{"op":"delete"`)
-			writeField(out, "key", item.Key)
-		} else {
-			_, _ = out.WriteString(`{"op":"put"`)
-			writeField(out, "key", item.Key)
-			writeField(out, "value", item.Value)
-		}
-		if _, err := fmt.Fprintf(out, `,"revision":%d}`, item.Revision); err != nil {
+		if err := writeItem(out, item); err != nil {
 			return err
 		}
 	}
-	_, _ = out.WriteString("]}\n")
+	_, _ = out.WriteString(messageEnd)
 	return out.Flush()
+}
+
+// writeStored writes an item of a snapshot.
+func writeStored(out *bufio.Writer, kv *mvccpb.KeyValue) {
+	_ = writeItem(out, watchproxy.Item{Key: kv.Key, Value: kv.Value, Revision: kv.ModRevision})
+}
+
+func writeItem(out *bufio.Writer, item watchproxy.Item) error {
+	if item.Deleted {
+		_, _ = out.WriteString(`{"op":"delete"`)
+		writeField(out, "key", item.Key)
+	} else {
+		_, _ = out.WriteString(`{"op":"put"`)
+		writeField(out, "key", item.Key)
+		writeField(out, "value", item.Value)
+	}
+	_, err := fmt.Fprintf(out, `,"revision":%d}`, item.Revision)
+	return err
 }
 
 // writeField writes b as text if it is UTF-8, and otherwise as name_base64.

@@ -18,14 +18,20 @@ func (s *session) poll(ctx context.Context) (watchproxy.Update, error) {
 	if err == nil && empty(all) {
 		all, err = s.next(ctx, time.Until(s.began.Add(s.timeout)))
 	}
-	if err != nil || all.Snapshot || empty(all) {
+	if err != nil || all.Snapshot {
 		return all, err
+	}
+	// A snapshot that falls due from here on is not sent, and must not be held.
+	defer s.follower.Release()
+	if empty(all) {
+		return all, nil
 	}
 	size := sizeOf(all)
 	for deadline := time.Now().Add(gatherWait); ; {
 		more, err := s.backlog(ctx, deadline)
 		// What does not fit is the next poll's, as is a snapshot or an error.
-		if size += sizeOf(more); err != nil || more.Snapshot || empty(more) || s.admit(size) != nil {
+		size += sizeOf(more)
+		if err != nil || more.Snapshot || empty(more) || size > s.limit || s.claim.Resize(size) != nil {
 			return all, nil
 		}
 		all.Revision, all.Items = more.Revision, append(all.Items, more.Items...)

@@ -24,10 +24,11 @@ func (s *session) stream(ctx context.Context, w http.ResponseWriter, update watc
 		return
 	}
 	for cursor := s.After; ; {
-		if writeEvent(w, update, cursor) != nil || http.NewResponseController(w).Flush() != nil || ctx.Err() != nil {
+		if s.writeEvent(w, update, cursor) != nil || http.NewResponseController(w).Flush() != nil || ctx.Err() != nil {
 			return
 		}
-		if s.claim.Release(); update.Snapshot || update.Revision > cursor {
+		s.claim.Release()
+		if update.Snapshot || update.Revision > cursor {
 			cursor = update.Revision
 		}
 		var err error
@@ -35,7 +36,7 @@ func (s *session) stream(ctx context.Context, w http.ResponseWriter, update watc
 			err = s.cover(update)
 		}
 		if err != nil {
-			_, _ = fmt.Fprintf(w, ": %s\n\n", explain(err))
+			_, _ = fmt.Fprintf(w, ": %s\n\n", s.explain(err))
 			return
 		}
 	}
@@ -43,11 +44,11 @@ func (s *session) stream(ctx context.Context, w http.ResponseWriter, update watc
 
 // writeEvent writes an update, or a heartbeat for one that is empty, to a client
 // that is at cursor.
-func writeEvent(w io.Writer, u watchproxy.Update, cursor int64) (err error) {
+func (s *session) writeEvent(w io.Writer, u watchproxy.Update, cursor int64) (err error) {
 	switch {
 	case !empty(u):
 		if _, err = fmt.Fprintf(w, "event: %s\nid: %d\ndata: ", typeOf(u), u.Revision); err == nil {
-			err = writeMessage(w, u)
+			err = s.writeMessage(w, u)
 		}
 	case u.Revision > cursor:
 		// This moves a quiet client's cursor ahead of compaction, with no event.
