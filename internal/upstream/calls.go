@@ -85,6 +85,9 @@ func unsent(err error) bool {
 func (c caller) Invoke(ctx context.Context, method string, req, resp any, opts ...grpc.CallOption) error {
 	return c.start(ctx, c.classOf(method, false), func(conn *conn, client grpc.ClientConnInterface) error {
 		defer conn.release()
+		if gate, ok := gateOf(opts); ok {
+			return gate.invoke(ctx, conn, client, method, req, resp, opts)
+		}
 		return client.Invoke(ctx, method, req, resp, opts...)
 	})
 }
@@ -92,7 +95,12 @@ func (c caller) Invoke(ctx context.Context, method string, req, resp any, opts .
 func (c caller) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (stream grpc.ClientStream, _ error) {
 	err := c.start(ctx, c.classOf(method, true), func(conn *conn, client grpc.ClientConnInterface) (err error) {
 		release := sync.OnceFunc(conn.release)
-		stream, err = client.NewStream(ctx, desc, method, append(slices.Clip(opts), grpc.OnFinish(func(error) { release() }))...)
+		opts := append(slices.Clip(opts), grpc.OnFinish(func(error) { release() }))
+		if gate, ok := gateOf(opts); ok {
+			stream, err = gate.newStream(ctx, conn, client, desc, method, opts)
+		} else {
+			stream, err = client.NewStream(ctx, desc, method, opts...)
+		}
 		if err != nil {
 			release()
 		}

@@ -271,10 +271,14 @@ func (u *Upstream) isWitness(c *conn) bool {
 func (u *Upstream) dialForNeeds(ctx context.Context, needed int, now time.Time) {
 	for _, a := range u.addresses {
 		current := u.link != nil && u.link.endpoint == a.endpoint
-		want := 0
+		want, window := 0, int32(wideWindow)
 		switch {
 		case u.leadRank() == healthy && current:
 			want = needed
+			// Beside a healthy lead, new connections are for clients' calls.
+			if u.pools[maintenanceCalls].queue.Len() == 0 {
+				window = narrowWindow
+			}
 		case u.leadRank() == healthy && a.named && !u.lead.address.named:
 			want = 1
 		case u.leadRank() == healthy:
@@ -292,13 +296,13 @@ func (u *Upstream) dialForNeeds(ctx context.Context, needed int, now time.Time) 
 			}
 		}
 		for ; want > 0 && trials < maxTrials && !now.Before(a.nextDial); want, trials = want-1, trials+1 {
-			u.dial(ctx, a)
+			u.dial(ctx, a, window)
 		}
 	}
 }
 
-func (u *Upstream) dial(ctx context.Context, a *address) {
-	c, err := u.open(ctx, a, u.login)
+func (u *Upstream) dial(ctx context.Context, a *address, window int32) {
+	c, err := u.open(ctx, a, u.login, window)
 	if err != nil {
 		a.fault, a.triedAt, a.nextDial = err, time.Now(), time.Now().Add(a.redial.Next())
 		return

@@ -35,6 +35,9 @@ type conn struct {
 	ctx      context.Context
 	giveUp   context.CancelCauseFunc
 	probeNow wake.Bell
+	// closed ends when gRPC closes the socket, for whatever reason.
+	closed     context.Context
+	noteClosed context.CancelFunc
 
 	// The rest is guarded by up.mu.
 	proof
@@ -53,13 +56,14 @@ type conn struct {
 	retired, spent bool
 }
 
-// open starts a connection, which lasts until it is given up or ctx ends. It needs
-// u.mu.
-func (u *Upstream) open(ctx context.Context, a *address, session *login) (*conn, error) {
+// open starts a connection, which lasts until it is given up or ctx ends. Each of its
+// streams has the given window. It needs u.mu.
+func (u *Upstream) open(ctx context.Context, a *address, session *login, window int32) (*conn, error) {
 	c := &conn{target: target{a.endpoint, u.cfg.TLS}, up: u, address: a, dialedAt: time.Now(), probeNow: wake.NewBell()}
+	c.closed, c.noteClosed = context.WithCancel(context.Background())
 	var dialed, named atomic.Bool
 	var err error
-	c.client, err = c.connect(
+	c.client, err = c.connect(window,
 		grpc.WithContextDialer(func(ctx context.Context, addr string) (net.Conn, error) {
 			if dialed.Swap(true) {
 				return nil, errSpent
@@ -165,4 +169,10 @@ func (t tappedConn) Read(p []byte) (int, error) {
 		err = fmt.Errorf("etcd_proxy gave up its connection to %s", t.conn.endpoint)
 	}
 	return n, err
+}
+
+func (t tappedConn) Close() error {
+	t.conn.noteClosed()
+	t.conn.frames.queues.endAll()
+	return t.Conn.Close()
 }

@@ -24,6 +24,12 @@ const (
 	peerTimeout = 2 * time.Second
 	// connectTimeout is all that a frozen server costs a caller of Dial.
 	connectTimeout = 5 * time.Second
+
+	// A stream's window is what etcd can send before it is asked for a message. A wide one
+	// keeps a snapshot or a watch flowing over a long link. A narrow one is all that a reply
+	// holds here while it waits at a Gate.
+	wideWindow   = 1 << 20
+	narrowWindow = 64 << 10
 )
 
 // A target is an endpoint, and how to secure connections to it.
@@ -56,11 +62,11 @@ func (t target) credentials(named *atomic.Bool) credentials.TransportCredentials
 
 // connect returns a connection that is made on first use. opts must say how it is
 // dialled and secured.
-func (t target) connect(opts ...grpc.DialOption) (*grpc.ClientConn, error) {
+func (t target) connect(window int32, opts ...grpc.DialOption) (*grpc.ClientConn, error) {
 	return grpc.NewClient("passthrough:///etcd", append(opts,
 		grpc.WithAuthority(t.authority()),
 		grpc.WithIdleTimeout(0),
-		grpc.WithStaticStreamWindowSize(1<<20),
+		grpc.WithStaticStreamWindowSize(window),
 		grpc.WithStaticConnWindowSize(16<<20),
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 10 * time.Second, Timeout: 5 * time.Second}),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)),
@@ -107,7 +113,7 @@ func DialService(e Endpoint, files TLS) (*grpc.ClientConn, error) {
 // Dial connects to a server that has proved nothing, so no credential may be sent there.
 func Dial(e Endpoint, files TLS) (*grpc.ClientConn, error) {
 	t := target{e, files}
-	return t.connect(grpc.WithContextDialer(t.dial), grpc.WithTransportCredentials(t.credentials(new(atomic.Bool))),
+	return t.connect(wideWindow, grpc.WithContextDialer(t.dial), grpc.WithTransportCredentials(t.credentials(new(atomic.Bool))),
 		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.DefaultConfig, MinConnectTimeout: connectTimeout}))
 }
 

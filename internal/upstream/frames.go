@@ -13,19 +13,23 @@ const (
 	settingSize     = 6
 )
 
-// A frameTap follows the HTTP/2 frames that a peer sends, for two things that gRPC
-// does not tell: how many streams the peer allows, and whether answers are arriving.
+// A frameTap follows the HTTP/2 frames that a peer sends, for what gRPC does not tell:
+// how many streams the peer allows, whether answers are arriving, and how large they are.
 // One goroutine may call see, while any read the results.
 type frameTap struct {
 	// heard grows with every piece of an answer. Pings do not count, since a balancer
 	// answers those for a member that is gone.
 	heard atomic.Int64
 	// limit is nil until the peer has set one.
-	limit atomic.Pointer[uint32]
+	limit  atomic.Pointer[uint32]
+	queues sizeQueues
 
 	// kind is that of the frame at hand, of whose payload left bytes are to come.
 	kind http2.FrameType
 	left int
+	// queue is that of its stream, or nil, and last is whether it ends that stream.
+	queue *sizeQueue
+	last  bool
 	// item gathers a frame's header, or one setting.
 	item     [frameHeaderSize]byte
 	gathered int
@@ -51,6 +55,15 @@ func (t *frameTap) see(p []byte) {
 		default:
 			n = min(len(p), t.left)
 			t.left -= n
+			if t.queue != nil && t.kind == http2.FrameData {
+				t.queue.see(p[:n])
+			}
+		}
+		if t.queue != nil && t.left == 0 {
+			if t.last {
+				t.queue.end()
+			}
+			t.queue = nil
 		}
 		if t.gathered == 0 && (t.kind == http2.FrameData || t.kind == http2.FrameHeaders || t.kind == http2.FrameSettings) {
 			t.heard.Add(1)
@@ -64,8 +77,27 @@ func (t *frameTap) seeHeader(p []byte) int {
 	if t.gathered += n; t.gathered == frameHeaderSize {
 		// The first three bytes are the payload's length, and the fourth is the kind.
 		t.left, t.kind, t.gathered = int(binary.BigEndian.Uint32(t.item[:])>>8), http2.FrameType(t.item[3]), 0
+		t.seeStream(http2.Flags(t.item[4]), binary.BigEndian.Uint32(t.item[5:])&math.MaxInt32)
 	}
 	return n
+}
+
+// seeStream finds the queue that the frame at hand concerns.
+func (t *frameTap) seeStream(flags http2.Flags, stream uint32) {
+	switch t.kind {
+	case http2.FrameData:
+		t.last = flags.Has(http2.FlagDataEndStream)
+	case http2.FrameHeaders:
+		t.last = flags.Has(http2.FlagHeadersEndStream)
+	case http2.FrameRSTStream:
+		t.last = true
+	default:
+		return
+	}
+	t.queue = t.queues.find(stream)
+	if t.queue != nil && t.kind == http2.FrameData && flags.Has(http2.FlagDataPadded) {
+		t.queue.end()
+	}
 }
 
 func (t *frameTap) seeSetting(p []byte) int {

@@ -1,0 +1,138 @@
+package upstream
+
+import (
+	"context"
+	"errors"
+	"io"
+	"reflect"
+	"slices"
+
+	"google.golang.org/grpc"
+
+	"github.com/caddyetcd/caddy-etcd/internal/budget"
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
+)
+
+// A Gate is an option for a call of Callers that sends one request. It holds back each reply over
+// budget.Small until Open, which is given the reply's size, returns. An error ends the call.
+//
+// gRPC lets a whole message in as soon as it is asked to receive, and tells the size only
+// afterwards. Until it is asked, etcd can send no more than the stream's window, and keeps
+// the rest. The first bytes hold the size, and the connection's tap reads it from them.
+//
+// A reply whose size the tap cannot learn, as in a padded frame, is not held back.
+type Gate struct {
+	grpc.EmptyCallOption
+	Open func(ctx context.Context, size int) error
+}
+
+func gateOf(opts []grpc.CallOption) (Gate, bool) {
+	for _, opt := range opts {
+		if gate, ok := opt.(Gate); ok {
+			return gate, true
+		}
+	}
+	return Gate{}, false
+}
+
+// invoke is a unary call through the gate.
+func (g Gate) invoke(ctx context.Context, c *conn, client grpc.ClientConnInterface, method string, req, resp any, opts []grpc.CallOption) error {
+	stream, err := g.newStream(ctx, c, client, &grpc.StreamDesc{}, method, opts)
+	if err != nil {
+		return err
+	}
+	if err := stream.SendMsg(req); err != nil && !errors.Is(err, io.EOF) {
+		return err
+	}
+	return stream.RecvMsg(resp)
+}
+
+func (g Gate) newStream(ctx context.Context, c *conn, client grpc.ClientConnInterface, desc *grpc.StreamDesc, method string, opts []grpc.CallOption) (grpc.ClientStream, error) {
+	s := &gatedStream{gate: g, conn: c, outcome: make(chan error, 1)}
+	s.ctx, s.cancel = context.WithCancel(ctx)
+	var err error
+	s.ClientStream, err = client.NewStream(s.ctx, desc, method, append(slices.Clip(opts), grpc.OnFinish(s.finish))...)
+	if err != nil {
+		s.cancel()
+		return nil, err
+	}
+	s.id = streamID(s.ClientStream)
+	c.frames.queues.add(s.id, &s.sizes)
+	return s, nil
+}
+
+// A gatedStream is a call with a Gate.
+type gatedStream struct {
+	grpc.ClientStream
+	gate   Gate
+	conn   *conn
+	ctx    context.Context
+	cancel context.CancelFunc
+
+	id    uint32
+	sizes sizeQueue
+	// answered is set once the headers of the answer have come.
+	answered bool
+	// outcome gets the call's error, or nil, when it ends.
+	outcome chan error
+}
+
+// finish is called by gRPC, on any goroutine.
+func (s *gatedStream) finish(err error) {
+	s.conn.frames.queues.remove(&s.sizes)
+	select {
+	case s.outcome <- err:
+	default:
+	}
+	s.cancel()
+}
+
+func (s *gatedStream) RecvMsg(m any) error {
+	if !s.answered {
+		s.answered = true
+		if header, _ := s.Header(); header == nil {
+			// RecvMsg would not tell that gRPC has tried to send the call again, and could not.
+			if err := <-s.outcome; err != nil {
+				return err
+			}
+		}
+		if s.id == 0 || s.id != streamID(s.ClientStream) {
+			s.sizes.end() // The answer is on a stream that the tap does not follow.
+		}
+	}
+	if size := s.sizes.next(s.ctx); size > budget.Small {
+		if err := s.awaitGate(size); err != nil {
+			s.cancel()
+			<-s.outcome
+			return err
+		}
+	}
+	return s.ClientStream.RecvMsg(m)
+}
+
+// awaitGate returns nil if the connection closes meanwhile, for gRPC to report that.
+func (s *gatedStream) awaitGate(size int) error {
+	ctx, cancel := context.WithCancel(s.ctx)
+	defer cancel()
+	defer contain.OnDone(s.conn.closed, cancel)()
+	if err := s.gate.Open(ctx, size); s.conn.closed.Err() == nil {
+		return err
+	}
+	return nil
+}
+
+// streamID returns the HTTP/2 stream that carries a call. gRPC does not export that, so
+// this is 0 in a build with a release of gRPC that keeps it elsewhere.
+func streamID(stream grpc.ClientStream) uint32 {
+	v := reflect.ValueOf(stream)
+	for _, name := range [...]string{"attempt", "transportStream", "Stream", "id"} {
+		if v = reflect.Indirect(v); v.Kind() != reflect.Struct {
+			return 0
+		}
+		v = v.FieldByName(name)
+	}
+	if v.Kind() != reflect.Uint32 {
+		return 0
+	}
+	return uint32(v.Uint())
+}
