@@ -6,9 +6,11 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"go.etcd.io/etcd/server/v3/storage/mvcc"
 
+	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
 
@@ -18,14 +20,35 @@ const mirrorPatience = 500 * time.Millisecond
 // ErrNoAnswer marks a read that the mirror cannot answer now, and etcd might.
 var ErrNoAnswer = errors.New("the mirror cannot answer")
 
-// Range answers a valid request linearizably, whether or not it asks for that.
-// It checks no permission.
-func (p *Proxy) Range(ctx context.Context, req *pb.RangeRequest) (*pb.RangeResponse, error) {
+// A View reads the mirror linearizably: it shows every write that was complete before it
+// was asked for. It checks no permission, and holds nothing, so it may be kept while a read
+// waits. Its reads fail with ErrNoAnswer once the mirror has replaced its store.
+type View struct {
+	proxy *Proxy
+	store *mirror.Store
+}
+
+// View waits for a mirror that lags, and fails with ErrNoAnswer if that is not following.
+func (p *Proxy) View(ctx context.Context) (View, error) {
 	store, err := p.mirror.Barrier(ctx)
 	if err != nil {
-		return nil, errors.Join(ErrNoAnswer, err)
+		return View{}, errors.Join(ErrNoAnswer, err)
 	}
-	resp, err := store.Range(ctx, req)
+	return View{p, store}, nil
+}
+
+// Range answers a valid request.
+func (v View) Range(ctx context.Context, req *pb.RangeRequest) (*pb.RangeResponse, error) {
+	return v.complete(v.store.Range(ctx, req))
+}
+
+// Scan is Range in pages, for a request with no order or filter; see mirror.Store.Scan.
+func (v View) Scan(ctx context.Context, req *pb.RangeRequest, visit func([]*mvccpb.KeyValue) bool) (*pb.RangeResponse, error) {
+	return v.complete(v.store.Scan(ctx, req, visit))
+}
+
+// complete turns the store's answer into etcd's.
+func (v View) complete(resp *pb.RangeResponse, err error) (*pb.RangeResponse, error) {
 	switch {
 	case errors.Is(err, mvcc.ErrCompacted):
 		return nil, rpctypes.ErrGRPCCompacted
@@ -34,19 +57,32 @@ func (p *Proxy) Range(ctx context.Context, req *pb.RangeRequest) (*pb.RangeRespo
 	case err != nil:
 		return nil, errors.Join(ErrNoAnswer, err)
 	}
-	origin := p.up.Origin()
+	origin := v.proxy.up.Origin()
 	resp.Header.ClusterId, resp.Header.MemberId, resp.Header.RaftTerm = origin.Cluster, origin.Member, origin.Term
 	// The store is a moment ahead of the watches.
-	p.mirror.Observe(origin.Cluster, resp.Header.Revision)
+	v.proxy.mirror.Observe(origin.Cluster, resp.Header.Revision)
 	return resp, nil
+}
+
+// Range answers a valid request linearizably, whether or not it asks for that.
+// It checks no permission.
+func (p *Proxy) Range(ctx context.Context, req *pb.RangeRequest) (*pb.RangeResponse, error) {
+	view, err := p.View(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return view.Range(ctx, req)
 }
 
 // Read is a linearizable read for the proxy itself: from the mirror, or with
 // the proxy's own credential while the mirror cannot answer.
-func (p *Proxy) Read(ctx context.Context, req *pb.RangeRequest) (*pb.RangeResponse, error) {
+func (p *Proxy) Read(ctx context.Context, req *pb.RangeRequest) (resp *pb.RangeResponse, err error) {
 	brief, cancel := wake.Briefly(ctx, mirrorPatience)
 	defer cancel()
-	resp, err := p.Range(brief, req)
+	view, err := p.View(brief)
+	if err == nil {
+		resp, err = view.Range(ctx, req)
+	}
 	if errors.Is(err, ErrNoAnswer) {
 		return pb.NewKVClient(p.up.Own()).Range(ctx, req)
 	}
