@@ -12,6 +12,7 @@ import (
 	"io"
 
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/mem"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
@@ -33,8 +34,6 @@ type Stream struct {
 	md     metadata.MD
 	in     frameReader
 	out    sink
-	// sending covers the write in progress.
-	sending budget.Claim
 
 	// Header is sent before the first message, and Trailer with the status.
 	Header, Trailer metadata.MD
@@ -65,9 +64,6 @@ func (s *Stream) Metadata() metadata.MD { return s.md }
 // LimitRequests makes Recv fail if b has no room for a large message. The handler
 // must call Release before it returns.
 func (s *Stream) LimitRequests(b *budget.Budget) { s.in.claim = b.Claim() }
-
-// LimitReplies makes a write fail if b has no room for it.
-func (s *Stream) LimitReplies(b *budget.Budget) { s.sending = b.Claim() }
 
 // Release gives back what the last request held of its budget.
 func (s *Stream) Release() { s.in.claim.Release() }
@@ -105,13 +101,7 @@ func (s *Stream) Buffered() bool { return s.in.buffered() }
 
 // Write sends bytes that are already framed; see AppendPrefix. They may wait
 // for Flush, or for the end of the call.
-func (s *Stream) Write(framed []byte) (int, error) {
-	if err := s.sending.Resize(len(framed)); err != nil {
-		return 0, err
-	}
-	defer s.sending.Release()
-	return s.out.Write(framed)
-}
+func (s *Stream) Write(framed []byte) (int, error) { return s.out.Write(framed) }
 
 // Flush sends all that has been written.
 func (s *Stream) Flush() error { return s.out.Flush() }
@@ -123,6 +113,23 @@ func (s *Stream) Send(m proto.Message) error {
 		_, err = s.Write(framed)
 	}
 	return err
+}
+
+// SendPieces writes one encoded message. It frees the pieces as it goes, and never holds
+// a second copy of more than maxBuffer bytes.
+func (s *Stream) SendPieces(msg mem.BufferSlice) error {
+	rest := msg.Reader()
+	defer rest.Close()
+	msg.Free()
+	pooled := mem.DefaultBufferPool().Get(min(prefixSize+rest.Remaining(), maxBuffer))
+	defer mem.DefaultBufferPool().Put(pooled)
+	buf := *pooled
+	for start := len(AppendPrefix(buf[:0], rest.Remaining())); ; start = 0 {
+		n, _ := rest.Read(buf[start:]) // It fails only at the end.
+		if _, err := s.Write(buf[:start+n]); err != nil || rest.Remaining() == 0 {
+			return err
+		}
+	}
 }
 
 func frame(m proto.Message) ([]byte, error) {

@@ -13,6 +13,8 @@ import (
 	"go.etcd.io/etcd/api/v3/version"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
@@ -47,6 +49,54 @@ func TestMirrorReadsEqualEtcdsForRandomOptions(t *testing.T) {
 				req.SortTarget = 9
 			}
 			require.Equal(t, outcome(direct.Range(ctx, req)), outcome(proxied.Range(ctx, req)), "{%v}", req)
+		}
+	}
+}
+
+// undecoded is a codec that leaves a reply as the bytes that came.
+type undecoded struct{}
+
+func (undecoded) Name() string                  { return "proto" }
+func (undecoded) Marshal(v any) ([]byte, error) { return proto.Marshal(v.(proto.Message)) }
+
+func (undecoded) Unmarshal(data []byte, v any) error {
+	*v.(*string) = string(data)
+	return nil
+}
+
+func TestLongListsFromTheMirrorAreTheBytesThatAreForwarded(t *testing.T) {
+	t.Parallel()
+	ctx, etcd, rng := bounded(t), startEtcd(t), rand.New(rand.NewPCG(6, 0))
+	admin := etcd.Client()
+	lease := grant(t, admin)
+	put(t, admin, "/ns/", "the key that a namespace leaves empty")
+	for range 10 {
+		var puts []clientv3.Op
+		for _, i := range rng.Perm(700)[:100] {
+			value := string(make([]byte, pick(rng, []int{0, 1, 10, 100, 100, 100, 5000})))
+			puts = append(puts, clientv3.OpPut(fmt.Sprint("/ns/", i), value, clientv3.WithLease(pick(rng, []clientv3.LeaseID{0, lease}))))
+		}
+		ok(t)(admin.Txn(ctx).Then(puts...).Commit())
+	}
+	options := rig.ProxyOptions{Endpoints: []string{etcd.Addr}}
+	sites := [][2]string{
+		{etcd.Addr, addSite(t, &options, "reads mirror")},
+		{addSite(t, &options, "namespace /ns/"), addSite(t, &options, "namespace /ns/\nreads mirror")},
+	}
+	rig.StartProxy(t, options)
+	for _, pair := range sites {
+		conns := []*grpc.ClientConn{rig.Conn(t, pair[0]), rig.Conn(t, pair[1])}
+		for range 100 {
+			req := &pb.RangeRequest{
+				Key: []byte(pick(rng, []string{"\x00", "/ns/3", "3"})), RangeEnd: []byte(pick(rng, []string{"\x00", "/ns/6", "6"})),
+				Limit: pick(rng, []int64{0, 0, 1, 4, 5, 20, 300, 1000}), Revision: pick(rng, []int64{0, 0, 3, 8}), KeysOnly: rng.IntN(4) == 0,
+				SortOrder: pb.RangeRequest_SortOrder(rng.IntN(3)),
+			}
+			var replies [2]string
+			for i, conn := range conns {
+				require.NoError(t, conn.Invoke(ctx, pb.KV_Range_FullMethodName, req, &replies[i], grpc.ForceCodec(undecoded{})))
+			}
+			require.True(t, replies[0] == replies[1], "{%v}", req)
 		}
 	}
 }

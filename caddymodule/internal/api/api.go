@@ -50,7 +50,7 @@ type Options struct {
 type Handler struct {
 	cluster *cluster.Cluster
 	opts    Options
-	// inFlight leaves out the replies of streams, whose queues have their own bounds.
+	// inFlight leaves out the replies of watch and keep-alive streams, whose queues have their own bounds.
 	inFlight *budget.Budget
 	gateway  func() (http.Handler, error)
 	release  releaseCache
@@ -110,9 +110,7 @@ func (h *Handler) serve(call *rpc.Stream, r *http.Request) (err error) {
 	}
 	call.LimitRequests(h.inFlight)
 	defer call.Release()
-	if m.shape != Duplex {
-		call.LimitReplies(h.inFlight)
-	} else {
+	if m.shape == Duplex {
 		done, err := h.admitStream(call)
 		if err != nil {
 			return err
@@ -158,13 +156,19 @@ func (h *Handler) route(call *rpc.Stream, m method, r *http.Request) error {
 	case name == pb.Lease_LeaseKeepAlive_FullMethodName:
 		return h.cluster.Leases.KeepAlive(call)
 	case name == pb.KV_Range_FullMethodName && h.opts.MirrorReads:
-		return h.rangeFromMirror(call)
+		return h.rangeFromMirror(call, m)
 	case name == pb.Cluster_MemberList_FullMethodName && !h.opts.AdvertiseMembers:
 		return h.memberList(call, r)
 	case strings.HasPrefix(name, healthService):
 		return h.health(call)
-	case h.opts.Namespace != "" || h.opts.ReadOnly:
-		return h.forward(call, m, h.confine(call, m).around(h.leaseFilter(call)))
 	}
-	return h.forward(call, m, h.leaseFilter(call))
+	return h.forward(call, m, h.filterFor(call, m))
+}
+
+// filterFor returns what the handler's options and the lease service do to a forwarded call.
+func (h *Handler) filterFor(call *rpc.Stream, m method) filter {
+	if h.opts.Namespace != "" || h.opts.ReadOnly {
+		return h.confine(call, m).around(h.leaseFilter(call))
+	}
+	return h.leaseFilter(call)
 }

@@ -13,45 +13,104 @@ import (
 	"google.golang.org/grpc/mem"
 	"google.golang.org/protobuf/encoding/protowire"
 
+	"github.com/caddyetcd/caddy-etcd/internal/budget"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
 
-// compactWait bounds how long a compaction's reply waits for the mirror.
-const compactWait = 5 * time.Second
+const (
+	// compactWait bounds how long a compaction's reply waits for the mirror.
+	compactWait = 5 * time.Second
+	// maxHeaderSize is how far into a reply its ResponseHeader can reach.
+	maxHeaderSize = 64
+)
 
 // A filter changes the messages of a forwarded call. Either half may be nil.
 type filter struct {
 	request, response func([]byte) ([]byte, error)
 }
 
+// A forwarding is a call on its way through to etcd.
+type forwarding struct {
+	call   *rpc.Stream
+	method method
+	filter filter
+	// request is as etcd gets it, and nil for a Duplex call.
+	request []byte
+	room    replyRoom
+}
+
 // forward passes a call to etcd as bytes, with the caller's metadata.
 func (h *Handler) forward(call *rpc.Stream, m method, f filter) error {
-	var request []byte
-	if m.shape != Duplex {
-		var err error
-		if request, err = call.RecvOnly(); err == nil && f.request != nil {
-			request, err = f.request(request)
-		}
-		if err != nil {
+	if m.shape == Duplex {
+		return h.forwardRequest(call, m, f, nil)
+	}
+	request, err := call.RecvOnly()
+	if err != nil {
+		return err
+	}
+	return h.forwardRequest(call, m, f, request)
+}
+
+// forwardRequest is forward for a call whose request has been read.
+func (h *Handler) forwardRequest(call *rpc.Stream, m method, f filter, request []byte) (err error) {
+	if m.shape != Duplex && f.request != nil {
+		if request, err = f.request(request); err != nil {
 			return err
 		}
 	}
-	conn := h.cluster.Upstream.Callers()
+	fw := &forwarding{call: call, method: m, filter: f, request: request, room: h.roomFor(call, m)}
+	defer fw.room.leave()
 	ctx := upstream.OnBehalf(call.Context(), call.Metadata())
 	if m.shape != Unary {
-		return h.forwardStream(ctx, conn, call, m, request, f)
+		return h.forwardStream(ctx, fw)
 	}
 
-	var response reply
-	err := conn.Invoke(ctx, call.Method(), request, &response, asBytes, grpc.Header(&call.Header), grpc.Trailer(&call.Trailer))
+	var response mem.BufferSlice
+	err = h.cluster.Upstream.Callers().Invoke(ctx, call.Method(), request, &response,
+		asBytes, fw.gate(), grpc.Header(&call.Header), grpc.Trailer(&call.Trailer))
 	if err != nil {
 		return err
 	}
 	h.afterwards(call)
-	return h.relay(call, response, f)
+	return h.relay(fw, response)
+}
+
+// gate returns the option that has a reply claimed before it is received, if its size can
+// grow with the keyspace. Other replies hold one value at most, and are spared the cost.
+func (fw *forwarding) gate() grpc.CallOption {
+	switch fw.call.Method() {
+	case pb.KV_Range_FullMethodName, pb.KV_RangeStream_FullMethodName, pb.KV_Txn_FullMethodName, pb.KV_DeleteRange_FullMethodName,
+		pb.Lease_LeaseTimeToLive_FullMethodName, pb.Lease_LeaseLeases_FullMethodName:
+		return upstream.Gate{Open: fw.awaitRoom}
+	}
+	return grpc.EmptyCallOption{}
+}
+
+// awaitRoom claims what a reply of this size from etcd will take.
+func (fw *forwarding) awaitRoom(ctx context.Context, size int) error {
+	if size <= budget.Small {
+		return nil
+	}
+	if fw.filter.response != nil {
+		size *= filterCopies
+	}
+	if fw.writes() {
+		return fw.room.waitUrgently(ctx, size)
+	}
+	return fw.room.wait(ctx, size)
+}
+
+// writes reports whether the call may have changed something, so that its client could not
+// simply ask again.
+func (fw *forwarding) writes() bool {
+	if fw.call.Method() != pb.KV_Txn_FullMethodName {
+		return rules[fw.call.Method()]&reads == 0
+	}
+	var txn pb.TxnRequest
+	return rpc.Unmarshal(fw.request, &txn) != nil || writes(&txn)
 }
 
 // afterwards makes the proxy agree with a change before its author hears of it.
@@ -66,33 +125,35 @@ func (h *Handler) afterwards(call *rpc.Stream) {
 	}
 }
 
-func (h *Handler) forwardStream(ctx context.Context, conn grpc.ClientConnInterface, call *rpc.Stream, m method, request []byte, f filter) (err error) {
+func (h *Handler) forwardStream(ctx context.Context, fw *forwarding) (err error) {
+	call, duplex := fw.call, fw.method.shape == Duplex
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	stream, err := conn.NewStream(ctx, &grpc.StreamDesc{ClientStreams: m.shape == Duplex, ServerStreams: true}, call.Method(), asBytes)
+	stream, err := h.cluster.Upstream.Callers().NewStream(ctx, &grpc.StreamDesc{ClientStreams: duplex, ServerStreams: true}, call.Method(), asBytes, fw.gate())
 	if err != nil {
 		return err
 	}
-	if m.shape == Duplex {
+	if duplex {
 		var pumping contain.Group
 		pumping.Go(func() { pump(call, stream) })
 		defer func() { cancel(); call.Abort(err); pumping.Wait() }()
 	} else {
-		_ = stream.SendMsg(request) // RecvMsg reports what went wrong.
+		_ = stream.SendMsg(fw.request) // RecvMsg reports what went wrong.
 	}
 
 	call.Header, _ = stream.Header()
 	for {
-		var response reply
+		var response mem.BufferSlice
 		if err := stream.RecvMsg(&response); err != nil {
 			if call.Trailer = stream.Trailer(); errors.Is(err, io.EOF) {
 				return nil
 			}
 			return err
 		}
-		if err := h.relay(call, response, f); err != nil {
+		if err := h.relay(fw, response); err != nil {
 			return err
 		}
+		fw.room.leave()
 		if err := call.Flush(); err != nil {
 			return err
 		}
@@ -119,34 +180,44 @@ func pump(call *rpc.Stream, stream grpc.ClientStream) {
 }
 
 // relay writes a reply to the caller, and frees it.
-func (h *Handler) relay(call *rpc.Stream, r reply, f filter) error {
-	defer mem.DefaultBufferPool().Put(r.framed)
-	framed, msg := *r.framed, (*r.framed)[r.start:]
-	header := field(msg, 1)
-	if call.Method() == pb.KV_RangeStream_FullMethodName {
+func (h *Handler) relay(fw *forwarding, msg mem.BufferSlice) error {
+	var start [maxHeaderSize]byte
+	header := field(start[:msg.CopyTo(start[:])], 1)
+	if fw.call.Method() == pb.KV_RangeStream_FullMethodName {
 		header = field(header, 1)
 	}
 	h.cluster.Watches.Observe(readHeader(header))
-	if f.response != nil {
-		msg, err := f.response(msg)
+	// A reply that has passed a gate has its room already.
+	if err := fw.awaitRoom(fw.call.Context(), msg.Len()); err != nil {
+		msg.Free()
+		return err
+	}
+	if fw.filter.response != nil {
+		whole := msg.Materialize()
+		msg.Free()
+		filtered, err := fw.filter.response(whole)
 		if err != nil {
 			return err
 		}
-		framed = append(rpc.AppendPrefix(nil, len(msg)), msg...)
+		msg = mem.BufferSlice{mem.SliceBuffer(filtered)}
+		fw.room.shrink(len(filtered))
 	}
-	_, err := call.Write(framed)
-	return err
+	return fw.call.SendPieces(msg)
 }
 
-// field returns msg's first field if it is a message with this number. etcd
-// writes fields in order, and every response starts with its header.
+// field returns as much as msg has of its first field, if that is a message with this
+// number. etcd writes fields in order, and every response starts with its header.
 func field(msg []byte, number protowire.Number) []byte {
 	got, kind, n := protowire.ConsumeTag(msg)
 	if got != number || kind != protowire.BytesType {
 		return nil
 	}
-	value, _ := protowire.ConsumeBytes(msg[n:])
-	return value
+	size, m := protowire.ConsumeVarint(msg[n:])
+	if m < 0 {
+		return nil
+	}
+	value := msg[n+m:]
+	return value[:min(size, uint64(len(value)))]
 }
 
 // readHeader decodes a ResponseHeader, as far as it is one.
@@ -166,13 +237,7 @@ func readHeader(header []byte) (cluster uint64, rev int64, term uint64) {
 	return values[1], int64(values[3]), values[4]
 }
 
-// A reply is a message from etcd in a pooled buffer, framed for the caller.
-type reply struct {
-	framed *[]byte
-	start  int
-}
-
-// A bytesCodec sends a []byte and receives a *reply.
+// A bytesCodec sends a []byte and receives a *mem.BufferSlice, which must be freed.
 type bytesCodec struct{}
 
 var asBytes = grpc.ForceCodecV2(bytesCodec{})
@@ -184,10 +249,7 @@ func (bytesCodec) Marshal(v any) (mem.BufferSlice, error) {
 }
 
 func (bytesCodec) Unmarshal(data mem.BufferSlice, v any) error {
-	var scratch [8]byte
-	prefix := rpc.AppendPrefix(scratch[:0], data.Len())
-	framed := mem.DefaultBufferPool().Get(len(prefix) + data.Len())
-	data.CopyTo((*framed)[copy(*framed, prefix):])
-	*v.(*reply) = reply{framed, len(prefix)}
+	data.Ref()
+	*v.(*mem.BufferSlice) = data
 	return nil
 }

@@ -38,9 +38,9 @@ func gatewayPath(path string) (string, bool) {
 }
 
 type (
-	requestKey    struct{}
-	bodyKey       struct{}
-	replyClaimKey struct{}
+	requestKey       struct{}
+	bodyKey          struct{}
+	streamedReplyKey struct{}
 )
 
 // newGateway returns etcd's own JSON gateway, in front of the handler's gRPC
@@ -71,7 +71,7 @@ func (h *Handler) newMux(d dialect) (*runtime.ServeMux, error) {
 		runtime.WithErrorHandler(keepingRefusal(d.writeError)),
 		runtime.WithRoutingErrorHandler(d.writeRoutingError),
 		runtime.WithForwardResponseOption(keepChunks),
-		runtime.WithForwardResponseOption(claimReply),
+		runtime.WithForwardResponseOption(claimStreamed),
 	)
 	conn := gatewayConn{rpc.Local{Limit: h.opts.MaxRequestSize, Handler: h.serveLocal}, d.awaitsFirstMessage}
 	ctx := context.Background()
@@ -110,9 +110,9 @@ func (h *Handler) serveGateway(w http.ResponseWriter, r *http.Request) {
 	defer body.detach(w, r)
 	ctx = context.WithValue(ctx, bodyKey{}, body)
 	if shape != Duplex {
-		claim := h.inFlight.Claim()
-		defer claim.Release()
-		ctx = context.WithValue(ctx, replyClaimKey{}, &claim)
+		reply := &streamedReply{claim: h.inFlight.Claim()}
+		defer reply.claim.Release()
+		ctx = context.WithValue(ctx, streamedReplyKey{}, reply)
 	}
 
 	inner := r.WithContext(ctx)
@@ -142,12 +142,21 @@ func keepChunks(_ context.Context, w http.ResponseWriter, msg proto.Message) err
 	return nil
 }
 
-// claimReply covers a reply while its client reads it.
-func claimReply(ctx context.Context, _ http.ResponseWriter, msg proto.Message) error {
-	if claim, ok := ctx.Value(replyClaimKey{}).(*budget.Claim); ok {
-		return claim.Resize(proto.Size(msg))
+// A streamedReply covers each message of a stream while its client reads it. The reply of a
+// unary call is covered by its replyRoom.
+type streamedReply struct {
+	claim   budget.Claim
+	started bool
+}
+
+// claimStreamed is called with each message of a reply, and first with none if that is a stream.
+func claimStreamed(ctx context.Context, _ http.ResponseWriter, msg proto.Message) error {
+	reply, ok := ctx.Value(streamedReplyKey{}).(*streamedReply)
+	if !ok || msg != nil && !reply.started {
+		return nil
 	}
-	return nil
+	reply.started = true
+	return reply.claim.Resize(proto.Size(msg))
 }
 
 // A gatewayConn leaves it to RecvMsg to say why a call has ended. The generated

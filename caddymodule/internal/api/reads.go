@@ -6,6 +6,8 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/version"
+	"google.golang.org/grpc/mem"
 
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
@@ -13,37 +15,73 @@ import (
 	"github.com/caddyetcd/caddy-etcd/watchproxy"
 )
 
-// mirrorPatience is how long a read may take here before etcd is asked instead.
-const mirrorPatience = 2 * time.Second
+const (
+	// mirrorPatience is how long a read waits for its permission and for a mirror that lags,
+	// before etcd is asked instead. Waiting for room and reading do not count.
+	mirrorPatience = 2 * time.Second
+	// maxViews is how often a read starts, if its store is replaced or compacted under it.
+	maxViews = 3
+)
 
 // rangeFromMirror answers Range from the mirror. Whatever is in doubt goes to
 // etcd, whose answer or refusal is right by definition: an invalid request, a
 // caller who may not be allowed, a mirror that is not following.
-func (h *Handler) rangeFromMirror(call *rpc.Stream) error {
-	return rpc.Unary(call, func(ctx context.Context, req *pb.RangeRequest) (*pb.RangeResponse, error) {
-		ns := namespace{h.opts.Namespace}
-		ns.enter(req)
-		resp, err := h.tryMirror(ctx, upstream.Token(call.Metadata()), req)
-		if errors.Is(err, watchproxy.ErrNoAnswer) {
-			resp, err = pb.NewKVClient(h.cluster.Upstream.Callers()).Range(upstream.OnBehalf(ctx, call.Metadata()), req)
-			header := resp.GetHeader()
-			h.cluster.Watches.Observe(header.GetClusterId(), header.GetRevision(), header.GetRaftTerm())
-		}
-		ns.leave(resp)
-		return resp, err
-	})
+func (h *Handler) rangeFromMirror(call *rpc.Stream, m method) error {
+	request, err := call.RecvOnly()
+	if err != nil {
+		return err
+	}
+	if err := h.tryMirror(call, m, request); !errors.Is(err, watchproxy.ErrNoAnswer) {
+		return err
+	}
+	return h.forwardRequest(call, m, h.filterFor(call, m), request)
 }
 
-func (h *Handler) tryMirror(ctx context.Context, token string, req *pb.RangeRequest) (*pb.RangeResponse, error) {
-	_, knownOrder := pb.RangeRequest_SortOrder_name[int32(req.SortOrder)]
-	_, knownTarget := pb.RangeRequest_SortTarget_name[int32(req.SortTarget)]
-	if len(req.Key) == 0 || !knownOrder || !knownTarget || h.cluster.Fault() != nil {
-		return nil, watchproxy.ErrNoAnswer
+func (h *Handler) tryMirror(call *rpc.Stream, m method, request []byte) error {
+	l := &listing{req: new(pb.RangeRequest), ns: namespace{h.opts.Namespace}, room: h.roomFor(call, m)}
+	defer l.room.leave()
+	if err := rpc.Unmarshal(request, l.req); err != nil {
+		return err
 	}
+	l.ns.enter(l.req)
+	_, knownOrder := pb.RangeRequest_SortOrder_name[int32(l.req.SortOrder)]
+	_, knownTarget := pb.RangeRequest_SortTarget_name[int32(l.req.SortTarget)]
+	if len(l.req.Key) == 0 || !knownOrder || !knownTarget {
+		return watchproxy.ErrNoAnswer
+	}
+	// The mirror has the code of 3.7, which answers keys_only from its index, where there
+	// are no leases. Older releases read each row and drop only its value.
+	if l.req.KeysOnly && h.release.before(h.cluster.Upstream, version.V3_7) {
+		l.req.KeysOnly, l.dropValues = false, true
+	}
+	reply, err := h.list(call, l)
+	if err != nil {
+		// The gateway's room would otherwise last beside that of etcd's reply.
+		l.room.shrink(0)
+		return err
+	}
+	return call.SendPieces(reply)
+}
+
+func (h *Handler) list(call *rpc.Stream, l *listing) (mem.BufferSlice, error) {
+	for range maxViews {
+		view, err := h.viewFor(call.Context(), upstream.Token(call.Metadata()), l.req)
+		if err != nil {
+			return nil, err
+		}
+		if reply, err := l.read(call.Context(), view); !errors.Is(err, watchproxy.ErrNoAnswer) {
+			return reply, err
+		}
+	}
+	return nil, watchproxy.ErrNoAnswer
+}
+
+// viewFor returns the mirror, if that is current and the token may read what req asks for.
+func (h *Handler) viewFor(ctx context.Context, token string, req *pb.RangeRequest) (watchproxy.View, error) {
 	ctx, cancel := wake.Briefly(ctx, mirrorPatience)
 	defer cancel()
-	if h.cluster.Auth.Try(ctx, token, req.Key, req.RangeEnd) != nil {
-		return nil, watchproxy.ErrNoAnswer
+	if h.cluster.Fault() != nil || h.cluster.Auth.Try(ctx, token, req.Key, req.RangeEnd) != nil {
+		return watchproxy.View{}, watchproxy.ErrNoAnswer
 	}
-	return h.rangeAsUpstream(ctx, req)
+	return h.cluster.Watches.View(ctx)
 }
