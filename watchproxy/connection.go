@@ -21,9 +21,6 @@ func (cs *connections) join(h *hub.Hub, id uint64) *connection {
 	if c == nil {
 		c = new(connection)
 		c.Conn = h.Connect(c.wake)
-		if cs.open == nil {
-			cs.open = map[uint64]*connection{}
-		}
 		cs.open[id] = c
 	}
 	c.streams++

@@ -34,13 +34,13 @@ type Proxy struct {
 	auth        *authz.Authorizer
 	mirror      *mirror.Mirror
 	hub         *hub.Hub
-	connections connections
+	connections *connections
 	followers   followers
 }
 
 // New returns a Proxy that does nothing until Run.
 func New(up *upstream.Upstream, auth *authz.Authorizer, log *zap.Logger) *Proxy {
-	p := &Proxy{up: up, auth: auth}
+	p := &Proxy{up: up, auth: auth, connections: &connections{open: map[uint64]*connection{}}}
 	p.hub = hub.New(min(maxShards, max(2, runtime.GOMAXPROCS(0))), func() int64 { return p.mirror.Floor() })
 	p.mirror = mirror.New(up, p.hub, log)
 	return p

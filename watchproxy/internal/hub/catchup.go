@@ -12,10 +12,6 @@ import (
 )
 
 const (
-	// nearHead is how far back a watch may be and still take the short ride.
-	nearHead = ringRevisions
-	// lookupWorth is how many revisions of a ride cost as much as one lookup of a key.
-	lookupWorth = 64
 	// lookupBatch is how many keys one errand looks up.
 	lookupBatch = 256
 	// resumeBatch is how many of one stream's stalled watches go on at a time. More would
@@ -88,21 +84,25 @@ func (sh *shard) place(ref index.Ref) {
 			s.answerProgress()
 			s.changed.Broadcast()
 		}
-	case w.Next < sh.compacted, distance > max(nearHead, lookupWorth*int64(sh.behind())):
+	case w.Next < sh.compacted, distance > max(sh.sizes.nearHead, sh.sizes.lookup*int64(sh.behind())):
 		sh.lookups.push(ref)
 		sh.work.Ring()
 	default:
-		sh.book(ref, w)
+		sh.book(sh.laneFor(w), ref)
 	}
 }
 
-// book has a watch wait for the ride that suits it.
-func (sh *shard) book(ref index.Ref, w *index.Watch) {
-	lane := index.Long
-	if sh.head-w.Next < nearHead {
-		lane = index.Short
+// laneFor names the ride that suits a watch.
+func (sh *shard) laneFor(w *index.Watch) index.Lane {
+	if sh.head-w.Next < sh.sizes.nearHead {
+		return index.Short
 	}
-	if sh.ride(lane).await(ref, w.Next) {
+	return index.Long
+}
+
+// book has a watch that is aside wait for a ride.
+func (sh *shard) book(lane index.Lane, ref index.Ref) {
+	if sh.ride(lane).await(ref, sh.index.At(ref).Next) {
 		sh.work.Ring()
 	}
 }
@@ -121,7 +121,7 @@ func (s *Stream) resume() {
 func (s *Stream) release() {
 	sh := s.shard
 	s.resuming = false
-	for n := 0; n < min(resumeBatch, sh.stepWork) && len(s.stalled) > 0 && !s.full(); n++ {
+	for n := 0; n < min(resumeBatch, sh.sizes.step) && len(s.stalled) > 0 && !s.full(); n++ {
 		sh.budget--
 		ref := s.stalled.pop()
 		if w := sh.in(index.Aside, ref); w != nil {
@@ -134,19 +134,16 @@ func (s *Stream) release() {
 // catchUp serves the watches that are behind until ctx ends.
 func (sh *shard) catchUp(ctx context.Context) {
 	for ctx.Err() == nil {
-		var idle time.Duration
-		if !sh.step(func() (next errand, _ bool) {
+		idle := never // It stays so in a hub that is wrecked.
+		sh.step(func() (next errand, done bool) {
 			if ctx.Err() == nil {
 				next, idle = sh.catchUpStep(time.Now())
 			}
 			return next, idle > 0
-		}) {
-			continue
+		})
+		if idle > 0 {
+			sh.work.Wait(ctx, idle)
 		}
-		if idle == 0 {
-			return // The hub is wrecked.
-		}
-		sh.work.Wait(ctx, idle)
 	}
 }
 
@@ -234,6 +231,6 @@ func (sh *shard) needsHistory(ref index.Ref, w *index.Watch) {
 	if w.Next < sh.compacted {
 		sh.streamOf(w).retire(ref, wire.Compacted(sh.compacted, ""), reasonCompacted)
 	} else {
-		sh.book(ref, w)
+		sh.book(sh.laneFor(w), ref)
 	}
 }

@@ -8,13 +8,8 @@ import (
 	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/wire"
 )
 
-const (
-	// liveLookups is how many previous values a fan-out reads, while later revisions
-	// wait. Watches that need more fall behind, and have them read on a ride.
-	liveLookups = 1024
-	// bytesPerWork is how much encoding counts as one unit of work.
-	bytesPerWork = 256
-)
+// bytesPerWork is how much encoding counts as one unit of work.
+const bytesPerWork = 256
 
 // A pass gives one revision to the watches of one lane, in steps. No watch that needs the
 // revision joins the lane meanwhile.
@@ -27,24 +22,24 @@ type pass struct {
 	revision *wire.Revision
 
 	matcher
-	// served counts the hits that are done with. The rest is about the next one.
-	served          int
-	begun, resolved bool
+	// served counts the hits that are done with, and begun is whether the next one is.
+	served int
+	begun  bool
 
-	// lookups is how many previous values a fan-out may still read.
-	lookups int
+	previous previousValues
 	// single and several hold the payloads last made of one change, and of more. Equal
 	// hits mostly follow one another.
 	single, several payloads
 }
 
-func (p *pass) begin(changes []mirror.Change, revision *wire.Revision) {
+func (sh *shard) begin(p *pass, changes []mirror.Change, revision *wire.Revision) {
 	p.serial++
-	p.changes, p.revision, p.lookups = changes, revision, liveLookups
+	p.changes, p.revision, p.previous.allowance = changes, revision, sh.sizes.previous
 }
 
 func (p *pass) end() {
-	p.changes, p.revision, p.served, p.begun, p.resolved = nil, nil, 0, false, false
+	p.changes, p.revision, p.served, p.begun = nil, nil, 0, false
+	p.previous.reset()
 	p.reset()
 	p.single.use(nil)
 	p.several.use(nil)
@@ -57,7 +52,7 @@ func (sh *shard) deliver(p *pass) (_ errand, done bool) {
 	if !p.match(ix, p.changes, p.lane, &sh.budget) {
 		return nil, false
 	}
-	for ; p.served < len(p.hits); p.served, p.begun, p.resolved = p.served+1, false, false {
+	for ; p.served < len(p.hits); p.served++ {
 		if !p.begun {
 			p.begun = true
 			ix.Begin(p.hits[p.served].target, p.lane)
@@ -71,6 +66,7 @@ func (sh *shard) deliver(p *pass) (_ errand, done bool) {
 				return next, false
 			}
 		}
+		p.begun, p.previous.verdict = false, undecided
 	}
 	p.end()
 	if p.lane == index.Live {
@@ -82,35 +78,33 @@ func (sh *shard) deliver(p *pass) (_ errand, done bool) {
 // visit serves the watch at the lane's cursor and moves that on, unless it has an errand.
 func (sh *shard) visit(p *pass, ref index.Ref) errand {
 	w, rev := sh.index.At(ref), p.changes[0].Rev
-	s, view := sh.streamOf(w), wire.Flags(w.Flags)&viewFlags
-	switch {
-	case w.Next > rev || s.closed:
+	s, runs := sh.streamOf(w), p.hits[p.served].runs
+	view := wire.View{Flags: wire.Flags(w.Flags) & viewFlags, Strip: s.Strip}
+	if w.Next > rev || s.closed || !sh.revisionOf(p).Shows(runs, view) {
 		sh.index.Advance(p.lane)
 		return nil
-	case s.full() && s.taking[p.lane] != p.serial:
-		// Fullness is judged once for a revision, whose events the watches share.
+	}
+	// Fullness is judged once for a revision, whose events the watches share.
+	if s.full() && s.taking[p.lane] != p.serial {
 		sh.setAside(ref, rev)
 		s.stalled.push(ref)
 		return nil
 	}
-	if p.revision == nil {
-		p.revision = wire.NewRevision(p.changes)
-	}
-	runs := p.hits[p.served].runs
-	if view&wire.PrevKV != 0 && !p.resolved {
-		if p.lane != index.Live || p.affords(runs) {
-			return sh.resolve(p, runs)
+	if view.Flags&wire.PrevKV != 0 {
+		if p.previous.verdict == undecided {
+			if next := sh.readPrevious(p); next != nil {
+				return next
+			}
 		}
-		sh.setAside(ref, rev)
-		sh.place(ref)
-		return nil
+		if p.previous.verdict == tooMany {
+			sh.setAside(ref, rev)
+			sh.book(index.Long, ref)
+			return nil
+		}
 	}
 
 	sh.index.Advance(p.lane)
-	events := p.payload(runs, wire.View{Flags: view, Strip: s.Strip}, &sh.budget)
-	if events == nil {
-		return nil
-	}
+	events := p.payload(runs, view, &sh.budget)
 	w.Flags &^= uint8(flagQuiet)
 	s.advance(w, rev+1)
 	s.taking[p.lane], s.progress.floor = p.serial, max(s.progress.floor, rev)
@@ -124,30 +118,16 @@ func (sh *shard) visit(p *pass, ref index.Ref) errand {
 	return nil
 }
 
-// affords takes the previous values of runs out of a fan-out's allowance, if it has them.
-func (p *pass) affords(runs []wire.Run) bool {
-	left := p.lookups
-	for _, run := range runs {
-		if left -= run.To - run.From; left < 0 {
-			return false
-		}
+func (sh *shard) revisionOf(p *pass) *wire.Revision {
+	switch {
+	case p.revision != nil:
+	case p.changes[0].Rev <= sh.compacted:
+		// A shared one may still have previous values, which etcd would no longer give.
+		p.revision = wire.NewRevision(p.changes)
+	default:
+		p.revision = sh.hub.large.of(p.changes)
 	}
-	p.lookups = left
-	return true
-}
-
-// resolve reads the previous values of the hit at hand.
-func (sh *shard) resolve(p *pass, runs []wire.Run) errand {
-	store, revision, runs := sh.store, p.revision, slices.Clone(runs)
-	return func() func() {
-		err := revision.Resolve(store, runs)
-		return func() {
-			if p.resolved = err == nil; err != nil {
-				p.lookups = 0
-				sh.noteFailure(store, err)
-			}
-		}
-	}
+	return p.revision
 }
 
 func (p *pass) payload(runs []wire.Run, view wire.View, budget *int) *wire.Payload {
@@ -162,9 +142,7 @@ func (p *pass) payload(runs []wire.Run, view wire.View, budget *int) *wire.Paylo
 		}
 	}
 	payload := p.revision.Payload(runs, view)
-	if payload != nil {
-		*budget -= len(payload.Data) / bytesPerWork
-	}
+	*budget -= len(payload.Data) / bytesPerWork
 	made.views = append(made.views, viewPayload{view, payload})
 	return payload
 }

@@ -115,4 +115,7 @@ func (f *Feed) Position() (rev int64, current bool) {
 }
 
 // Close ends the watch.
-func (f *Feed) Close() { f.stream.end() }
+func (f *Feed) Close() {
+	f.stream.end()
+	f.stream.leave()
+}

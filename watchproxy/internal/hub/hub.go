@@ -20,6 +20,7 @@ type Hub struct {
 	// floor is the highest revision that any client has been told of.
 	floor  func() int64
 	ring   ring
+	large  largeRevisions
 	shards []*shard
 	// connected counts connections, which go to the shards in turn.
 	connected atomic.Uint64
@@ -64,7 +65,7 @@ func (h *Hub) Wreck(cause error) {
 // for which no goroutine is worth waking. Shards that need more go on side by side.
 func (h *Hub) Apply(changes []mirror.Change) {
 	h.ring.add(changes)
-	revision := wire.NewRevision(changes)
+	revision := h.large.of(changes)
 	var busy *contain.Group
 	for _, sh := range h.shards {
 		step := func() (errand, bool) { return sh.fanOut(changes, revision) }
@@ -90,6 +91,7 @@ func (h *Hub) Compact(rev int64) {
 func (h *Hub) Adopt(store *mirror.Store) {
 	h.Suspend(nil)
 	h.ring.clear()
+	h.large.clear()
 	for _, sh := range h.shards {
 		var missed int64
 		sh.locked(func() { missed = sh.rev + 1 })
@@ -115,7 +117,8 @@ func (h *Hub) Suspend(fault error) {
 	}
 	for _, sh := range h.shards {
 		sh.locked(func() {
-			if sh.store = nil; fault != nil {
+			sh.store = nil
+			if fault != nil {
 				sh.fault = fault
 			}
 		})
@@ -131,7 +134,7 @@ func (h *Hub) Replace(rev int64) {
 	h.Suspend(nil)
 	notice := wire.Compacted(max(rev, 1), "etcd_proxy: the cluster was restored or replaced, so its history is not the one watched")
 	for _, sh := range h.shards {
-		sh.eachStream(func(s *Stream) { s.progress.forget() })
+		sh.eachStream((*Stream).forgetHistory)
 		sh.eachWatch(func(ref index.Ref, w *index.Watch) { sh.streamOf(w).retire(ref, notice, reasonHistoryLost) })
 		sh.locked(sh.forgetHistory)
 	}

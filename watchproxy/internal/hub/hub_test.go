@@ -108,7 +108,7 @@ func TestADistantReplayThatFillsItsStreamLosesNothing(t *testing.T) {
 		for range 6 {
 			want = append(want, w.Put("k", bufferLimit/4))
 		}
-		w.putMany("other", shortTrip*pageRevisions+1)
+		w.putMany("other", 2*nearHead+1)
 	}
 	c := w.connect()
 	c.watch(wire.Create{Key: []byte("k"), Start: 1})
@@ -138,7 +138,7 @@ func TestAStalledWatchIsInNobodysWay(t *testing.T) {
 }
 
 func TestALargeRevisionIsSharedAndItsPreviousValuesHoldNobodyUp(t *testing.T) {
-	const keys, nested = 3 * liveLookups, 5
+	const keys, nested = 3072, 5
 	w := newWorld(t, 1)
 	key := func(i int) []byte { return fmt.Appendf(nil, "k/%05d", i) }
 	w.Commit(func(txn mvcc.TxnWrite) {
@@ -326,7 +326,7 @@ func TestBookmarkIsSentOnlyWhenTrue(t *testing.T) {
 // The real loops and real writers run here, so a lost wake-up hangs and a
 // goroutine left over fails TestMain.
 func TestResumeStormUnderWritesLosesNothing(t *testing.T) {
-	const streams, watches, writes = 3, stepWork + 100, 20
+	const streams, watches, writes = 3, 4200, 20
 	w := newWorld(t, 2)
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	var wg sync.WaitGroup

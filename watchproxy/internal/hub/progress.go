@@ -29,8 +29,6 @@ type progress struct {
 	// asked counts unanswered requests, which wait for revision askedAt.
 	asked   int
 	askedAt int64
-	// awaiting is whether the stream is in its shard's list of that name.
-	awaiting bool
 
 	// timer starts a round of notifications. It runs while notified, the number of
 	// watches that want them, is not 0.
@@ -40,9 +38,6 @@ type progress struct {
 	notifying bool
 	cursor    int
 }
-
-// forget drops the revisions of a history that is void.
-func (p *progress) forget() { p.floor, p.asked, p.askedAt = 0, 0, 0 }
 
 func (p *progress) stop() {
 	if p.timer != nil {
@@ -120,9 +115,10 @@ func (s *Stream) answerProgress() {
 		return
 	}
 	if sh.rev < max(p.askedAt, p.floor) {
-		if !p.awaiting {
-			p.awaiting, sh.awaiting = true, append(sh.awaiting, s)
+		if sh.awaiting == nil {
+			sh.awaiting = map[*Stream]struct{}{}
 		}
+		sh.awaiting[s] = struct{}{}
 		return
 	}
 	if s.behind > 0 {
@@ -143,12 +139,12 @@ func (sh *shard) callAwaiting() { sh.due, sh.awaiting = sh.awaiting, nil }
 
 // answerDue reports whether it has got through them.
 func (sh *shard) answerDue() bool {
-	for ; len(sh.due) > 0; sh.due = sh.due[1:] {
+	for s := range sh.due {
 		if !sh.spend() {
 			return false
 		}
-		sh.due[0].progress.awaiting = false
-		sh.due[0].answerProgress()
+		delete(sh.due, s)
+		s.answerProgress()
 	}
 	sh.due = nil
 	return true
@@ -173,7 +169,8 @@ func (s *Stream) scheduleRound() {
 
 func (s *Stream) startRound() {
 	p := &s.progress
-	if p.timer = nil; s.closed || p.notified == 0 {
+	p.timer = nil
+	if s.closed || p.notified == 0 {
 		return
 	}
 	s.scheduleRound()

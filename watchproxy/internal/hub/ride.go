@@ -19,11 +19,6 @@ import (
 // The long ride sweeps up all who are far back. The short one makes brief trips for those
 // who should not wait for that: watches near the head, and those that were stalled.
 const (
-	// pageRevisions is the length of a page, and the distance between stops.
-	pageRevisions = 512
-	// shortTrip is how many pages a trip of the short ride covers at most.
-	shortTrip = 2 * nearHead / pageRevisions
-
 	// After a trip that reached the present a ride rests, so that a storm of watches
 	// shares few trips: for a multiple of the time that the trip took, up to a limit.
 	restFactor   = 6
@@ -32,16 +27,17 @@ const (
 )
 
 type ride struct {
-	// stops holds those who wait, in order of revision.
-	stops []*stop
-	// releasing are the resuming streams that the next short trip is to serve, and
-	// released whether it has taken those.
+	// stops holds those who wait, in order of revision, pageSize revisions apart.
+	stops    []*stop
+	pageSize int64
+	// releasing are the resuming streams that the next short trip is to serve, and that have
+	// yet to bring their watches to its stops. Streams that resume meanwhile wait for the
+	// trip after, or it might never leave.
 	releasing []*Stream
-	released  bool
 	// cursor is where the last trip that was not near the head ended. The next goes on from
-	// there, but every other short trip is for those near the head.
+	// there. But while some wait near the head and others further back, they take turns.
 	cursor   int64
-	headTurn bool
+	nearTurn bool
 	restTill time.Time
 	maxRest  time.Duration
 
@@ -57,7 +53,7 @@ type trip struct {
 	// at is the first revision that riders lack, and is 0 between trips.
 	at       int64
 	began    time.Time
-	pages    int
+	pages    int64
 	near     bool
 	boarding []*stop
 	riders   refs
@@ -76,13 +72,13 @@ type stop struct {
 	waiting refs
 }
 
-func newRide(lane index.Lane, maxRest time.Duration) *ride {
-	return &ride{pass: pass{lane: lane}, maxRest: maxRest}
+func newRide(lane index.Lane, pageSize int64, maxRest time.Duration) *ride {
+	return &ride{pass: pass{lane: lane}, pageSize: pageSize, maxRest: maxRest}
 }
 
 // find returns the place of the stop for rev, and whether there is one.
 func (r *ride) find(rev int64) (int, bool) {
-	return slices.BinarySearchFunc(r.stops, rev/pageRevisions, func(s *stop, page int64) int { return cmp.Compare(s.first/pageRevisions, page) })
+	return slices.BinarySearchFunc(r.stops, rev/r.pageSize, func(s *stop, page int64) int { return cmp.Compare(s.first/r.pageSize, page) })
 }
 
 // nextStop returns the place of the first stop at which nobody lacks a revision before rev.
@@ -128,7 +124,7 @@ func (sh *shard) drive(r *ride, now time.Time) (_ errand, idle time.Duration) {
 			sh.board(r)
 		case len(r.page) > 0:
 			if r.pass.changes == nil {
-				r.pass.begin(r.page[0], nil)
+				sh.begin(&r.pass, r.page[0], nil)
 			}
 			next, done := sh.deliver(&r.pass)
 			if !done {
@@ -142,7 +138,7 @@ func (sh *shard) drive(r *ride, now time.Time) (_ errand, idle time.Duration) {
 			if sh.alight(r, now); r.at == 0 {
 				return nil, 0
 			}
-		case lane == index.Short && r.pages >= shortTrip && sh.head-r.at >= nearHead:
+		case lane == index.Short && r.pages*r.pageSize >= 2*sh.sizes.nearHead && sh.head-r.at >= sh.sizes.nearHead:
 			r.ending = true
 		case !r.callAtStops():
 			r.pages++
@@ -168,14 +164,22 @@ func (sh *shard) depart(r *ride, now time.Time) (idle time.Duration) {
 		return 0
 	}
 
-	near, _ := r.find(sh.head - nearHead)
 	i := r.nextStop(r.cursor)
-	if r.headTurn = !r.headTurn; short && r.headTurn && near < len(r.stops) {
-		i, r.near = near, true
-	} else if i == len(r.stops) {
+	if i == len(r.stops) {
 		i = 0
 	}
-	r.at, r.began, r.released = r.stops[i].first, now, false
+	if near, _ := r.find(sh.head - sh.sizes.nearHead); short && near < len(r.stops) {
+		if near > 0 {
+			r.nearTurn = !r.nearTurn
+		}
+		r.near = near == 0 || r.nearTurn
+		if r.near {
+			i = near
+		} else if i >= near {
+			i = 0
+		}
+	}
+	r.at, r.began = r.stops[i].first, now
 	r.boarding = []*stop{r.stops[i]}
 	r.stops = slices.Delete(r.stops, i, i+1)
 	return 0
@@ -183,8 +187,8 @@ func (sh *shard) depart(r *ride, now time.Time) (idle time.Duration) {
 
 // releaseStalled reports whether it has got through the streams that are resuming.
 func (sh *shard) releaseStalled(r *ride) bool {
-	if !r.released {
-		r.released, r.releasing, sh.resuming = true, sh.resuming, nil
+	if len(r.releasing) == 0 {
+		r.releasing, sh.resuming = sh.resuming, nil
 	}
 	for ; len(r.releasing) > 0; r.releasing = r.releasing[1:] {
 		if !sh.spend() {
@@ -192,7 +196,7 @@ func (sh *shard) releaseStalled(r *ride) bool {
 		}
 		r.releasing[0].release()
 	}
-	r.releasing, r.released = nil, len(r.stops) > 0
+	r.releasing = nil
 	return true
 }
 
@@ -201,7 +205,7 @@ func (sh *shard) releaseStalled(r *ride) bool {
 func (r *ride) callAtStops() bool {
 	from := r.nextStop(r.at)
 	to := from
-	for to < len(r.stops) && r.stops[to].first < r.at+pageRevisions {
+	for to < len(r.stops) && r.stops[to].first < r.at+r.pageSize {
 		to++
 	}
 	r.boarding = append(r.boarding, r.stops[from:to]...)
@@ -214,7 +218,11 @@ func (sh *shard) board(r *ride) {
 	for len(*waiting) > 0 && sh.spend() {
 		// A watch that lacks more than this is a later one, and waits elsewhere.
 		ref := waiting.pop()
-		if w := sh.in(index.Aside, ref); w != nil && w.Next >= r.at {
+		switch w := sh.in(index.Aside, ref); {
+		case w == nil || w.Next < r.at:
+		case sh.streamOf(w).full():
+			sh.streamOf(w).stalled.push(ref)
+		default:
 			sh.index.Move(ref, r.pass.lane)
 			r.riders.push(ref)
 		}
@@ -226,7 +234,7 @@ func (sh *shard) board(r *ride) {
 
 // readPage takes the next page from the ring, or returns the errand that reads it.
 func (sh *shard) readPage(r *ride) errand {
-	store, from, to := sh.store, r.at, min(r.at+pageRevisions, sh.head+1)
+	store, from, to := sh.store, r.at, min(r.at+r.pageSize, sh.head+1)
 	if r.page = sh.hub.ring.read(nil, from, to); len(r.page) > 0 {
 		return nil
 	}
@@ -251,7 +259,8 @@ func (sh *shard) readPage(r *ride) errand {
 func (sh *shard) sendReplayed(r *ride) {
 	for ; len(r.touched) > 0 && sh.spend(); r.touched = r.touched[1:] {
 		s := r.touched[0]
-		if s.replayed[r.pass.lane] = false; r.at > sh.head {
+		s.replayed[r.pass.lane] = false
+		if r.at > sh.head {
 			s.markCurrent(r)
 		}
 		s.kick()
@@ -295,7 +304,8 @@ func (sh *shard) alight(r *ride, now time.Time) {
 		r.restTill = now.Add(min(restFactor*now.Sub(r.began), r.maxRest))
 	}
 	if !r.near {
-		if r.cursor = r.at; arrived {
+		r.cursor = r.at
+		if arrived {
 			r.cursor = 0
 		}
 	}

@@ -11,17 +11,30 @@ import (
 	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/wire"
 )
 
-// stepWork is how much is done in one hold of a shard's lock. A unit is about one watch
-// or one change visited.
-const stepWork = 4096
+// sizes are a shard's constants. They are values so that a simulation can shrink them.
+type sizes struct {
+	// step is how much is done in one hold of the lock. A unit is about one watch or one
+	// change visited.
+	step int
+	// previous is how many previous values one errand reads.
+	previous int
+	// page is how many revisions a ride reads at a time, and the distance between its stops.
+	page int64
+	// nearHead is how far back a watch may be and still take the short ride. A trip of that
+	// covers twice as much at most.
+	nearHead int64
+	// lookup is how many revisions of a ride cost as much as one lookup of a key.
+	lookup int64
+}
+
+var realSizes = sizes{step: 4096, previous: 1024, page: 512, nearHead: ringRevisions, lookup: 64}
 
 // A shard is some connections' streams and watches.
 type shard struct {
 	hub *Hub
 	// work wakes the catch-up loop.
-	work wake.Bell
-	// stepWork is a field so that a simulation can make steps short.
-	stepWork int
+	work  wake.Bell
+	sizes sizes
 
 	// mu guards the rest, and the shard's connections and streams.
 	mu sync.Mutex
@@ -51,7 +64,7 @@ type shard struct {
 	spare   []uint32
 	// awaiting are the streams whose progress reply waits for a later revision, and due
 	// those of them that are being looked at.
-	awaiting, due []*Stream
+	awaiting, due map[*Stream]struct{}
 
 	live pass
 	deck deck
@@ -63,7 +76,7 @@ type shard struct {
 }
 
 func newShard(h *Hub) *shard {
-	sh := &shard{hub: h, work: wake.NewBell(), stepWork: stepWork, created: wire.Created(0)}
+	sh := &shard{hub: h, work: wake.NewBell(), sizes: realSizes, created: wire.Created(0)}
 	sh.forgetHistory()
 	return sh
 }
@@ -78,7 +91,7 @@ func (sh *shard) locked(f func()) (ok bool) {
 		return false
 	}
 	// Whoever gets the lock between a panic and the call of Wreck must keep out too.
-	sh.wrecked, sh.budget = true, sh.stepWork
+	sh.wrecked, sh.budget = true, sh.sizes.step
 	f()
 	sh.wrecked = false
 	return true
@@ -169,7 +182,7 @@ func (sh *shard) behind() int {
 func (sh *shard) fanOut(changes []mirror.Change, revision *wire.Revision) (_ errand, done bool) {
 	if rev := changes[0].Rev; sh.head != rev {
 		sh.head = rev
-		sh.live.begin(changes, revision)
+		sh.begin(&sh.live, changes, revision)
 	}
 	if sh.rev != sh.head {
 		if next, done := sh.deliver(&sh.live); !done {
@@ -191,11 +204,11 @@ func (sh *shard) adopt(store *mirror.Store) {
 	sh.work.Ring()
 }
 
-// forgetHistory is for a shard that has no active watch.
+// forgetHistory is for a shard that has no active watch, and whose streams have forgotten theirs.
 func (sh *shard) forgetHistory() {
 	sh.rev, sh.head, sh.compacted, sh.unbrokenFrom = 0, 0, 0, 0
-	sh.rides = [...]*ride{newRide(index.Short, maxShortRest), newRide(index.Long, maxLongRest)}
-	sh.unplaced, sh.lookups = nil, nil
+	sh.rides = [...]*ride{newRide(index.Short, sh.sizes.page, maxShortRest), newRide(index.Long, sh.sizes.page, maxLongRest)}
+	sh.unplaced, sh.lookups, sh.resuming = nil, nil, nil
 }
 
 func (sh *shard) wreck(cause error) {

@@ -55,10 +55,13 @@ func TestHubDeliversWhatMVCCWould(t *testing.T) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			t.Parallel()
 			s := &simulation{world: newWorld(t, 2), Rand: rand.New(rand.NewPCG(seed, 0)), compactions: []int64{0}}
-			// Short steps stand for many watches.
+			// Short steps stand for many watches, and short pages for a long history.
 			for _, sh := range s.hub.shards {
-				sh.stepWork = 1 << s.IntN(10)
+				sh.sizes = sizes{step: 1 << s.IntN(10), previous: 1 << s.IntN(4), page: 1 << s.IntN(6), lookup: s.Int64N(3)}
+				sh.sizes.nearHead = sh.sizes.page << s.IntN(3)
+				sh.forgetHistory()
 			}
+			s.Seed(0)
 			for range 3 {
 				s.clients = append(s.clients, &simClient{puppet: s.connect()})
 			}
@@ -88,6 +91,9 @@ func (s *simulation) act() {
 			s.Compact(s.compacted())
 		}
 	case n < 45 && s.IntN(3) == 0:
+		if s.IntN(3) == 0 {
+			s.hub.Replace(s.known())
+		}
 		s.hub.Suspend(nil)
 		require.NoError(s.T, s.Store.Close())
 		s.write()
@@ -110,14 +116,14 @@ func (s *simulation) followInSteps() {
 	require.NoError(s.T, err)
 	s.Floor.Store(max(s.Floor.Load(), changes[0].Rev))
 	s.hub.ring.add(changes)
-	revision := wire.NewRevision(changes)
+	revision := s.hub.large.of(changes)
 	for _, sh := range s.hub.shards {
 		settle := func() {}
 		for done := false; !done; {
 			var next errand
 			require.True(s.T, sh.locked(func() {
 				if settle(); sh.live.changes != nil && s.IntN(10) == 0 {
-					sh.live.lookups = 0
+					sh.live.previous.allowance = 0
 				}
 				next, done = sh.fanOut(changes, revision)
 			}))
@@ -242,6 +248,9 @@ func (s *simulation) receive(c *simClient, responses []*pb.WatchResponse) {
 		case resp.Created:
 			w.acknowledged = true
 			require.True(s.T, w.Start != 0 || w.from == rev+1, "a watch from now starts after its header")
+		case resp.CancelReason != "":
+			require.False(s.T, w.ended)
+			w.ended = true
 		case resp.CompactRevision != 0:
 			require.False(s.T, w.ended)
 			require.Contains(s.T, s.compactions, resp.CompactRevision)

@@ -40,6 +40,7 @@ type Stream struct {
 	// changed tells that a batch has been sent, or that the last watch has caught up.
 	changed wake.Signal
 
+	// set finds the stream's watches by their IDs.
 	set index.Set
 	// active counts the watches that are not retired, behind those not live, and
 	// charged what all count for against the limits.
@@ -53,7 +54,7 @@ type Stream struct {
 	// stalled are the watches that were set aside because the stream was full.
 	stalled refs
 	// resuming is whether it is in its shard's list of that name, and replayed whether it
-	// is in that of each lane's ride.
+	// is among those that each lane's ride has touched. Whoever drops a list clears its flag.
 	resuming bool
 	replayed [index.Aside]bool
 
@@ -124,6 +125,24 @@ func (s *Stream) Close() {
 		defer sh.mu.Unlock()
 		return !s.sending && (!s.ready || sh.wrecked)
 	})
+	s.leave()
+}
+
+// leave comes last, as only a stream that its shard lists is told of a wreck.
+func (s *Stream) leave() {
+	sh := s.shard
+	sh.locked(func() {
+		if sh.streams[s.number] == s {
+			sh.streams[s.number], sh.spare = nil, append(sh.spare, s.number)
+		}
+	})
+}
+
+// forgetHistory drops all that the stream has of a history that is void, but its responses.
+func (s *Stream) forgetHistory() {
+	s.progress.floor, s.progress.asked, s.progress.askedAt = 0, 0, 0
+	s.stalled, s.resuming, s.replayed = nil, false, [index.Aside]bool{}
+	s.kick()
 }
 
 func (s *Stream) end() {
@@ -131,6 +150,7 @@ func (s *Stream) end() {
 	sh.locked(func() {
 		s.closed, s.stalled = true, nil
 		s.progress.stop()
+		delete(sh.awaiting, s)
 		s.kick()
 		sh.cancels[reasonStreamClosed] += s.active
 	})
@@ -139,12 +159,7 @@ func (s *Stream) end() {
 		for ref := range sh.index.Walk(&s.set, from, from+sh.budget) {
 			s.remove(ref)
 		}
-		if from += sh.budget; s.set.Len() > 0 {
-			return nil, false
-		}
-		if sh.streams[s.number] == s {
-			sh.streams[s.number], sh.spare = nil, append(sh.spare, s.number)
-		}
-		return nil, true
+		from += sh.budget
+		return nil, s.set.Len() == 0
 	})
 }

@@ -20,6 +20,8 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
+const nearHead = ringRevisions
+
 // A world is a hub whose mirror, catch-up loops and clients move only when told.
 type world struct {
 	*hubtest.World

@@ -13,6 +13,9 @@ const (
 	changeCost = 96
 	// resolveBatch is how many previous values are read in one transaction.
 	resolveBatch = 256
+	// Changes are encoded at once if there are no more than this many, of this size.
+	fewChanges = 256
+	fewBytes   = 64 << 10
 )
 
 // A Run is the changes From to To of one revision. A revision with many changes deletes
@@ -35,6 +38,9 @@ func (v View) hides(c *mirror.Change) bool {
 type Revision struct {
 	changes []mirror.Change
 	size    atomic.Int64
+	// deletes counts the deletes before each change, and before the end. It is nil for
+	// a single change.
+	deletes []int32
 
 	// mu is held while previous values are read, so that each is read once. One that
 	// has been resolved never changes, and is used without the lock.
@@ -48,7 +54,28 @@ type Revision struct {
 func NewRevision(changes []mirror.Change) *Revision {
 	r := &Revision{changes: changes}
 	r.size.Store(int64(SizeOf(changes)))
+	if len(changes) > 1 {
+		r.deletes = make([]int32, len(changes)+1)
+		for i := range changes {
+			r.deletes[i+1] = r.deletes[i]
+			if changes[i].Deleted {
+				r.deletes[i+1]++
+			}
+		}
+	}
 	return r
+}
+
+// Shows reports whether a view's filters let any of some changes through.
+func (r *Revision) Shows(runs []Run, v View) bool {
+	if r.deletes == nil {
+		return !v.hides(&r.changes[0])
+	}
+	return slices.ContainsFunc(runs, func(run Run) bool {
+		deletes := int(r.deletes[run.To] - r.deletes[run.From])
+		puts := run.To - run.From - deletes
+		return deletes > 0 && v.Flags&NoDelete == 0 || puts > 0 && v.Flags&NoPut == 0
+	})
 }
 
 // SizeOf is the memory that changes take.
@@ -104,21 +131,31 @@ func (r *Revision) event(i int, v View) event {
 // Single reports whether runs are just one change.
 func Single(runs []Run) bool { return len(runs) == 1 && runs[0].To-runs[0].From == 1 }
 
-// Payload returns some changes as a view shows them, or nil if it is plain that it hides
-// them all. With PrevKV they must have been resolved.
+// Payload returns some changes as a view that Shows them does. With PrevKV they must have
+// been resolved.
 //
-// A single change is encoded at once. More become an excerpt, which refers to the
-// revision, and is encoded as it is written. So this takes a short time however many
-// changes there are, and ranges that overlap share them.
+// One change, or a few small ones, are encoded at once. More become an excerpt, which
+// refers to the revision, and is encoded as it is written. So this takes a short time
+// however many changes there are, and ranges that overlap share them.
 func (r *Revision) Payload(runs []Run, v View) *Payload {
-	first := &r.changes[runs[0].From]
-	switch {
-	case !Single(runs):
-		return &Payload{Rev: first.Rev, Events: true, excerpt: &excerpt{revision: r, runs: slices.Clone(runs), view: v}}
-	case v.hides(first):
-		return nil
+	p := &Payload{Rev: r.changes[0].Rev, Events: true}
+	if Single(runs) {
+		p.Data = r.event(runs[0].From, v).append(nil)
+		return p
 	}
-	return &Payload{Rev: first.Rev, Events: true, Data: r.event(runs[0].From, v).append(nil)}
+	p.excerpt = &excerpt{revision: r, runs: slices.Clone(runs), view: v}
+	if countChanges(runs) <= fewChanges && p.excerpt.size() <= fewBytes {
+		p.Data = p.Fields()
+		p.excerpt = nil
+	}
+	return p
+}
+
+func countChanges(runs []Run) (n int) {
+	for _, run := range runs {
+		n += run.To - run.From
+	}
+	return n
 }
 
 // An excerpt is some of a revision's changes, in one view.

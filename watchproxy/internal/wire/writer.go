@@ -77,12 +77,9 @@ func Write(out io.Writer, origin upstream.Origin, entries []Entry) error {
 			}
 			size += next.size()
 		}
-		switch x := first.Payload.excerpt; {
-		case size == 0 && first.Payload.Events:
-			// The watch's filters have left nothing.
-		case size > mergeLimit && x != nil && x.view.Flags&Fragment != 0:
+		if x := first.Payload.excerpt; x != nil && size > mergeLimit && x.view.Flags&Fragment != 0 {
 			w.fragments(first)
-		default:
+		} else {
 			w.preamble(entries[n-1].Payload.Rev, first.ID, false, size)
 			for _, e := range entries[:n] {
 				w.entry(e)
