@@ -6,6 +6,7 @@ import (
 	"io"
 	"reflect"
 	"slices"
+	"sync/atomic"
 
 	"google.golang.org/grpc"
 
@@ -121,18 +122,50 @@ func (s *gatedStream) awaitGate(size int) error {
 	return nil
 }
 
+// A fieldPath leads from a type, through its fields and their pointers, to a uint32.
+type fieldPath struct {
+	from  reflect.Type
+	index []int
+}
+
+// streamIDPath is looked up once, because finding fields by name is slow.
+var streamIDPath atomic.Pointer[fieldPath]
+
 // streamID returns the HTTP/2 stream that carries a call. gRPC does not export that, so
 // this is 0 in a build with a release of gRPC that keeps it elsewhere.
 func streamID(stream grpc.ClientStream) uint32 {
-	v := reflect.ValueOf(stream)
-	for _, name := range [...]string{"attempt", "transportStream", "Stream", "id"} {
-		if v = reflect.Indirect(v); v.Kind() != reflect.Struct {
-			return 0
-		}
-		v = v.FieldByName(name)
+	v, path := reflect.ValueOf(stream), streamIDPath.Load()
+	if path == nil || path.from != v.Type() {
+		path = &fieldPath{v.Type(), findUint32(v.Type(), "attempt", "transportStream", "id")}
+		streamIDPath.Store(path)
 	}
-	if v.Kind() != reflect.Uint32 {
+	if path.index == nil {
 		return 0
 	}
-	return uint32(v.Uint())
+	id, err := reflect.Indirect(v).FieldByIndexErr(path.index)
+	if err != nil {
+		return 0
+	}
+	return uint32(id.Uint())
+}
+
+// findUint32 returns the index of a nested field, or nil if t has none of that name and type.
+func findUint32(t reflect.Type, names ...string) (index []int) {
+	for _, name := range names {
+		if t.Kind() == reflect.Pointer {
+			t = t.Elem()
+		}
+		if t.Kind() != reflect.Struct {
+			return nil
+		}
+		field, ok := t.FieldByName(name)
+		if !ok {
+			return nil
+		}
+		t, index = field.Type, append(index, field.Index...)
+	}
+	if t.Kind() != reflect.Uint32 {
+		return nil
+	}
+	return index
 }

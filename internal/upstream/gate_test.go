@@ -45,7 +45,7 @@ func (c countingConn) Write(p []byte) (int, error) {
 
 // zeros returns a connection to a server that answers a number with that many bytes: three
 // times for "/test/Thrice", and otherwise once. It also returns the count of bytes sent.
-func zeros(t *testing.T) (*conn, *atomic.Int64) {
+func zeros(t testing.TB) (*conn, *atomic.Int64) {
 	t.Helper()
 	server := grpc.NewServer(grpc.UnknownServiceHandler(func(_ any, stream grpc.ServerStream) error {
 		var size wrapperspb.Int64Value
@@ -63,7 +63,11 @@ func zeros(t *testing.T) (*conn, *atomic.Int64) {
 	written := new(atomic.Int64)
 	go func() { _ = server.Serve(countingListener{listener, written}) }()
 	t.Cleanup(server.Stop)
+	return connTo(t, listener), written
+}
 
+func connTo(t testing.TB, listener net.Listener) *conn {
+	t.Helper()
 	at := &address{expectation: expectation{endpoint: Endpoint{Network: "tcp", Address: listener.Addr().String()}}}
 	c, err := (&Upstream{id: "test"}).open(t.Context(), at, new(login), narrowWindow)
 	require.NoError(t, err)
@@ -71,10 +75,10 @@ func zeros(t *testing.T) (*conn, *atomic.Int64) {
 		require.Empty(t, c.frames.queues.byStream)
 		_ = c.client.Close()
 	})
-	return c, written
+	return c
 }
 
-func ask(t *testing.T, c *conn, size int64, open func(context.Context, int) error) (*wrapperspb.BytesValue, error) {
+func ask(t testing.TB, c *conn, size int64, open func(context.Context, int) error) (*wrapperspb.BytesValue, error) {
 	reply := new(wrapperspb.BytesValue)
 	return reply, Gate{Open: open}.invoke(t.Context(), c, c.client, "/test/Once", wrapperspb.Int64(size), reply, nil)
 }
@@ -110,6 +114,29 @@ func TestAGatedCallEndsWithTheErrorOfItsGateOrServer(t *testing.T) {
 		return ctx.Err()
 	})
 	require.Equal(t, codes.Unavailable, status.Code(err))
+}
+
+func TestAGatedCallThatAClosingServerNeverTookIsKnownToBeUnsent(t *testing.T) {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	defer listener.Close()
+	go func() {
+		peer, err := listener.Accept()
+		if err != nil {
+			return
+		}
+		defer peer.Close()
+		_, _ = io.CopyN(io.Discard, peer, int64(len(http2.ClientPreface)))
+		framer := http2.NewFramer(peer, peer)
+		_ = framer.WriteSettings()
+		for frame, err := framer.ReadFrame(); err == nil; frame, err = framer.ReadFrame() {
+			if frame.Header().Type == http2.FrameData {
+				_ = framer.WriteGoAway(0, http2.ErrCodeNo, nil)
+			}
+		}
+	}()
+	_, err = ask(t, connTo(t, listener), 10, nil)
+	require.True(t, unsent(err), err)
 }
 
 func TestAGateHoldsEachMessageOfAStream(t *testing.T) {
@@ -150,4 +177,20 @@ func TestATapFindsTheSizesOfMessagesHoweverTheBytesAreCut(t *testing.T) {
 		require.Empty(t, padded.sizes)
 		require.True(t, plain.ended && padded.ended)
 	}
+}
+
+// BenchmarkSmallCall shows what a gate adds to a reply that it does not hold.
+func BenchmarkSmallCall(b *testing.B) {
+	c, _ := zeros(b)
+	b.Run("plain", func(b *testing.B) {
+		for b.Loop() {
+			require.NoError(b, c.client.Invoke(b.Context(), "/test/Once", wrapperspb.Int64(256), new(wrapperspb.BytesValue)))
+		}
+	})
+	b.Run("gated", func(b *testing.B) {
+		for b.Loop() {
+			_, err := ask(b, c, 256, nil)
+			require.NoError(b, err)
+		}
+	})
 }
