@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"strings"
 	"unicode/utf8"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -97,22 +98,43 @@ func writeItem(out *bufio.Writer, item watchproxy.Item) error {
 
 // writeField writes b as text if it is UTF-8, and otherwise as name_base64.
 func writeField(out *bufio.Writer, name string, b []byte) {
-	if !utf8.Valid(b) {
-		_, _ = fmt.Fprintf(out, `,"%s_base64":"`, name)
+	_, _ = out.WriteString(`,"`)
+	_, _ = out.WriteString(name)
+	if utf8.Valid(b) {
+		_, _ = out.WriteString(`":"`)
+		writeText(out, b)
+	} else {
+		_, _ = out.WriteString(`_base64":"`)
 		encoder := base64.NewEncoder(base64.StdEncoding, out)
 		_, _ = encoder.Write(b)
 		_ = encoder.Close()
-	} else {
-		_, _ = fmt.Fprintf(out, `,"%s":"`, name)
-		for len(b) > 0 {
-			n := min(len(b), textBytes)
-			for n < len(b) && !utf8.RuneStart(b[n]) {
-				n++
-			}
-			quoted, _ := json.Marshal(string(b[:n])) // A string cannot fail.
-			_, _ = out.Write(quoted[1 : len(quoted)-1])
-			b = b[n:]
-		}
 	}
 	_ = out.WriteByte('"')
+}
+
+// verbatim marks the bytes that encoding/json leaves as they are, whatever is beside them.
+var verbatim = func() (table [256]bool) {
+	for c := ' '; c <= '~'; c++ {
+		table[c] = !strings.ContainsRune(`"\<>&`, c)
+	}
+	return table
+}()
+
+// writeText writes the inside of a JSON string. Most keys and many values need no escape,
+// and are spared json.Marshal's two copies.
+func writeText(out *bufio.Writer, text []byte) {
+	plain := 0
+	for plain < len(text) && verbatim[text[plain]] {
+		plain++
+	}
+	_, _ = out.Write(text[:plain])
+	for rest := text[plain:]; len(rest) > 0; {
+		n := min(len(rest), textBytes)
+		for n < len(rest) && !utf8.RuneStart(rest[n]) {
+			n++
+		}
+		quoted, _ := json.Marshal(string(rest[:n])) // A string cannot fail.
+		_, _ = out.Write(quoted[1 : len(quoted)-1])
+		rest = rest[n:]
+	}
 }

@@ -12,7 +12,7 @@ import (
 )
 
 func FuzzAValueOfAnyLengthComesBackWholeOnOneLine(f *testing.F) {
-	for _, seed := range []string{"", "a\n\r\"\\\x01", "€😀\u2028", "\xff\x00a"} {
+	for _, seed := range []string{"", "plain", "<a&b>", "a\n\r\"\\\x01", "€😀\u2028", "\xff\x00a"} {
 		f.Add([]byte(seed), uint16(1))
 		f.Add([]byte(seed), uint16(textBytes))
 	}
