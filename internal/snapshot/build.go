@@ -2,11 +2,13 @@ package snapshot
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"errors"
 	"slices"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/server/v3/storage/mvcc"
 
 	"github.com/caddyetcd/caddy-etcd/internal/budget"
@@ -14,12 +16,7 @@ import (
 
 const (
 	// undecided is the revision of a build that is not reading, and has yet to.
-	undecided = 0
-	// firstPage is few keys, as nothing is known of their size.
-	firstPage = 4
-	// pageBytes is the size that pages grow to. mvcc counts the rest of the range for each
-	// page, so those of a long range grow on, to an eighth of what has been read.
-	pageBytes  = 1 << 20
+	undecided  = 0
 	chunkBytes = 32 << 10
 )
 
@@ -133,42 +130,35 @@ func (b *build) read(ctx context.Context, in lane) error {
 	if in == b.pool.bulk {
 		out = bufio.NewWriterSize(b, chunkBytes)
 	}
-	req := &pb.RangeRequest{Key: []byte(b.key), Revision: b.chooseRevision(), Limit: firstPage}
-	// To mvcc only a nil end means one key. An empty one means all that follow.
-	if b.end != "" {
-		req.RangeEnd = []byte(b.end)
-	}
-	for size := 0; ctx.Err() == nil; {
-		page, err := b.store.Range(ctx, req)
-		if err != nil {
-			return err
-		}
-		before := size
-		for _, kv := range page.Kvs {
+	size := 0
+	var stopped error
+	req := &pb.RangeRequest{Key: []byte(b.key), RangeEnd: []byte(b.end), Revision: b.chooseRevision()}
+	_, err := b.store.Scan(ctx, req, func(page []*mvccpb.KeyValue) bool {
+		for _, kv := range page {
 			if size > 0 {
 				_, _ = out.WriteString(opts.Separator)
 			}
 			size += ItemCost + len(kv.Key) + len(kv.Value)
 			switch {
 			case opts.Limit > 0 && size > opts.Limit:
-				return ErrTooLarge
+				stopped = ErrTooLarge
 			case in == b.pool.quick && size > budget.Small:
-				return errNotSmall
+				stopped = errNotSmall
+			default:
+				opts.Encode(out, kv)
 			}
-			opts.Encode(out, kv)
 		}
-		if !page.More {
-			_ = out.Flush() // Write cannot fail.
-			if b.measuring {
-				return errNoRoom
-			}
-			return nil
-		}
-		itemSize := (size - before) / len(page.Kvs)
-		req.Limit = min(2*req.Limit, int64(1+max(pageBytes, size/8)/itemSize))
-		req.Key = append(slices.Clip(page.Kvs[len(page.Kvs)-1].Key), 0)
+		stopped = cmp.Or(stopped, ctx.Err())
+		return stopped == nil
+	})
+	if err := cmp.Or(err, stopped); err != nil {
+		return err
 	}
-	return ctx.Err()
+	_ = out.Flush() // Write cannot fail.
+	if b.measuring {
+		return errNoRoom
+	}
+	return nil
 }
 
 // Write keeps a chunk if the budget has room for it, and otherwise only counts it.

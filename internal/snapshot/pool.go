@@ -45,7 +45,7 @@ var (
 // A Store is the mirror's. Its errors are mvcc's.
 type Store interface {
 	Rev() int64
-	Range(context.Context, *pb.RangeRequest) (*pb.RangeResponse, error)
+	Scan(context.Context, *pb.RangeRequest, func([]*mvccpb.KeyValue) bool) (*pb.RangeResponse, error)
 }
 
 // Options are a Pool's settings.

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -27,6 +28,7 @@ const (
 	// many keys make a snapshot of which the budget takes three.
 	many       = 200
 	testBudget = 2 << 20
+	pageKeys   = 16
 	pageTime   = time.Millisecond
 )
 
@@ -51,24 +53,25 @@ func (s *fakeStore) Rev() int64 { return s.rev.Load() }
 func keyOf(i int) []byte       { return fmt.Appendf(nil, "%04d", i) }
 func valueAt(rev int64) []byte { return fmt.Appendf(nil, "%*d", valueSize, rev) }
 
-func (s *fakeStore) Range(_ context.Context, req *pb.RangeRequest) (*pb.RangeResponse, error) {
-	time.Sleep(pageTime)
-	if req.Revision < s.compacted.Load() {
-		return nil, mvcc.ErrCompacted
-	}
-	page := new(pb.RangeResponse)
-	for i := 0; string(keyOf(i)) < string(req.RangeEnd); i++ {
-		if string(keyOf(i)) < string(req.Key) {
-			continue
+func (s *fakeStore) Scan(_ context.Context, req *pb.RangeRequest, visit func([]*mvccpb.KeyValue) bool) (*pb.RangeResponse, error) {
+	from, _ := strconv.Atoi(string(req.Key))
+	end, _ := strconv.Atoi(string(req.RangeEnd))
+	for value := valueAt(req.Revision); from < end; {
+		time.Sleep(pageTime)
+		if req.Revision < s.compacted.Load() {
+			return nil, mvcc.ErrCompacted
 		}
-		if page.More = len(page.Kvs) == int(req.Limit); page.More {
-			return page, nil
+		var page []*mvccpb.KeyValue
+		for ; from < end && len(page) < pageKeys; from++ {
+			page = append(page, &mvccpb.KeyValue{Key: keyOf(from), Value: value})
 		}
-		s.read.Add(1)
-		page.Kvs = append(page.Kvs, &mvccpb.KeyValue{Key: keyOf(i), Value: valueAt(req.Revision)})
+		s.read.Add(int64(len(page)))
+		if !visit(page) {
+			return new(pb.RangeResponse), nil
+		}
 	}
 	s.finished.Add(1)
-	return page, nil
+	return new(pb.RangeResponse), nil
 }
 
 type fixture struct {
@@ -97,8 +100,9 @@ func (f fixture) check(share *Share, from, n int) int64 {
 	got, err := share.Wait(f.t.Context())
 	assert.NoError(f.t, err)
 	var want []string
+	value := valueAt(got.Revision)
 	for i := range n {
-		want = append(want, fmt.Sprintf("%s=%s", keyOf(from+i), valueAt(got.Revision)))
+		want = append(want, fmt.Sprintf("%s=%s", keyOf(from+i), value))
 	}
 	assert.True(f.t, strings.Join(want, ",") == string(slices.Concat(got.Chunks...)), "the snapshot is not the range at %d", got.Revision)
 	return got.Revision
@@ -137,17 +141,17 @@ func TestCallersAtOneRevisionShareOneReading(t *testing.T) {
 func TestUnderWritesCallersShareTheNextReadingAndNoneIsStale(t *testing.T) {
 	run(t, Options{}, func(t *testing.T, f fixture) {
 		var callers sync.WaitGroup
-		for range 300 {
+		for range 100 {
 			written := f.store.rev.Add(1)
 			share := f.join(0, many)
 			callers.Go(func() {
 				defer share.Release()
 				assert.GreaterOrEqual(t, f.check(share, 0, many), written)
 			})
-			time.Sleep(pageTime / 10)
+			time.Sleep(pageTime / 3)
 		}
 		callers.Wait()
-		require.LessOrEqual(t, f.store.finished.Load(), int64(5))
+		require.LessOrEqual(t, f.store.finished.Load(), int64(4), "the arrivals last for under three readings")
 	})
 }
 
