@@ -114,8 +114,11 @@ func TestACompactionWaitsForTheFeedToReachIt(t *testing.T) {
 	etcd := rig.StartEtcd(t)
 	relay, direct := rig.NewRelay(t, etcd.Addr), etcd.Client()
 	m, j := follow(t, relay.Addr)
+	// etcd takes a moment to bring a new watch up to date, and a compaction before that cancels it.
+	first := write(t, direct, "k", 1)
+	rig.Eventually(t, "the feed to be open", func() bool { return j.reached() == first })
 	release := relay.Hold(pb.Watch_Watch_FullMethodName)
-	rev := write(t, direct, "k", 5)
+	rev := write(t, direct, "k", 4)
 	_, err := direct.Compact(t.Context(), rev)
 	require.NoError(t, err)
 	rig.Eventually(t, "the mirror to know that it lags", func() bool { return m.Floor() == rev })

@@ -134,6 +134,7 @@ func TestGatewayStreamsDeliverEachMessageAsEtcdsDo(t *testing.T) {
 	admin, elections := etcd.Client(), v3electionpb.NewElectionClient(rig.Conn(t, etcd.Addr))
 	won, err := elections.Campaign(ctx, &v3electionpb.CampaignRequest{Name: []byte("e"), Lease: int64(grant(t, admin))})
 	require.NoError(t, err)
+	rig.Eventually(t, "the mirror to have the campaign", func() bool { return proxy.Metric("caddy_etcd_revision") == float64(won.Header.Revision) })
 
 	for path, body := range map[string]string{
 		"/v3/watch":            `{"create_request":{"key":"ZQ==","range_end":"Zg==","prev_kv":true}}`,

@@ -47,15 +47,15 @@ const tripSource = `package %s
 
 import "os"
 
-func trip(name string) {
+func tripIfAsked(name string) {
 	if os.Remove(os.Getenv("TRIPWIRES")+"/"+name) == nil {
 		panic("tripped " + name)
 	}
 }
 `
 
-// buildWithTripwires returns a Caddy in which each tripwire first calls trip. The product
-// itself has no such hooks.
+// buildWithTripwires returns a Caddy in which each tripwire first calls tripIfAsked. The
+// product itself has no such hooks.
 func buildWithTripwires(t *testing.T) string {
 	root, dir := rig.Root(t), t.TempDir()
 	sources := map[string]string{}
@@ -68,7 +68,7 @@ func buildWithTripwires(t *testing.T) string {
 		}
 		opening := regexp.MustCompile(`(?m)^func (\(.*?\) )?` + wire.function + `\(.*\{$`)
 		require.Len(t, opening.FindAllString(sources[path], -1), 1, name)
-		sources[path] = opening.ReplaceAllString(sources[path], fmt.Sprintf("$0 trip(%q)", name))
+		sources[path] = opening.ReplaceAllString(sources[path], fmt.Sprintf("$0 tripIfAsked(%q)", name))
 		sources[filepath.Join(filepath.Dir(path), "trip.go")] = fmt.Sprintf(tripSource, filepath.Base(filepath.Dir(path)))
 	}
 	var overlay struct{ Replace map[string]string }
