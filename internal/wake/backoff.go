@@ -29,8 +29,13 @@ func (b *Backoff) Reset() { b.pauses.Reset() }
 // Briefly bounds a wait that the proxy adds to a call: by most, and by half of
 // the time that the call has left. The other half is for its answer.
 func Briefly(ctx context.Context, most time.Duration) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(ctx, Allowance(ctx, most))
+}
+
+// Allowance is how long Briefly would wait.
+func Allowance(ctx context.Context, most time.Duration) time.Duration {
 	if deadline, ok := ctx.Deadline(); ok {
-		most = min(most, time.Until(deadline)/2)
+		return min(most, time.Until(deadline)/2)
 	}
-	return context.WithTimeout(ctx, most)
+	return most
 }
