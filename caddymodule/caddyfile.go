@@ -138,3 +138,14 @@ func (p *Proxy) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 	}
 	return nil
 }
+
+// UnmarshalCaddyfile parses:
+//
+//	etcd {
+//		max_connections <n>
+//		max_handshakes <n>
+//	}
+func (l *Listener) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
+	d.Next()
+	return options{"max_connections": count(&l.MaxConnections), "max_handshakes": count(&l.MaxHandshakes)}.parseBlock(d)
+}

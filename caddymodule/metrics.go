@@ -8,6 +8,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cluster"
+	"github.com/caddyetcd/caddy-etcd/internal/h2"
 )
 
 const metricPrefix = "caddy_etcd_"
@@ -30,7 +31,7 @@ func countDiscoveries(cluster string) func(operation, outcome string) {
 
 // registerMetrics is called for every config, as each has a registry of its own.
 func registerMetrics(ctx caddy.Context) error {
-	for _, collector := range []prometheus.Collector{statusCollector{}, rpcs, discoveries} {
+	for _, collector := range []prometheus.Collector{statusCollector{}, listenerCollector{}, rpcs, discoveries} {
 		err := ctx.GetMetricsRegistry().Register(collector)
 		if _, again := errors.AsType[prometheus.AlreadyRegisteredError](err); err != nil && !again {
 			return err
@@ -120,5 +121,29 @@ func (statusCollector) Collect(out chan<- prometheus.Metric) {
 		for _, role := range []string{"proxy", "learner", "voter"} {
 			out <- prometheus.MustNewConstMetric(roleMetric, prometheus.GaugeValue, float64(oneIf(role == status.Role)), name, role)
 		}
+	}
+}
+
+var (
+	connectionsMetric = prometheus.NewDesc(metricPrefix+"connections", "HTTP/2 connections that the etcd listener wrapper holds.", nil, nil)
+	detachedMetric    = prometheus.NewDesc(metricPrefix+"detached_streams", "Streams on those that Caddy no longer counts as in flight.", nil, nil)
+	unreadMetric      = prometheus.NewDesc(metricPrefix+"unread_request_bytes", "Bytes that have come on those, and that no handler has read.", nil, nil)
+	droppedMetric     = prometheus.NewDesc(metricPrefix+"connections_dropped_total", "Connections that the wrapper has refused or closed.", []string{"reason"}, nil)
+)
+
+// A listenerCollector reports on all listener wrappers together.
+type listenerCollector struct{}
+
+func (c listenerCollector) Describe(out chan<- *prometheus.Desc) {
+	prometheus.DescribeByCollect(c, out)
+}
+
+func (listenerCollector) Collect(out chan<- prometheus.Metric) {
+	stats := h2.ReadStats()
+	out <- prometheus.MustNewConstMetric(connectionsMetric, prometheus.GaugeValue, float64(stats.Connections))
+	out <- prometheus.MustNewConstMetric(detachedMetric, prometheus.GaugeValue, float64(stats.DetachedStreams))
+	out <- prometheus.MustNewConstMetric(unreadMetric, prometheus.GaugeValue, float64(stats.UnreadBytes))
+	for reason, n := range stats.Dropped {
+		out <- prometheus.MustNewConstMetric(droppedMetric, prometheus.CounterValue, float64(n), reason.String())
 	}
 }

@@ -15,7 +15,6 @@ import (
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/api"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/site"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
-	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/watchproxy"
 )
@@ -171,13 +170,17 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 	if !ours {
 		return next.ServeHTTP(w, site.RestoreTokens(r))
 	}
-	r, done := p.site.Admit(site.RestoreTokens(r), shape != api.Unary)
+	r = site.RestoreTokens(r)
+	if api.Detaches(r) {
+		if d, ok := p.site.Detach(r); ok {
+			p.api.ServeDetached(w, r, d)
+			return nil
+		}
+	}
+	r, done := p.site.Admit(r, shape != api.Unary)
 	defer done()
 	if shape == api.Duplex {
 		w = site.LiftTimeouts(w, r)
-	} else if shape == api.Unary && rpc.IsGRPC(r) {
-		w, done = site.GuardStalls(w, r)
-		defer done()
 	}
 	p.api.ServeHTTP(w, r)
 	return nil

@@ -2,8 +2,8 @@ package lease
 
 import (
 	"context"
-	"errors"
-	"io"
+	"slices"
+	"sync"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -11,125 +11,146 @@ import (
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
 
 // maxInFlight is how many of a stream's requests may await replies before the
 // next is left unread.
 const maxInFlight = 512
 
-// An outcome is the reply to one keep-alive, and a link in its stream's order.
+// An outcome is the reply to one keep-alive.
 type outcome struct {
-	// resp and err are set before done is closed.
-	resp *pb.LeaseKeepAliveResponse
-	err  error
-	done chan struct{}
-	// next gets the following request's outcome, or is closed if there is none.
-	next chan *outcome
+	resp    *pb.LeaseKeepAliveResponse
+	err     error
+	settled bool
 }
 
-// KeepAlive serves one LeaseKeepAlive stream. Each request gets one reply, in
-// order, and only once etcd has renewed the lease for it.
+// A keepAliveCall consumes one stream's requests. It has a goroutine only while it has
+// replies to send.
+type keepAliveCall struct {
+	service *Service
+	call    *rpc.Stream
+	token   string
+	// changed tells that a reply has left, or that the sender has stopped.
+	changed wake.Signal
+
+	// mu guards the rest, and the outcomes.
+	mu sync.Mutex
+	// awaited has an outcome for each request that has not been answered, in order.
+	awaited []*outcome
+	// final is whether the client has sent its last request.
+	final bool
+	// sending is whether there is a sender. None is started once the call has ended.
+	sending bool
+}
+
+// KeepAlive takes over one LeaseKeepAlive stream, as its consumer. Each request gets one
+// reply, in order, and only once etcd has renewed the lease for it.
 func (s *Service) KeepAlive(call *rpc.Stream) error {
-	first, window := make(chan *outcome, 1), make(chan struct{}, maxInFlight)
-	var reader contain.Group
-	reader.Go(func() {
-		defer contain.Handle(call.Abort)
-		if err := s.readKeepAlives(call, first, window); err != nil {
-			call.Abort(err)
-		}
-	})
-	err := writeKeepAlives(call, first, window)
-	call.Abort(err)
-	reader.Wait()
-	return err
+	call.Consume(&keepAliveCall{service: s, call: call, token: upstream.Token(call.Metadata())})
+	return nil
 }
 
-func (s *Service) readKeepAlives(call *rpc.Stream, last chan *outcome, window chan<- struct{}) error {
-	ctx, token := call.Context(), upstream.Token(call.Metadata())
-	for {
-		msg, err := call.Recv()
-		if errors.Is(err, io.EOF) {
-			close(last)
-			return nil
-		}
-		var req pb.LeaseKeepAliveRequest
+func (k *keepAliveCall) Receive(msg []byte) error {
+	var req pb.LeaseKeepAliveRequest
+	if err := rpc.Unmarshal(msg, &req); err != nil {
+		return err
+	}
+	o := new(outcome)
+	k.update(func() { k.awaited = append(k.awaited, o) })
+	k.service.renew(k.call.Context(), k.token, req.ID, func(resp *pb.LeaseKeepAliveResponse, err error) {
+		k.update(func() { *o = outcome{resp, err, true} })
+	})
+	return k.await(k.call.Context(), func() bool { return len(k.awaited) <= maxInFlight })
+}
+
+func (k *keepAliveCall) Drained(final bool) {
+	if final {
+		k.update(func() { k.final = true })
+	}
+}
+
+func (k *keepAliveCall) Close(error) {
+	_ = k.await(context.Background(), func() bool { return !k.sending })
+}
+
+// update makes a change under the lock, and starts a sender if that has given it work.
+func (k *keepAliveCall) update(change func()) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	change()
+	if !k.sending && k.hasWork() {
+		k.sending = true
+		contain.Warm(k.send)
+	}
+}
+
+// hasWork needs the lock.
+func (k *keepAliveCall) hasWork() bool {
+	if k.call.Context().Err() != nil {
+		return false
+	}
+	if len(k.awaited) == 0 {
+		return k.final
+	}
+	return k.awaited[0].settled
+}
+
+// await tests cond under the lock.
+func (k *keepAliveCall) await(ctx context.Context, cond func() bool) error {
+	return k.changed.Until(ctx, func() bool {
+		k.mu.Lock()
+		defer k.mu.Unlock()
+		return cond()
+	})
+}
+
+// send writes the replies that are ready, and flushes them together.
+func (k *keepAliveCall) send() {
+	defer k.changed.Broadcast()
+	defer k.update(func() { k.sending = false })
+	defer contain.Handle(k.call.Abort)
+
+	ready, last := k.takeReady()
+	for _, o := range ready {
+		err := o.err
 		if err == nil {
-			err = rpc.Unmarshal(msg, &req)
+			err = k.call.Send(o.resp)
 		}
 		if err != nil {
-			return err
+			k.call.Abort(err)
+			return
 		}
-		o := &outcome{done: make(chan struct{}), next: make(chan *outcome, 1)}
-		s.renew(ctx, token, req.ID, o)
-		last <- o
-		last = o.next
-		select {
-		case window <- struct{}{}:
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		}
+	}
+	if last {
+		k.call.Finish()
+	} else if err := k.call.Flush(); err != nil {
+		k.call.Abort(err)
 	}
 }
 
-func writeKeepAlives(call *rpc.Stream, next <-chan *outcome, window <-chan struct{}) error {
-	w := lazyFlusher{call: call}
-	for {
-		o, err := receive(&w, next)
-		if o == nil {
-			return err
-		}
-		if _, err := receive(&w, o.done); err != nil {
-			return err
-		}
-		if o.err != nil {
-			return o.err
-		}
-		if err := call.Send(o.resp); err != nil {
-			return err
-		}
-		w.written, next = true, o.next
-		if _, err := receive(&w, window); err != nil {
-			return err
-		}
+// takeReady also reports whether no reply will follow these.
+func (k *keepAliveCall) takeReady() (ready []*outcome, last bool) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	n := slices.IndexFunc(k.awaited, func(o *outcome) bool { return !o.settled })
+	if n < 0 {
+		ready, k.awaited = k.awaited, nil
+		return ready, k.final
 	}
+	ready, k.awaited = k.awaited[:n], k.awaited[n:]
+	return ready, false
 }
 
-// A lazyFlusher flushes only before a wait, so replies that are ready together
-// go out together.
-type lazyFlusher struct {
-	call    *rpc.Stream
-	written bool
-}
-
-func receive[T any](w *lazyFlusher, from <-chan T) (v T, err error) {
-	select {
-	case v = <-from:
-		return v, nil
-	default:
-	}
-	if w.written {
-		if w.written, err = false, w.call.Flush(); err != nil {
-			return v, err
-		}
-	}
-	select {
-	case v = <-from:
-		return v, nil
-	case <-w.call.Context().Done():
-		return v, context.Cause(w.call.Context())
-	}
-}
-
-// renew settles o in the background.
-func (s *Service) renew(ctx context.Context, token string, id int64, o *outcome) {
+// renew calls finish, which must not block, when the lease has been renewed or cannot be.
+func (s *Service) renew(ctx context.Context, token string, id int64, finish func(*pb.LeaseKeepAliveResponse, error)) {
 	attempt := s.keeper.table.begin(id)
 	settle := func(resp *pb.LeaseKeepAliveResponse, err error) {
 		s.keeper.table.end(attempt, err != nil && refusal(err) == nil)
 		if err == nil {
 			s.census.note(id, resp.TTL)
 		}
-		o.resp, o.err = resp, err
-		close(o.done)
+		finish(resp, err)
 	}
 	s.ask(ctx, token, id, func(resp *pb.LeaseKeepAliveResponse, err error) {
 		if err != nil || resp.TTL <= 0 || !s.strict.Load() {
@@ -166,11 +187,8 @@ func (s *Service) confirm(ctx context.Context, token string, resp *pb.LeaseKeepA
 	// etcd's countdown has run meanwhile, perhaps to its end. So both start again. That
 	// needs no second confirmation, which on a slow cluster would be as late as the first.
 	defer s.keeper.table.end(s.keeper.table.begin(resp.ID), true)
-	again := outcome{done: make(chan struct{})}
-	s.ask(ctx, token, resp.ID, func(resp *pb.LeaseKeepAliveResponse, err error) {
-		again.resp, again.err = resp, err
-		close(again.done)
-	})
-	<-again.done
-	return again.resp, again.err
+	again := make(chan outcome, 1)
+	s.ask(ctx, token, resp.ID, func(resp *pb.LeaseKeepAliveResponse, err error) { again <- outcome{resp: resp, err: err} })
+	o := <-again
+	return o.resp, o.err
 }

@@ -20,6 +20,7 @@ func (cs *connections) join(h *hub.Hub, id uint64) *connection {
 	c := cs.open[id]
 	if c == nil {
 		c = new(connection)
+		c.wake = c.startWriter
 		c.Conn = h.Connect(c.wake)
 		cs.open[id] = c
 	}
@@ -37,28 +38,28 @@ func (cs *connections) leave(id uint64) {
 
 // A connection has a writer while there is something to send.
 //
-// With net/http a write blocks for as long as its own stream's client does not read. So a
-// writer that leaves other streams waiting first has another stand in for it.
+// A write blocks for as long as its own stream's client does not read, so another writer must
+// stand in for the connection's other streams. A detached call says when that is needed. For
+// any other it has to be assumed.
 type connection struct {
 	*hub.Conn
+	// wake starts a writer.
+	wake func()
 	// streams is guarded by the lock of connections.
 	streams int
 	// starting is whether a writer has been started, and has yet to look at the queue.
 	starting atomic.Bool
 }
 
-func (c *connection) wake() {
+func (c *connection) startWriter() {
 	if !c.starting.Swap(true) {
-		contain.Go(c.write)
+		contain.Warm(c.write)
 	}
 }
 
 func (c *connection) write() {
 	c.starting.Store(false)
-	for batch, others := c.Take(nil); batch != nil; batch, others = c.Take(batch) {
-		if others {
-			c.wake()
-		}
+	for batch := c.Take(nil); batch != nil; batch = c.Take(batch) {
 		batch.Send()
 	}
 }

@@ -1,9 +1,7 @@
 package watchproxy
 
 import (
-	"context"
 	"errors"
-	"io"
 	"sync/atomic"
 	"time"
 
@@ -36,11 +34,12 @@ type WatchOptions struct {
 	Limits           Limits
 }
 
-// A watchCall is one call of the Watch service. The handler's goroutine reads
-// its requests, and its connection's writer sends the responses.
+// A watchCall is one call of the Watch service. It consumes the call's requests, and its
+// connection's writer sends the responses.
 type watchCall struct {
 	*Proxy
 	call      *rpc.Stream
+	conn      *connection
 	stream    *hub.Stream
 	namespace keyspace.Namespace
 	token     string
@@ -49,73 +48,67 @@ type watchCall struct {
 	failed bool
 }
 
-// Watch serves one stream of etcd's Watch service.
-func (p *Proxy) Watch(call *rpc.Stream, opts WatchOptions) error {
+// Watch takes over one stream of etcd's Watch service, as its consumer.
+func (p *Proxy) Watch(call *rpc.Stream, opts WatchOptions) (err error) {
 	c := &watchCall{Proxy: p, call: call, namespace: opts.Namespace, token: upstream.Token(call.Metadata())}
-	conn := p.connections.join(p.hub, call.Connection())
-	defer p.connections.leave(call.Connection())
-	var err error
-	c.stream, err = conn.Open(c, hub.Options{Strip: len(opts.Namespace), Limits: hub.Limits(opts.Limits), ProgressInterval: opts.ProgressInterval, Joins: true})
+	c.conn = p.connections.join(p.hub, call.Connection())
+	c.stream, err = c.conn.Open(c, hub.Options{Strip: len(opts.Namespace), Limits: hub.Limits(opts.Limits), ProgressInterval: opts.ProgressInterval, Joins: true})
+	if err != nil {
+		p.connections.leave(call.Connection())
+		return err
+	}
+	call.OnStall = c.conn.wake
+	call.Consume(c)
+	return nil
+}
+
+func (c *watchCall) Receive(msg []byte) error {
+	req, err := wire.Decode(msg)
 	if err != nil {
 		return err
 	}
-	defer c.stream.Close()
-
-	err = c.read()
-	if errors.Is(err, io.EOF) {
-		// A client that has nothing more to say still listens.
-		<-call.Context().Done()
+	switch req.Kind {
+	case wire.CreateWatch:
+		return c.create(&req.Create)
+	case wire.CancelWatch:
+		return c.stream.Cancel(c.call.Context(), req.ID)
+	case wire.RequestProgress:
+		return c.stream.RequestProgress(c.call.Context())
 	}
-	call.Abort(err)
-	err = context.Cause(call.Context())
-	if status.Code(err) == codes.Unavailable && !errors.Is(err, rpctypes.ErrGRPCNoLeader) {
+	return nil
+}
+
+// Drained lets the replies to requests that came together go out together.
+func (c *watchCall) Drained(bool) { c.stream.Flush() }
+
+func (c *watchCall) Close(cause error) {
+	defer c.connections.leave(c.call.Connection())
+	if status.Code(cause) == codes.Unavailable && !errors.Is(cause, rpctypes.ErrGRPCNoLeader) {
 		c.stream.Bookmark()
 	}
-	return err
+	c.stream.Close()
 }
 
 func (c *watchCall) Abort(cause error) { c.call.Abort(cause) }
 
-func (c *watchCall) Send(entries []wire.Entry) {
+func (c *watchCall) Send(entries []wire.Entry, othersWait bool) {
 	if c.failed {
 		return
+	}
+	if othersWait && !c.call.Detached() {
+		c.conn.wake()
 	}
 	err := contain.Do(func() error {
 		if err := wire.Write(c.call, c.up.Origin(), entries); err != nil {
 			return err
 		}
+		if othersWait {
+			return c.call.FlushSoon()
+		}
 		return c.call.Flush()
 	})
 	if c.failed = err != nil; c.failed {
 		c.call.Abort(err)
-	}
-}
-
-func (c *watchCall) read() error {
-	for {
-		// Replies to requests that came together go out together.
-		if !c.call.Buffered() {
-			c.stream.Flush()
-		}
-		msg, err := c.call.Recv()
-		if err != nil {
-			return err
-		}
-		req, err := wire.Decode(msg)
-		if err != nil {
-			return err
-		}
-		switch req.Kind {
-		case wire.CreateWatch:
-			err = c.create(&req.Create)
-		case wire.CancelWatch:
-			err = c.stream.Cancel(c.call.Context(), req.ID)
-		case wire.RequestProgress:
-			err = c.stream.RequestProgress(c.call.Context())
-		}
-		if err != nil {
-			return err
-		}
 	}
 }
 

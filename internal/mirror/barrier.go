@@ -3,6 +3,8 @@ package mirror
 import (
 	"context"
 	"errors"
+	"sync/atomic"
+	"time"
 )
 
 // A round is one linearizable read, shared by all who were waiting when it was
@@ -12,6 +14,19 @@ type round struct {
 	at   head
 	err  error
 	done chan struct{}
+	// sharers counts those who wait for it.
+	sharers atomic.Int32
+}
+
+// spacing returns how long after this round's start the next may start. A round costs etcd as
+// much as several reads that come together, so busy callers are made to share more. A few
+// callers never wait, and many wait about as long as they take to be served anyway.
+func (r *round) spacing() time.Duration {
+	const few, each, most = 8, 100 * time.Microsecond, 2 * time.Millisecond
+	if sharers := r.sharers.Load(); sharers >= few {
+		return min(time.Duration(sharers)*each, most)
+	}
+	return 0
 }
 
 func newRound() *round { return &round{done: make(chan struct{})} }
@@ -26,6 +41,7 @@ func (m *Mirror) Barrier(ctx context.Context) (*Store, error) {
 		return nil, errors.Join(errInterrupted, m.Fault())
 	}
 	r := s.waiting.Load()
+	r.sharers.Add(1)
 	s.asked.Ring()
 	select {
 	case <-r.done:

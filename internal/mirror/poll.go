@@ -24,9 +24,11 @@ func (s *session) poll() error {
 	if err := s.weighSeeding(s.start.rev - s.applied.Load()); err != nil {
 		return err
 	}
-	reportedAt := time.Now()
+	reportedAt, nextRound := time.Now(), time.Now()
 	for s.asked.Wait(s.ctx, s.untilNextPoll()) {
+		time.Sleep(time.Until(nextRound))
 		r := s.waiting.Swap(newRound())
+		nextRound = time.Now().Add(r.spacing())
 		r.at, r.err = s.checkHead(compacted)
 		close(r.done)
 		if errors.Is(r.err, errDiverged) || errors.Is(r.err, upstream.ErrCredential) {

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/encoding"
 	_ "google.golang.org/grpc/encoding/gzip" // Clients may compress their requests.
+	"google.golang.org/grpc/mem"
 	"google.golang.org/grpc/status"
 
 	"github.com/caddyetcd/caddy-etcd/internal/budget"
@@ -87,11 +88,22 @@ func (r *frameReader) fill(need int) error {
 		if err := r.makeRoom(need); err != nil {
 			return err
 		}
-		var n int
-		n, r.err = r.src.Read(r.buf[len(r.buf):cap(r.buf)])
-		r.buf = r.buf[:len(r.buf)+n]
+		n, err := r.src.Read(r.buf[len(r.buf):cap(r.buf)])
+		if errors.Is(err, errNothingYet) {
+			return err
+		}
+		r.buf, r.err = r.buf[:len(r.buf)+n], err
 	}
 	return nil
+}
+
+// shed lets go of the buffer, unless that holds a part of a message.
+func (r *frameReader) shed() {
+	if r.pos == len(r.buf) {
+		r.replace(nil)
+		r.pos = 0
+		r.claim.Release()
+	}
 }
 
 func (r *frameReader) makeRoom(need int) error {
@@ -108,12 +120,29 @@ func (r *frameReader) makeRoom(need int) error {
 		return err
 	}
 	if size != cap(r.buf) {
-		r.buf = append(make([]byte, 0, size), rest...)
+		r.replace(append(newBuffer(size), rest...))
 	} else if r.pos > 0 {
 		r.buf = append(r.buf[:0], rest...)
 	}
 	r.pos = 0
 	return nil
+}
+
+// buffers has the sizes up to maxBuffer, through which a detached call goes with each burst of requests.
+var buffers = mem.NewTieredBufferPool(minBuffer, 4*minBuffer, 16*minBuffer, 64*minBuffer, maxBuffer)
+
+func newBuffer(size int) []byte {
+	if size > maxBuffer {
+		return make([]byte, 0, size)
+	}
+	return (*buffers.Get(size))[:0]
+}
+
+func (r *frameReader) replace(buf []byte) {
+	if size := cap(r.buf); size > 0 && size <= maxBuffer {
+		buffers.Put(new(r.buf))
+	}
+	r.buf = buf
 }
 
 func (r *frameReader) inflate(msg []byte) ([]byte, error) {

@@ -5,6 +5,7 @@ import (
 	"encoding/base64"
 	"errors"
 	"fmt"
+	"hash/maphash"
 	"math"
 	"net/http"
 	"strconv"
@@ -23,6 +24,8 @@ import (
 // writeGrace is how long a call that has ended may take to send what it has
 // queued, before its stream is reset.
 const writeGrace = time.Second
+
+var peerSeed = maphash.MakeSeed()
 
 // IsGRPC reports whether r is a gRPC call with protobuf messages.
 func IsGRPC(r *http.Request) bool {
@@ -48,7 +51,7 @@ func Serve(w http.ResponseWriter, r *http.Request, limit int, h Handler) {
 		http.Error(w, "gRPC needs HTTP/2: use TLS, or add h2c to the server's protocols", http.StatusHTTPVersionNotSupported)
 		return
 	}
-	s := &Stream{method: r.URL.Path, peer: r.RemoteAddr, in: frameReader{src: r.Body, limit: limit}}
+	s := &Stream{method: r.URL.Path, connection: maphash.String(peerSeed, r.RemoteAddr), in: frameReader{src: r.Body, limit: limit}}
 	out := &httpSink{w: w, stream: s}
 	s.out = out
 	if own, ok := r.Context().(*abortable); ok {
@@ -64,11 +67,12 @@ func Serve(w http.ResponseWriter, r *http.Request, limit int, h Handler) {
 		s.ctx, cancel = context.WithTimeout(s.ctx, timeout)
 		defer cancel()
 	}
-	if err == nil {
-		defer Interrupt(s.ctx, w, r)()
-		err = h(s)
+	if err != nil {
+		out.finish(s.Status(err))
+		return
 	}
-	out.finish(s.Status(err))
+	defer Interrupt(s.ctx, w, r)()
+	out.finish(s.run(h))
 }
 
 // Interrupt releases a handler's blocked reads and writes once ctx ends. The
@@ -78,7 +82,7 @@ func Interrupt(ctx context.Context, w http.ResponseWriter, r *http.Request) (sto
 	stopped := make(chan struct{})
 	cancel := contain.OnDone(ctx, func() {
 		defer close(stopped)
-		// Only net/http's own writer takes deadlines during a write.
+		// Only the server's own writer takes deadlines during a write.
 		conn := http.NewResponseController(innermost(w))
 		_ = conn.SetWriteDeadline(time.Now().Add(writeGrace))
 		if r.ProtoMajor == 1 {
@@ -208,8 +212,14 @@ func (o *httpSink) finish(st *status.Status) {
 		prefix = http.TrailerPrefix
 	}
 	o.start()
-	header := o.w.Header()
-	addMetadata(header, prefix, o.stream.Trailer)
+	addStatus(o.w.Header(), prefix, o.stream.Trailer, st)
+	if prefix == "" {
+		o.w.WriteHeader(http.StatusOK)
+	}
+}
+
+func addStatus(header http.Header, prefix string, trailer metadata.MD, st *status.Status) {
+	addMetadata(header, prefix, trailer)
 	header[prefix+"Grpc-Status"] = []string{strconv.Itoa(int(st.Code()))}
 	if st.Code() != codes.OK {
 		header[prefix+"Grpc-Message"] = []string{escapeMessage(st.Message())}
@@ -218,9 +228,6 @@ func (o *httpSink) finish(st *status.Status) {
 				header[prefix+"Grpc-Status-Details-Bin"] = []string{base64.RawStdEncoding.EncodeToString(b)}
 			}
 		}
-	}
-	if prefix == "" {
-		o.w.WriteHeader(http.StatusOK)
 	}
 }
 

@@ -59,7 +59,7 @@ func (l Local) start(ctx context.Context, method string) *localCall {
 	stop := contain.OnDone(ctx, func() { contain.After(writeGrace, func() { _ = responsesIn.Close() }) })
 	contain.Go(func() {
 		defer stop()
-		call.status = s.Status(contain.Do(func() error { return l.Handler(s) }))
+		call.status = status.Convert(contain.Do(func() error { return s.run(l.Handler).Err() }))
 		s.cancel(nil)
 		close(call.done)
 		_ = responsesIn.Close()

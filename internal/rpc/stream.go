@@ -1,4 +1,4 @@
-// Package rpc is the server side of gRPC, on net/http and in process.
+// Package rpc is the server side of gRPC, on an HTTP server and in process.
 //
 // It exists because grpc.Server.ServeHTTP flushes after every message and reads
 // requests without back-pressure. Here messages are bytes, and the handler says
@@ -8,8 +8,8 @@ package rpc
 import (
 	"context"
 	"errors"
-	"hash/maphash"
 	"io"
+	"slices"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/mem"
@@ -18,25 +18,32 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/caddyetcd/caddy-etcd/internal/budget"
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 )
 
 // A Handler serves one call. Its error is the call's status. No goroutine may
-// use the stream after it returns.
+// use the stream after it returns, unless it has called Consume.
 type Handler func(*Stream) error
 
 // A Stream is one call. One goroutine may receive while another sends. Both
 // are released when its context ends.
 type Stream struct {
-	ctx    context.Context
-	cancel context.CancelCauseFunc
-	method string
-	peer   string
-	md     metadata.MD
-	in     frameReader
-	out    sink
+	ctx        context.Context
+	cancel     context.CancelCauseFunc
+	method     string
+	connection uint64
+	md         metadata.MD
+	in         frameReader
+	out        sink
+
+	consumer Consumer
+	deferred []func(*status.Status)
 
 	// Header is sent before the first message, and Trailer with the status.
 	Header, Trailer metadata.MD
+	// OnStall, unless nil, is called before a write to a detached call waits for its client
+	// to read. It must not block.
+	OnStall func()
 }
 
 type sink interface {
@@ -47,26 +54,58 @@ type sink interface {
 // Context ends with the call. Its cause is the reason.
 func (s *Stream) Context() context.Context { return s.ctx }
 
-// Abort ends the call from any goroutine. The first cause is its status.
-func (s *Stream) Abort(cause error) { s.cancel(cause) }
+// Abort ends the call from any goroutine, and does not block. The first cause is its status.
+func (s *Stream) Abort(cause error) {
+	s.cancel(cause)
+	if link, ok := s.out.(*detached); ok {
+		// The grace starts now, so that calls which end together have theirs together.
+		link.LimitWaits(writeGrace)
+		link.Wake()
+	}
+}
+
+// Defer has f called with the status when the call ends, as the defer statement would if
+// no call outlasted its handler.
+func (s *Stream) Defer(f func(*status.Status)) { s.deferred = append(s.deferred, f) }
+
+// run serves the whole call on the caller's goroutine.
+func (s *Stream) run(h Handler) (st *status.Status) {
+	st = status.Convert(contain.ErrPanic)
+	defer func() { s.conclude(st) }()
+	err := h(s)
+	if s.consumer == nil {
+		return s.Status(err)
+	}
+	s.feed()
+	// A client that has nothing more to say still listens.
+	<-s.ctx.Done()
+	return s.closeConsumer()
+}
+
+func (s *Stream) conclude(st *status.Status) {
+	s.in.claim.Release()
+	for _, f := range slices.Backward(s.deferred) {
+		f(st)
+	}
+}
+
+// Detached reports whether the call is one of ServeDetached's.
+func (s *Stream) Detached() bool {
+	_, ok := s.out.(*detached)
+	return ok
+}
 
 // Method is the full name, such as "/etcdserverpb.KV/Range".
 func (s *Stream) Method() string { return s.method }
 
 // Connection is the same for calls that share one, and seldom otherwise.
-func (s *Stream) Connection() uint64 { return maphash.String(peerSeed, s.peer) }
-
-var peerSeed = maphash.MakeSeed()
+func (s *Stream) Connection() uint64 { return s.connection }
 
 // Metadata is what the caller sent. It must not be changed.
 func (s *Stream) Metadata() metadata.MD { return s.md }
 
-// LimitRequests makes Recv fail if b has no room for a large message. The handler
-// must call Release before it returns.
+// LimitRequests makes Recv fail if b has no room for a large message.
 func (s *Stream) LimitRequests(b *budget.Budget) { s.in.claim = b.Claim() }
-
-// Release gives back what the last request held of its budget.
-func (s *Stream) Release() { s.in.claim.Release() }
 
 // Recv returns the next message, which is valid until the following Recv, or
 // io.EOF once the caller has half-closed.
@@ -96,15 +135,23 @@ func (s *Stream) RecvOnlyInto(m proto.Message) error {
 	return Unmarshal(msg, m)
 }
 
-// Buffered reports whether Recv would return without waiting.
-func (s *Stream) Buffered() bool { return s.in.buffered() }
-
 // Write sends bytes that are already framed; see AppendPrefix. They may wait
 // for Flush, or for the end of the call.
 func (s *Stream) Write(framed []byte) (int, error) { return s.out.Write(framed) }
 
 // Flush sends all that has been written.
 func (s *Stream) Flush() error { return s.out.Flush() }
+
+// FlushSoon is Flush for a caller that is about to write to another call on the connection.
+// Where it can, it lets the two leave together.
+func (s *Stream) FlushSoon() error {
+	link, ok := s.out.(*detached)
+	if !ok {
+		return s.Flush()
+	}
+	link.FlushSoon()
+	return nil
+}
 
 // Send writes one message.
 func (s *Stream) Send(m proto.Message) error {

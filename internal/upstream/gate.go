@@ -104,7 +104,7 @@ func (s *gatedStream) RecvMsg(m any) error {
 	if size := s.sizes.next(s.ctx); size > budget.Small {
 		if err := s.awaitGate(size); err != nil {
 			s.cancel()
-			<-s.outcome
+			<-s.outcome //nolint:errcheck // The call has ended for err.
 			return err
 		}
 	}

@@ -111,7 +111,8 @@ func (u *Upstream) findFault(now time.Time) error {
 // leader. As on etcd, it has ended already if there is none now, and otherwise ends
 // only when there has been none for some time.
 func (u *Upstream) RequireLeader(ctx context.Context) context.Context {
-	ctx, cancel := wake.Briefly(ctx, leaderCheckWait+searchWait)
+	// A context that has ever had a child is 300 bytes larger, and a stream keeps its own for long.
+	ctx, cancel := context.WithTimeout(context.Background(), wake.Allowance(ctx, leaderCheckWait+searchWait))
 	defer cancel()
 	select {
 	case answer := <-u.leaderCheck.DoChan("", func() (any, error) { return nil, contain.Do(u.askForLeader) }):

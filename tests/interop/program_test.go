@@ -13,8 +13,8 @@ import (
 
 const installHint = "run .ci/install-interop as root"
 
-// program returns the path of "etcd-3.4", "kube-apiserver", Debian's "python3",
-// or any program on PATH, such as "chromium". A missing one fails the test: a
+// program returns the path of "etcd-3.4", "etcdctl-3.4", "kube-apiserver", Debian's
+// "python3", or any program on PATH, such as "chromium". A missing one fails the test: a
 // skip would let CI pass without having checked anything.
 func program(t *testing.T, name string) string {
 	t.Helper()
@@ -22,6 +22,8 @@ func program(t *testing.T, name string) string {
 	switch name {
 	case "etcd-3.4":
 		file = installed(t, "etcd-3.4/usr/bin/etcd")
+	case "etcdctl-3.4":
+		file = installed(t, "etcd-3.4/usr/bin/etcdctl")
 	case "kube-apiserver":
 		file = installed(t, "kubernetes/bin/kube-apiserver")
 	case "python3":

@@ -25,6 +25,9 @@ type Config struct {
 	Env []string
 	// Binary is the Caddy that StartCaddy runs. The default is Binary(tb, "caddy").
 	Binary string
+	// GoServer leaves out the etcd listener wrapper, as CADDY_ETCD_TEST_SERVER=go does for
+	// every Caddy. So does a listener_wrappers option of the config's own.
+	GoServer bool
 }
 
 // A Caddy is the plugin's build of Caddy, with its own admin address and storage.
@@ -150,8 +153,15 @@ func (c *Caddy) caddyfile(config Config) string {
 	if !autoHTTPSOption.MatchString(config.Global) {
 		lines = append(lines, "auto_https disable_redirects")
 	}
-	if !serversOption.MatchString(config.Global) {
-		lines = append(lines, "servers {", "protocols h1 h2 h2c", "}")
+	global := config.Global
+	if !serversOption.MatchString(global) {
+		global = "servers {\nprotocols h1 h2 h2c\n}\n" + global
 	}
-	return strings.Join(append(lines, config.Global, "}", config.Sites, ""), "\n")
+	if !config.GoServer && !OnGoServer() && !strings.Contains(global, "listener_wrappers") {
+		global = serversOption.ReplaceAllString(global, "$0\nlistener_wrappers {\netcd\n}")
+	}
+	return strings.Join(append(lines, global, "}", config.Sites, ""), "\n")
 }
+
+// OnGoServer reports whether this run of the tests is without the etcd listener wrapper.
+func OnGoServer() bool { return os.Getenv("CADDY_ETCD_TEST_SERVER") == "go" }

@@ -22,8 +22,9 @@ type ProxyOptions struct {
 	Sites string
 	// Env is added to Caddy's environment.
 	Env []string
-	// Binary is as in Config.
-	Binary string
+	// Binary and GoServer are as in Config.
+	Binary   string
+	GoServer bool
 	// NoWait makes StartProxy return before the proxy is ready.
 	NoWait bool
 }
@@ -83,9 +84,10 @@ func (o ProxyOptions) configAt(addr string) Config {
 	}
 	host, port, _ := strings.Cut(addr, ":")
 	return Config{
-		Global: fmt.Sprintf("etcd {\n%s\n}\n%s", cluster, o.Global),
-		Sites:  fmt.Sprintf("http://:%s {\nbind %s\n%s\netcd_proxy {\n%s\n}\n}\n%s", port, host, o.Site, o.Handler, o.Sites),
-		Env:    o.Env,
-		Binary: o.Binary,
+		Global:   fmt.Sprintf("etcd {\n%s\n}\n%s", cluster, o.Global),
+		Sites:    fmt.Sprintf("http://:%s {\nbind %s\n%s\netcd_proxy {\n%s\n}\n}\n%s", port, host, o.Site, o.Handler, o.Sites),
+		Env:      o.Env,
+		Binary:   o.Binary,
+		GoServer: o.GoServer,
 	}
 }

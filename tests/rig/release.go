@@ -13,14 +13,20 @@ import (
 // module under tests/etcd.
 func EtcdRelease(tb TB, release string) string {
 	tb.Helper()
+	return Tool(tb, "tests/etcd/"+release, "go.etcd.io/etcd/server/v3")
+}
+
+// Tool builds a tool of the module in one of the checkout's directories, and returns its path.
+func Tool(tb TB, dir, name string) string {
+	tb.Helper()
 	// With -n, the go command builds the tool into its cache and prints the path.
-	cmd := exec.Command("go", "tool", "-n", "go.etcd.io/etcd/server/v3")
-	cmd.Dir = filepath.Join(Root(tb), "tests", "etcd", release)
+	cmd := exec.Command("go", "tool", "-n", name)
+	cmd.Dir = filepath.Join(Root(tb), dir)
 	var stderr strings.Builder
 	cmd.Stderr = &stderr
 	path, err := cmd.Output()
 	if err != nil {
-		tb.Fatalf("building etcd %s: %v\n%s", release, err, &stderr)
+		tb.Fatalf("building %s in %s: %v\n%s", name, dir, err, &stderr)
 	}
 	return strings.TrimSpace(string(path))
 }

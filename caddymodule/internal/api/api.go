@@ -3,8 +3,9 @@
 package api
 
 import (
-	"context"
+	"maps"
 	"net/http"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -21,6 +22,7 @@ import (
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+	"github.com/caddyetcd/caddy-etcd/internal/wake"
 	"github.com/caddyetcd/caddy-etcd/watchproxy"
 )
 
@@ -54,11 +56,16 @@ type Handler struct {
 	inFlight *budget.Budget
 	gateway  func() (http.Handler, error)
 	release  releaseCache
+	// countEnd tells Finished of a call. It is by short name, so that a stream keeps no function of its own.
+	countEnd map[string]func(*status.Status)
 }
 
 // New returns a handler for c.
 func New(c *cluster.Cluster, opts Options) *Handler {
-	h := &Handler{cluster: c, opts: opts}
+	h := &Handler{cluster: c, opts: opts, countEnd: map[string]func(*status.Status){}}
+	for _, m := range append(slices.Collect(maps.Values(methods)), unknownMethod) {
+		h.countEnd[m.name] = func(st *status.Status) { opts.Finished(m.name, st.Code()) }
+	}
 	h.inFlight = budget.New(opts.MaxInFlight, status.Errorf(codes.ResourceExhausted,
 		"etcd_proxy: large messages in flight have reached max_in_flight_size (%d bytes)", opts.MaxInFlight))
 	h.gateway = sync.OnceValues(h.newGateway)
@@ -91,6 +98,16 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
+// Detaches reports whether r is a call that ServeDetached can take.
+func Detaches(r *http.Request) bool {
+	return rpc.IsGRPC(r) && (r.URL.Path == pb.Watch_Watch_FullMethodName || r.URL.Path == pb.Lease_LeaseKeepAlive_FullMethodName)
+}
+
+// ServeDetached starts a call, which goes on after it has returned.
+func (h *Handler) ServeDetached(w http.ResponseWriter, r *http.Request, d rpc.Detachment) {
+	rpc.ServeDetached(w, r, h.opts.MaxRequestSize, d, func(call *rpc.Stream) error { return h.serve(call, r) })
+}
+
 // keepAliveHearing is how long a keep-alive stream is read before it is refused
 // for want of a leader, so that strict leases learn which holders are trying.
 const keepAliveHearing = 200 * time.Millisecond
@@ -98,9 +115,9 @@ const keepAliveHearing = 200 * time.Millisecond
 var errLoop = status.Error(codes.FailedPrecondition, "etcd_proxy: the request came from this proxy; one of its endpoints is its own address")
 
 // serve answers a call, whichever protocol r brought it in.
-func (h *Handler) serve(call *rpc.Stream, r *http.Request) (err error) {
+func (h *Handler) serve(call *rpc.Stream, r *http.Request) error {
 	m, _ := lookup(call.Method())
-	defer func() { h.opts.Finished(m.name, call.Status(err).Code()) }()
+	call.Defer(h.countEnd[m.name])
 
 	if h.cluster.Upstream.Looped(call.Metadata()[upstream.ViaKey]) {
 		return errLoop
@@ -109,50 +126,45 @@ func (h *Handler) serve(call *rpc.Stream, r *http.Request) (err error) {
 		return err
 	}
 	call.LimitRequests(h.inFlight)
-	defer call.Release()
 	if m.shape == Duplex {
-		done, err := h.admitStream(call)
-		if err != nil {
+		if err := h.admitStream(call); err != nil {
 			return err
 		}
-		defer done()
-	}
-	// A watch stream waits inside this call, and each has a stack. With only small
-	// frames here, that stack stays at 8 KiB.
-	if call.Method() == pb.Watch_Watch_FullMethodName {
-		return h.cluster.Watches.Watch(call, h.opts.WatchOptions)
 	}
 	return h.route(call, m, r)
 }
 
-// admitStream counts a stream against the limit, and ties it to the leader if it
-// asks for that, until done is called.
-func (h *Handler) admitStream(call *rpc.Stream) (done func(), err error) {
+// admitStream counts a stream against the limit, and ties it to the leader if it asks for that.
+func (h *Handler) admitStream(call *rpc.Stream) error {
 	// A learner refuses every stream, and this proxy has nobody else.
 	if upstream.Is(h.cluster.Upstream.Fault(), rpctypes.ErrGRPCNotSupportedForLearner) {
-		return nil, rpctypes.ErrGRPCNotSupportedForLearner
+		return rpctypes.ErrGRPCNotSupportedForLearner
 	}
-	leader, delay := context.Background(), time.Duration(0)
+	var tie *wake.Place
 	if upstream.RequiresLeader(call.Metadata()) {
-		leader = h.cluster.Upstream.RequireLeader(call.Context())
-		if call.Method() == pb.Lease_LeaseKeepAlive_FullMethodName {
-			delay = keepAliveHearing
-		} else if leader.Err() != nil {
-			return nil, rpctypes.ErrGRPCNoLeader
+		leader := h.cluster.Upstream.RequireLeader(call.Context())
+		refuse := func() { call.Abort(rpctypes.ErrGRPCNoLeader) }
+		switch {
+		case leader.Err() == nil:
+			tie = wake.OnDone(leader, refuse)
+		case call.Method() == pb.Lease_LeaseKeepAlive_FullMethodName:
+			contain.After(keepAliveHearing, refuse)
+		default:
+			return rpctypes.ErrGRPCNoLeader
 		}
 	}
-	if h.opts.Streams.Add(1) > h.opts.MaxStreams {
-		h.opts.Streams.Add(-1)
-		return nil, status.Errorf(codes.ResourceExhausted, "etcd_proxy: the proxy has reached max_streams (%d)", h.opts.MaxStreams)
+	streams := h.opts.Streams
+	call.Defer(func(*status.Status) { tie.Leave(); streams.Add(-1) })
+	if streams.Add(1) > h.opts.MaxStreams {
+		return status.Errorf(codes.ResourceExhausted, "etcd_proxy: the proxy has reached max_streams (%d)", h.opts.MaxStreams)
 	}
-	stop := contain.OnDone(leader, func() {
-		contain.After(delay, func() { call.Abort(rpctypes.ErrGRPCNoLeader) })
-	})
-	return func() { stop(); h.opts.Streams.Add(-1) }, nil
+	return nil
 }
 
 func (h *Handler) route(call *rpc.Stream, m method, r *http.Request) error {
 	switch name := call.Method(); {
+	case name == pb.Watch_Watch_FullMethodName:
+		return h.cluster.Watches.Watch(call, h.opts.WatchOptions)
 	case name == pb.Lease_LeaseKeepAlive_FullMethodName:
 		return h.cluster.Leases.KeepAlive(call)
 	case name == pb.KV_Range_FullMethodName && h.opts.MirrorReads:

@@ -70,12 +70,14 @@ func must[T any](v T, err error) T {
 	return v
 }
 
-// lookup reports whether a method is etcd's. One that a later etcd has added is
-// taken to be Duplex, which can carry any shape.
+// unknownMethod stands for one that a later etcd has added. Duplex can carry any shape.
+var unknownMethod = method{name: "other", shape: Duplex}
+
+// lookup reports whether a method is etcd's.
 func lookup(fullName string) (method, bool) {
 	if m, ok := methods[fullName]; ok {
 		return m, true
 	}
 	pkg, _, _ := strings.Cut(fullName, ".")
-	return method{name: "other", shape: Duplex}, pkg == "/etcdserverpb" || pkg == "/v3lockpb" || pkg == "/v3electionpb"
+	return unknownMethod, pkg == "/etcdserverpb" || pkg == "/v3lockpb" || pkg == "/v3electionpb"
 }

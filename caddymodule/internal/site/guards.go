@@ -35,7 +35,7 @@ type guards struct {
 
 // unguardingServerFields have no say in who gets through, or are read in detail.
 var unguardingServerFields = []string{
-	"listen", "routes", "errors", "named_routes", "tls_connection_policies",
+	"listen", "routes", "errors", "named_routes", "tls_connection_policies", "listener_wrappers",
 	"automatic_https", "logs", "metrics", "protocols", "listen_protocols", "enable_full_duplex",
 	"read_timeout", "read_header_timeout", "read_idle_timeout", "read_min_rate", "max_header_bytes",
 	"write_timeout", "write_idle_timeout", "write_min_rate", "max_write_chunk",
@@ -63,7 +63,7 @@ func (c *serverConfig) guardsOf(module caddy.Module) (hosts []string, all []guar
 		if err != nil {
 			return nil, nil, err
 		}
-		digest, err := digestOf([]any{settings, len(c.server.TLSConnPolicies) > 0, policies, ways})
+		digest, err := digestOf([]any{settings, c.otherWrappers(), len(c.server.TLSConnPolicies) > 0, policies, ways})
 		if err != nil {
 			return nil, nil, err
 		}

@@ -9,27 +9,19 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"go.uber.org/zap"
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/api"
-	"github.com/caddyetcd/caddy-etcd/internal/batchconn"
+	"github.com/caddyetcd/caddy-etcd/internal/h2"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
-)
-
-const (
-	// Go's default of 250 streams is too few for a client that shares one
-	// connection. The connection's window is far above a stream's, so that 256
-	// streams can be held back before their neighbours notice.
-	maxStreamsPerConn = 10_000
-	streamWindow      = 256 << 10
-	connWindow        = 64 << 20
 )
 
 // beforeServing runs f before the server's first connection is served. That is
 // the only time at which a module can reach Caddy's http.Server.
-func (s *Site) beforeServing(f func(*http.Server)) {
+func beforeServing(server *caddyhttp.Server, f func(*http.Server)) {
 	var once sync.Once
-	s.server.RegisterConnContext(func(ctx context.Context, _ net.Conn) context.Context {
+	server.RegisterConnContext(func(ctx context.Context, _ net.Conn) context.Context {
 		if server, ok := ctx.Value(http.ServerContextKey).(*http.Server); ok {
 			once.Do(func() { f(server) })
 		}
@@ -44,16 +36,16 @@ func (s *Site) WarnWithoutHTTP2(log *zap.Logger) {
 	}
 }
 
-// ServeGRPC fits the server's HTTP/2 to many long-lived streams.
+// ServeGRPC gives Go's HTTP/2 server the limits of the listener wrapper's. Its default of 250
+// streams is too few for a client that shares one connection.
 func (s *Site) ServeGRPC(log *zap.Logger) {
 	s.WarnWithoutHTTP2(log)
-	s.beforeServing(func(server *http.Server) {
+	beforeServing(s.server, func(server *http.Server) {
 		server.HTTP2 = &http.HTTP2Config{
-			MaxConcurrentStreams:          maxStreamsPerConn,
-			MaxReceiveBufferPerStream:     streamWindow,
-			MaxReceiveBufferPerConnection: connWindow,
+			MaxConcurrentStreams:          h2.MaxStreams,
+			MaxReceiveBufferPerStream:     h2.StreamWindow,
+			MaxReceiveBufferPerConnection: h2.ConnWindow,
 		}
-		batchconn.Install(server)
 	})
 }
 
@@ -67,7 +59,7 @@ type hiddenTokenKey struct{}
 // for them before any handler runs, so the token is taken out ahead of Caddy.
 // Only etcd_proxy puts it back, so other sites and paths must be left alone.
 func (s *Site) HideTokens() {
-	s.beforeServing(func(server *http.Server) {
+	beforeServing(s.server, func(server *http.Server) {
 		next := server.Handler
 		server.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			if hidden := tokensOf(r); hidden != nil && hostOf(r, s.hosts) >= 0 && hostOf(r, s.foreign) < 0 {

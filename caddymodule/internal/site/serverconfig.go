@@ -26,10 +26,24 @@ type serverConfig struct {
 	} `json:"errors"`
 	NamedRoutes map[string]routeConfig `json:"named_routes"`
 	TLSPolicies []json.RawMessage      `json:"tls_connection_policies"`
+	Wrappers    []object               `json:"listener_wrappers"`
 
 	// fields is all of the server's JSON.
 	fields map[string]json.RawMessage
 	server *caddyhttp.Server
+	// httpPort is the app's, or 0. On that port no server uses TLS.
+	httpPort int
+}
+
+// otherWrappers returns the listener wrappers but the plugin's, which lets everyone through.
+// Having none is nil, however it came about.
+func (c *serverConfig) otherWrappers() (others []object) {
+	for _, w := range c.Wrappers {
+		if w["wrapper"] != wrapperName {
+			others = append(others, w)
+		}
+	}
+	return others
 }
 
 type routeConfig struct {
@@ -106,11 +120,14 @@ func httpAppJSON(ctx caddy.Context) []byte {
 
 // readServerConfig finds a provisioned server in its app's JSON.
 func readServerConfig(appJSON []byte, server *caddyhttp.Server) (*serverConfig, error) {
-	var app struct{ Servers map[string]json.RawMessage }
+	var app struct {
+		Servers  map[string]json.RawMessage
+		HTTPPort int `json:"http_port"`
+	}
 	if json.Unmarshal(appJSON, &app) != nil || app.Servers[server.Name()] == nil {
 		return nil, errors.New("this build of Caddy does not show the server's config")
 	}
-	c, text := &serverConfig{server: server}, app.Servers[server.Name()]
+	c, text := &serverConfig{server: server, httpPort: app.HTTPPort}, app.Servers[server.Name()]
 	if err := errors.Join(decode(text, c), decode(text, &c.fields)); err != nil {
 		return nil, fmt.Errorf("decoding the server's config: %w", err)
 	}

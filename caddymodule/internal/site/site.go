@@ -36,17 +36,10 @@ const (
 
 var (
 	errHandlerGone = status.Error(codes.Unavailable, "etcd_proxy: the handler was removed, or its access settings changed")
-	errExiting     = status.Error(codes.Unavailable, "etcd_proxy: the proxy is shutting down")
-
-	// exiting ends when Caddy starts to exit, which would wait for open streams.
-	exiting, exit = context.WithCancelCause(context.Background())
 
 	// usages holds a *Usage by its usageKey.
 	usages = caddy.NewUsagePool()
 )
-
-// Exiting returns a context that ends when Caddy starts to exit.
-func Exiting() context.Context { return exiting }
 
 // A Usage is a handler's counts, which outlive it so that limits hold across reloads.
 type Usage struct{ Watches, Streams atomic.Int64 }
@@ -96,11 +89,7 @@ func New(ctx caddy.Context, policy string) (*Site, error) {
 	if len(listen) == 0 {
 		listen = []string{""}
 	}
-	for _, text := range listen {
-		// Caddy itself reports an address that is wrong.
-		address, _ := caddy.ParseNetworkAddress(text)
-		s.listen = append(s.listen, address)
-	}
+	s.listen = parseListen(listen)
 	s.usageKey = usageKey{policy, listen[0], s.hosts[0], strings.Join(s.matchers, "\n")}
 	counts, _ := usages.LoadOrStore(s.usageKey, new(Usage))
 	s.counts = counts.(*Usage)
@@ -114,11 +103,7 @@ func New(ctx caddy.Context, policy string) (*Site, error) {
 	server.RegisterConnContext(func(ctx context.Context, conn net.Conn) context.Context {
 		return context.WithValue(ctx, connKey{}, conn)
 	})
-	server.RegisterOnShutdown(func() {
-		if caddy.Exiting() {
-			exit(errExiting)
-		}
-	})
+	hookExit(server)
 	return s, nil
 }
 
@@ -170,25 +155,44 @@ func (s *Site) tenureOf(r *http.Request) *tenure {
 	if len(j.tenures) == 1 {
 		return j.tenures[0]
 	}
-	listener := 0
-	if local, ok := r.Context().Value(http.LocalAddrContextKey).(net.Addr); ok {
-		host, portText, _ := net.SplitHostPort(local.String())
-		port, _ := strconv.ParseUint(portText, 10, 16)
-		for i, a := range s.listen {
-			if a.Host == local.String() || uint(port) >= a.StartPort && uint(port) <= a.EndPort {
-				if listener = i; a.Host == host || a.Host == local.String() {
-					break
-				}
+	local, _ := r.Context().Value(http.LocalAddrContextKey).(net.Addr)
+	listener := listenIndex(s.listen, local)
+	return j.tenures[listener*len(j.hosts)+max(0, hostOf(r, j.hosts))]
+}
+
+// listenIndex returns which of a server's addresses local is, or 0.
+func listenIndex(listen []caddy.NetworkAddress, local net.Addr) (index int) {
+	if local == nil {
+		return 0
+	}
+	host, portText, _ := net.SplitHostPort(local.String())
+	port, _ := strconv.ParseUint(portText, 10, 16)
+	for i, a := range listen {
+		if a.Host == local.String() || uint(port) >= a.StartPort && uint(port) <= a.EndPort {
+			if index = i; a.Host == host || a.Host == local.String() {
+				break
 			}
 		}
 	}
-	return j.tenures[listener*len(j.hosts)+max(0, hostOf(r, j.hosts))]
+	return index
+}
+
+// parseListen leaves it to Caddy to report an address that is wrong.
+func parseListen(texts []string) []caddy.NetworkAddress {
+	addresses := make([]caddy.NetworkAddress, len(texts))
+	for i, text := range texts {
+		addresses[i], _ = caddy.ParseNetworkAddress(text)
+	}
+	return addresses
 }
 
 // Admit ties a request to its tenure until done is called. When that ends, so
 // does the request's context, with a gRPC status as its cause.
 func (s *Site) Admit(r *http.Request, stream bool) (_ *http.Request, done func()) {
 	t := s.tenureOf(r)
+	if stream {
+		s.suggestWrapper(r)
+	}
 	ctx, cancel := rpc.WithAbort(r.Context())
 	var finished atomic.Bool
 	stop := contain.OnDone(t.ctx, func() {

@@ -19,11 +19,13 @@ type drain struct{ *Conn }
 
 func newDrain(w *world) drain { return drain{w.hub.Connect(func() {})} }
 
-func (drain) Abort(error)               {}
-func (drain) Send(entries []wire.Entry) { _ = wire.Write(io.Discard, upstream.Origin{}, entries) }
+func (drain) Abort(error) {}
+func (drain) Send(entries []wire.Entry, _ bool) {
+	_ = wire.Write(io.Discard, upstream.Origin{}, entries)
+}
 
 func (d drain) empty() {
-	for batch, _ := d.Take(nil); batch != nil; batch, _ = d.Take(batch) {
+	for batch := d.Take(nil); batch != nil; batch = d.Take(batch) {
 		batch.Send()
 	}
 }

@@ -1,6 +1,8 @@
 package hub
 
 import (
+	"unique"
+
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 )
 
@@ -32,7 +34,7 @@ func (c *Conn) Open(client Client, opts Options) (s *Stream, err error) {
 
 func (c *Conn) add(client Client, opts Options) *Stream {
 	sh := c.shard
-	s := &Stream{Options: opts, shard: sh, conn: c, client: client, number: uint32(len(sh.streams))}
+	s := &Stream{options: unique.Make(opts), shard: sh, conn: c, client: client, number: uint32(len(sh.streams))}
 	if last := len(sh.spare) - 1; last >= 0 {
 		s.number, sh.spare = sh.spare[last], sh.spare[:last]
 		sh.streams[s.number] = s
@@ -42,21 +44,23 @@ func (c *Conn) add(client Client, opts Options) *Stream {
 	return s
 }
 
-// Take returns the batch of the stream whose turn it is, or nil, and whether other
-// streams are waiting. It takes back the last batch, unless that is nil. Several
-// goroutines may take at once, but a stream has only one batch out at a time.
-func (c *Conn) Take(sent *Batch) (next *Batch, others bool) {
+// Take returns the batch of the stream whose turn it is, or nil. It takes back the last
+// batch, unless that is nil. Several goroutines may take at once, but a stream has only one
+// batch out at a time.
+func (c *Conn) Take(sent *Batch) (next *Batch) {
 	for again := true; again; sent = nil {
 		again = false
 		c.exchange(sent, func() {
 			for next == nil && c.first != nil && c.shard.spend() {
 				next = c.pop().takeBatch()
 			}
-			others = c.first != nil
-			again = next == nil && others
+			if next != nil {
+				next.othersWait = c.first != nil
+			}
+			again = next == nil && c.first != nil
 		})
 	}
-	return next, others
+	return next
 }
 
 // exchange takes back a batch, and then runs f.

@@ -79,7 +79,7 @@ func (sh *shard) deliver(p *pass) (_ errand, done bool) {
 func (sh *shard) visit(p *pass, ref index.Ref) errand {
 	w, rev := sh.index.At(ref), p.changes[0].Rev
 	s, runs := sh.streamOf(w), p.hits[p.served].runs
-	view := wire.View{Flags: wire.Flags(w.Flags) & viewFlags, Strip: s.Strip}
+	view := wire.View{Flags: wire.Flags(w.Flags) & viewFlags, Strip: s.options.Value().Strip}
 	if w.Next > rev || s.closed || !sh.revisionOf(p).Shows(runs, view) {
 		sh.index.Advance(p.lane)
 		return nil

@@ -34,8 +34,8 @@ func (h *Hub) Follow() *Feed {
 
 type feedClient struct{ *Feed }
 
-func (c feedClient) Send(entries []wire.Entry) { c.unread = entries }
-func (c feedClient) Abort(error)               { c.bell.Ring() }
+func (c feedClient) Send(entries []wire.Entry, _ bool) { c.unread = entries }
+func (c feedClient) Abort(error)                       { c.bell.Ring() }
 
 // A State is what a Feed's shard has.
 type State struct {
@@ -79,7 +79,7 @@ func (f *Feed) Watch(store *mirror.Store, key, end []byte, start int64) (ok bool
 // Next returns the next response, or nil if there is none now.
 func (f *Feed) Next() *wire.Payload {
 	if len(f.unread) == 0 {
-		if f.taken, _ = f.stream.conn.Take(f.taken); f.taken == nil {
+		if f.taken = f.stream.conn.Take(f.taken); f.taken == nil {
 			return nil
 		}
 		f.taken.Send()

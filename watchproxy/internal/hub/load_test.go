@@ -39,8 +39,8 @@ func (w *world) deleteNumbered() int64 {
 
 // discard reads all that waits, without decoding it.
 func (p *puppet) discard() {
-	for b, _ := p.conn.Take(nil); b != nil; {
-		b, _ = p.conn.Take(b)
+	for b := p.conn.Take(nil); b != nil; {
+		b = p.conn.Take(b)
 	}
 }
 

@@ -163,7 +163,8 @@ func (s *Stream) Bookmark() {
 
 // scheduleRound spreads streams' rounds, as clients tend to connect together.
 func (s *Stream) scheduleRound() {
-	wait := s.ProgressInterval + rand.N(s.ProgressInterval/10+1)
+	interval := s.options.Value().ProgressInterval
+	wait := interval + rand.N(interval/10+1)
 	s.progress.timer = contain.After(wait, func() { s.shard.locked(s.startRound) })
 }
 

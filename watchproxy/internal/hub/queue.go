@@ -29,13 +29,15 @@ type Batch struct {
 	pinned *wire.Revision
 	// replayedFrom is where the entries start that markCurrent has not seen.
 	replayedFrom int
+	// othersWait is set when it is taken.
+	othersWait bool
 }
 
 // batches holds the memory of queues, which an idle stream does not keep.
 var batches = sync.Pool{New: func() any { return new(Batch) }}
 
 // Send gives the responses to their stream's client.
-func (b *Batch) Send() { b.stream.client.Send(b.entries) }
+func (b *Batch) Send() { b.stream.client.Send(b.entries, b.othersWait) }
 
 func (b *Batch) recycle() {
 	clear(b.entries)

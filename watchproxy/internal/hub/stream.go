@@ -3,6 +3,7 @@ package hub
 import (
 	"context"
 	"time"
+	"unique"
 
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
@@ -12,8 +13,9 @@ import (
 
 // A Client is the other end of a stream.
 type Client interface {
-	// Send must not keep the slice.
-	Send([]wire.Entry)
+	// Send must not keep the slice. othersWait says that other streams of the connection
+	// had something to send when these entries were taken.
+	Send(entries []wire.Entry, othersWait bool)
 	// Abort ends the stream from outside. It is called under a lock, and must not block.
 	Abort(error)
 }
@@ -32,11 +34,12 @@ type Options struct {
 // A Stream is one client's watches and the responses that wait for it. All but its first
 // block of fields is guarded by its shard's lock.
 type Stream struct {
-	Options
-	shard  *shard
-	conn   *Conn
-	client Client
-	number uint32
+	// options are shared with the streams that have the same, which is most.
+	options unique.Handle[Options]
+	shard   *shard
+	conn    *Conn
+	client  Client
+	number  uint32
 	// changed tells that a batch has been sent, or that the last watch has caught up.
 	changed wake.Signal
 

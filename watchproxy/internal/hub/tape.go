@@ -65,7 +65,7 @@ func (s *Stream) queueLive(id int64, p *wire.Payload) {
 	d := &s.shard.deck
 	shared := d.last == p
 	d.last = p
-	if shared && s.Joins && s.last != nil && p.Pins() == nil && len(p.Data) <= maxTape/tapeGrowth {
+	if shared && s.options.Value().Joins && s.last != nil && p.Pins() == nil && len(p.Data) <= maxTape/tapeGrowth {
 		if last := &s.last.entries[len(s.last.entries)-1]; last.ID == id && last.Payload.Events {
 			data := d.record(p, last.Payload)
 			tail := data[len(data)-len(p.Data):]

@@ -37,15 +37,15 @@ type Limits struct {
 
 // charge counts n watches more, or fewer, and returns the count of all that share Used.
 func (s *Stream) charge(n int64) (used int64) {
-	if s.charged += n; s.Limits.Used == nil {
+	if s.charged += n; s.options.Value().Limits.Used == nil {
 		return 0
 	}
-	return s.Limits.Used.Add(n)
+	return s.options.Value().Limits.Used.Add(n)
 }
 
 // admit charges for a watch, or says which limit it would pass.
 func (s *Stream) admit(n int64) (refusal string) {
-	switch l, used := s.Limits, s.charge(n); {
+	switch l, used := s.options.Value().Limits, s.charge(n); {
 	case l.WatchesPerStream > 0 && s.charged > l.WatchesPerStream:
 		refusal = fmt.Sprintf("etcd_proxy: this stream has reached max_watches_per_stream (%d)", l.WatchesPerStream)
 	case l.Watches > 0 && used > l.Watches:

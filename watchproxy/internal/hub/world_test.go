@@ -12,13 +12,14 @@ import (
 	"go.uber.org/goleak"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/hubtest"
 	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/index"
 	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/wire"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m, goleak.IgnoreTopFunction(contain.Spare)) }
 
 const nearHead = ringRevisions
 
@@ -93,7 +94,7 @@ func (w *world) connect() *puppet {
 
 func (p *puppet) Abort(err error) { p.aborted = err }
 
-func (p *puppet) Send(entries []wire.Entry) {
+func (p *puppet) Send(entries []wire.Entry, _ bool) {
 	var out bytes.Buffer
 	require.NoError(p.t, wire.Write(&out, upstream.Origin{}, entries))
 	for p.got = nil; out.Len() > 0; {
@@ -115,7 +116,7 @@ func (p *puppet) read() []*pb.WatchResponse {
 	if !p.woken.Swap(false) {
 		return nil
 	}
-	if p.writing, _ = p.conn.Take(p.writing); p.writing == nil {
+	if p.writing = p.conn.Take(p.writing); p.writing == nil {
 		return nil
 	}
 	p.woken.Store(true)

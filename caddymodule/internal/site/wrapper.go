@@ -1,0 +1,109 @@
+package site
+
+import (
+	"crypto/tls"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"go.uber.org/zap"
+
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/api"
+	"github.com/caddyetcd/caddy-etcd/internal/h2"
+)
+
+const (
+	// wrapperName is the wrapper's in a config.
+	wrapperName = "etcd"
+	// stallLimit is how long a peer may leave a frame unfinished, or its socket unread.
+	stallLimit = time.Minute
+)
+
+// A Wrapper puts the plugin's own HTTP/2 server on the listeners of one of Caddy's servers.
+type Wrapper struct {
+	server *caddyhttp.Server
+	limits h2.Limits
+	log    *zap.Logger
+	// terms may be called once the server is provisioned.
+	terms func() (terms, error)
+	// http is set by the first connection that net/http is given.
+	http *http.Server
+}
+
+// NewWrapper returns the Wrapper for the server that ctx is provisioning.
+func NewWrapper(ctx caddy.Context, maxConnections, maxHandshakes int) (*Wrapper, error) {
+	server, ok := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
+	if !ok {
+		return nil, errors.New("the listener wrapper is not in an HTTP server")
+	}
+	if err := checkLast(server.ListenerWrappersRaw); err != nil {
+		return nil, err
+	}
+	w := &Wrapper{server: server, log: ctx.Logger(), limits: h2.Limits{Connections: maxConnections, Handshakes: maxHandshakes, Stall: stallLimit}}
+	appJSON := httpAppJSON(ctx)
+	w.terms = sync.OnceValues(func() (terms, error) { return readTerms(appJSON, server) })
+	beforeServing(server, func(s *http.Server) { w.http = s })
+	hookExit(server)
+	return w, nil
+}
+
+// checkLast refuses wrappers after ours. They would never see an HTTP/2 connection, and if
+// one were "tls", its clients would be served without it.
+func checkLast(wrappers []json.RawMessage) error {
+	names := make([]string, len(wrappers))
+	for i, text := range wrappers {
+		var module struct{ Wrapper string }
+		if err := json.Unmarshal(text, &module); err != nil {
+			return err
+		}
+		names[i] = module.Wrapper
+	}
+	if next := slices.Index(names, wrapperName) + 1; next < len(names) {
+		return fmt.Errorf(`the listener wrapper "etcd" is followed by %q, which would see no HTTP/2 connection; put "etcd" last, and once`, names[next])
+	}
+	return nil
+}
+
+// Wrap takes over the connections of an earlier config, if they were made on the same terms.
+func (w *Wrapper) Wrap(inner net.Listener) net.Listener {
+	protocols := w.server.Protocols
+	if i := listenIndex(parseListen(w.server.Listen), inner.Addr()); i < len(w.server.ListenProtocols) && w.server.ListenProtocols[i] != nil {
+		protocols = w.server.ListenProtocols[i]
+	}
+	// Caddy itself takes either name to allow both.
+	if !slices.Contains(protocols, "h2") && !slices.Contains(protocols, "h2c") {
+		return inner
+	}
+	t, err := w.terms()
+	if err != nil {
+		w.log.Warn("every reload will close this listener's connections, because its TLS policies cannot be compared", zap.Stringer("address", inner.Addr()), zap.Error(err))
+	}
+	t.address, t.protocols = inner.Addr().String(), fmt.Sprint(protocols)
+	config := h2.Config{Limits: w.limits, HTTP: func() *http.Server { return w.http }, Prepare: mendAuthority, Detaches: api.Detaches}
+	return &primed{Listener: listen(inner, config, t)}
+}
+
+// A primed listener first gives net/http a connection that is closed already. Caddy's
+// http.Server, and what other modules add to it, show only when that accepts a connection.
+type primed struct {
+	net.Listener
+	done bool
+}
+
+func (p *primed) Accept() (net.Conn, error) {
+	if p.done {
+		return p.Listener.Accept()
+	}
+	p.done = true
+	ours, theirs := net.Pipe()
+	_ = theirs.Close()
+	// Of all kinds of connection, Caddy takes only this one on any listener without a warning.
+	return tls.Server(ours, &tls.Config{}), nil
+}

@@ -1,0 +1,2 @@
+// Package connections tests the etcd listener wrapper inside a real Caddy.
+package connections
