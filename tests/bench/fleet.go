@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"math/rand/v2"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -76,16 +75,6 @@ func (t *trial) newFleetOn(clients []pb.WatchClient, l *ledger, watches, streams
 	f.ctx, f.cancel = context.WithCancel(t.ctx)
 	t.Cleanup(f.close)
 	return f
-}
-
-// spreadStarts gives each watch its own start among the revisions from first to
-// last. They are random, but the same for every peer.
-func (f *fleet) spreadStarts(first, last int64) {
-	random := rand.New(rand.NewPCG(1, 1))
-	f.starts = make([]int64, len(f.cursors))
-	for i := range f.starts {
-		f.starts[i] = first + random.Int64N(last-first+1)
-	}
 }
 
 // close ends the streams, and condemns the trial if a watch skipped an event.
@@ -194,12 +183,6 @@ func (f *fleet) receive(index int) {
 			f.trial.advance(len(resp.Events))
 		}
 	}
-}
-
-// drain waits for the events of all puts so far.
-func (f *fleet) drain(ctx context.Context) error {
-	due := f.due()
-	return until(ctx, pollInterval, func() bool { return f.accepted.Load() >= due })
 }
 
 // sync waits until the server says that no watch is behind, not even one that

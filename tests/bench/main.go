@@ -33,6 +33,7 @@ type settings struct {
 	MemoryCap  byteSize      `json:"memory_cap"`
 	TimeCap    time.Duration `json:"time_cap_ns"`
 	NoFsync    bool          `json:"no_fsync"`
+	Released   bool          `json:"released,omitempty"`
 	ProfileDir string        `json:"profile_dir,omitempty"`
 }
 
@@ -61,7 +62,8 @@ func run() error {
 	flag.BoolVar(&s.NoFsync, "no-fsync", false, "run etcd without fsync, to take the disk out of the figures")
 	flag.StringVar(&s.ProfileDir, "profile", "", "write the proxy's CPU, mutex and heap profiles to this `directory`; it disturbs the figures")
 	names := flag.String("scenarios", "", "comma-separated `names` to run (default all)")
-	peerNames := flag.String("peers", "", "comma-separated `names` among proxy, etcd and grpc-proxy (default all)")
+	peerNames := flag.String("peers", "", "comma-separated `names` among proxy, etcd, grpc-proxy and released (default all that a scenario has)")
+	flag.BoolVar(&s.Released, "released", false, "run the last release in every scenario")
 	jsonPath := flag.String("json", "", "write the results to this `file`")
 	chartPath := flag.String("chart", "", "draw the ratios in this SVG `file`")
 	list := flag.Bool("list", false, "list the scenarios")
@@ -114,8 +116,8 @@ func measureAll(ctx context.Context, s settings, chosen []scenario, peers []peer
 	r := report{Started: time.Now().UTC(), Machine: describeMachine(), Settings: s}
 	for _, sc := range chosen {
 		res := newResult(sc)
-		for _, p := range sc.peers {
-			if slices.Contains(peers, p) && ctx.Err() == nil {
+		for _, p := range peers {
+			if (slices.Contains(sc.peers, p) || p == released && s.Released) && ctx.Err() == nil {
 				res.add(p, runTrial(ctx, s, sc, p))
 			}
 		}

@@ -19,6 +19,9 @@ const profileTimeout = 30 * time.Second
 // caddy returns the proxy's program. A profiled run takes the build that records
 // contention for locks, unless the environment names a program.
 func (t *trial) caddy() string {
+	if t.isReleased {
+		return rig.Binary(t, "released")
+	}
 	if t.ProfileDir != "" && os.Getenv("CADDY_ETCD_TEST_CADDY") == "" {
 		return rig.Binary(t, "benchcaddy")
 	}
@@ -47,7 +50,7 @@ func (t *trial) profileHeap(phase string) {
 }
 
 func (t *trial) profiling() bool {
-	return t.ProfileDir != "" && t.proxy != nil && t.proxy.Running()
+	return t.ProfileDir != "" && !t.isReleased && t.proxy != nil && t.proxy.Running()
 }
 
 func (t *trial) saveProfile(query, name string) error {

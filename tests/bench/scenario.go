@@ -18,9 +18,16 @@ var scenarios = []scenario{
 	heavyWritesScenario,
 	diskScenario,
 	fanoutScenario,
-	sparseScenario,
-	connectionsScenario,
+	sparseScenario("sparse", false, 0.8),
+	sparseScenario("sparse-tls", true, 0.55),
+	connectionsScenario("connections", false, 1.0/6),
+	connectionsScenario("connections-tls", true, 1.0/4),
+	handshakesScenario,
+	streamsScenario,
+	streamStormScenario,
+	reloadScenario,
 	passthroughScenario,
+	mirrorReadsScenario,
 	listScenario,
 	bigListsScenario("big-lists", "upstream"),
 	bigListsScenario("big-lists-mirror", "mirror"),
@@ -46,15 +53,23 @@ const (
 	proxy     peer = "proxy"
 	etcd      peer = "etcd"
 	grpcProxy peer = "grpc-proxy"
+	// released is the proxy as it was last released.
+	released peer = "released"
 )
 
-var allPeers = []peer{proxy, etcd, grpcProxy}
+var (
+	allPeers = []peer{proxy, etcd, grpcProxy, released}
+	// usualPeers are those of a scenario that any server can run.
+	usualPeers = []peer{proxy, etcd, grpcProxy}
+)
 
 // A scenario is one load, run once for each of its peers.
 type scenario struct {
 	name  string
 	about string
 	peers []peer
+	// tls has clients reach the peer over TLS. grpc-proxy is not set up for that.
+	tls bool
 	// measures are its rows in the table.
 	measures []measure
 	// run starts with a fresh etcd and nothing in front of it: see trial.serve.

@@ -31,7 +31,7 @@ var (
 var keysScenario = scenario{
 	name:     "keys",
 	about:    "1,000,000 unique single-key watches on 100 streams, then 1,000 puts a second",
-	peers:    allPeers,
+	peers:    usualPeers,
 	measures: []measure{keysRSS, keysCreate, keysWatchers, keysP50, keysP99},
 	run: func(t *trial) {
 		l := runUnique(t, workload{}, keysRSS, keysCreate)

@@ -40,7 +40,7 @@ func leasesHeldScenario(strict bool) scenario {
 }
 
 func leaseScenario(name, about string, strict bool, load func(*trial) leaseLoad) scenario {
-	sc := scenario{name: name, about: about, peers: allPeers, measures: []measure{leaseStreams, leaseP50, leaseP99, leaseCPU, leasesLost}}
+	sc := scenario{name: name, about: about, peers: usualPeers, measures: []measure{leaseStreams, leaseP50, leaseP99, leaseCPU, leasesLost}}
 	var options rig.ProxyOptions
 	if strict {
 		sc.name, sc.about, sc.peers = name+"-strict", about+", in strict mode", []peer{proxy}

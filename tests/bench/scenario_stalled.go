@@ -20,7 +20,7 @@ var (
 var stalledScenario = scenario{
 	name:     "stalled",
 	about:    "a stream never reads while 500 MB go by, beside a healthy watcher of the same prefix",
-	peers:    allPeers,
+	peers:    usualPeers,
 	measures: []measure{stalledAdded, stalledTotal, stalledDelay, stalledP99, stalledControl},
 	run:      runStalled,
 }

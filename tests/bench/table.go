@@ -14,7 +14,10 @@ import (
 // table renders the report as Markdown that also lines up in a terminal.
 func (r report) table() string {
 	header := []string{"scenario", "measure"}
-	for _, p := range allPeers {
+	peers := slices.DeleteFunc(slices.Clone(allPeers), func(p peer) bool {
+		return !slices.ContainsFunc(r.Results, func(res result) bool { return slices.Contains(res.Peers, p) })
+	})
+	for _, p := range peers {
 		header = append(header, string(p))
 	}
 	lines := [][]string{append(header, "ratio", "target", "verdict")}
@@ -23,7 +26,7 @@ func (r report) table() string {
 		label := res.Scenario
 		for _, row := range res.Rows {
 			line := []string{label, row.Name}
-			for _, p := range allPeers {
+			for _, p := range peers {
 				line = append(line, res.cell(row, p))
 			}
 			lines = append(lines, append(line, row.ratioText(), row.targetText(), string(row.verdict())))

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"log"
@@ -24,7 +25,12 @@ import (
 type trial struct {
 	settings
 	label string
-	peer  peer
+	// peer is proxy for the released one too, which then has isReleased set.
+	peer       peer
+	isReleased bool
+	// tls is nil unless clients reach the peer with it. The peer then has certFile and keyFile.
+	tls               *tls.Config
+	certFile, keyFile string
 
 	// ctx ends with the trial; its cause says why.
 	ctx  context.Context
@@ -56,6 +62,9 @@ func (e capError) Error() string { return string(e) }
 
 func runTrial(ctx context.Context, s settings, sc scenario, p peer) outcome {
 	t := &trial{settings: s, label: sc.name + "/" + string(p), peer: p, figures: map[string]figure{}}
+	if p == released {
+		t.peer, t.isReleased = proxy, true
+	}
 	t.ctx, t.stop = context.WithCancelCause(ctx)
 	defer t.stop(nil)
 
@@ -63,7 +72,15 @@ func runTrial(ctx context.Context, s settings, sc scenario, p peer) outcome {
 	var running sync.WaitGroup
 	running.Go(func() {
 		t.Logf("starting")
-		t.etcd = rig.Cluster(t, 1, rig.EtcdOptions{Fsync: !s.NoFsync}).Members[0]
+		options := rig.EtcdOptions{Fsync: !s.NoFsync}
+		if sc.tls {
+			t.tls = new(tls.Config)
+			t.certFile, t.keyFile, t.tls.RootCAs = rig.SelfSigned(t, "bench")
+		}
+		if sc.tls && p == etcd {
+			options.ClientTLS, options.Flags = t.tls, []string{"--cert-file=" + t.certFile, "--key-file=" + t.keyFile}
+		}
+		t.etcd = rig.Cluster(t, 1, options).Members[0]
 		t.etcdMeter = &meter{name: "etcd", process: t.etcd.Process}
 		sc.run(t)
 	})
@@ -119,8 +136,16 @@ func (t *trial) serve(options rig.ProxyOptions) usage {
 		if options.Binary == "" {
 			options.Binary = t.caddy()
 		}
+		options.GoServer = t.isReleased
+		if t.tls != nil {
+			t.addr = rig.Addr(t)
+			options.Sites += fmt.Sprintf("\nhttps://%s {\ntls %s %s\netcd_proxy {\n%s\n}\n}", t.addr, t.certFile, t.keyFile, options.Handler)
+		}
 		t.proxy = rig.StartProxy(t, options)
-		t.addr, t.server = t.proxy.Addr, &meter{name: "the proxy", process: t.proxy.Process}
+		t.server = &meter{name: "the proxy", process: t.proxy.Process}
+		if t.tls == nil {
+			t.addr = t.proxy.Addr
+		}
 	case grpcProxy:
 		g := rig.StartGRPCProxy(t, []string{t.etcd.Addr})
 		t.addr, t.server = g.Addr, &meter{name: "grpc-proxy", process: g.Process}
@@ -187,7 +212,7 @@ func (t *trial) Fatalf(format string, args ...any) {
 // some loads as a matter of course, and their logs would bury the progress.
 func (t *trial) Failed() bool {
 	cause := context.Cause(t.ctx)
-	return t.fatal || (t.peer == proxy && cause != nil && !errors.Is(cause, context.Canceled))
+	return t.fatal || (t.peer == proxy && !t.isReleased && cause != nil && !errors.Is(cause, context.Canceled))
 }
 
 func (t *trial) TempDir() string {

@@ -1,7 +1,9 @@
 package main
 
 import (
+	"context"
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"sync/atomic"
 
@@ -32,6 +34,16 @@ type cursor struct{ rev, events uint32 }
 
 func newVerifier(l *ledger, watches int) *verifier {
 	return &verifier{ledger: l, cursors: make([]cursor, watches)}
+}
+
+// spreadStarts gives each watch its own start among the revisions from first to
+// last. They are random, but the same for every peer.
+func (v *verifier) spreadStarts(first, last int64) {
+	random := rand.New(rand.NewPCG(1, 1))
+	v.starts = make([]int64, len(v.cursors))
+	for i := range v.starts {
+		v.starts[i] = first + random.Int64N(last-first+1)
+	}
 }
 
 // startOf is zero for a watch that is due every put on its topic.
@@ -87,6 +99,12 @@ func (v *verifier) due() int64 {
 		}
 	}
 	return n
+}
+
+// drain waits for the events of all puts so far.
+func (v *verifier) drain(ctx context.Context) error {
+	due := v.due()
+	return until(ctx, pollInterval, func() bool { return v.accepted.Load() >= due })
 }
 
 // findGap tells a watch that skipped an event from one that is merely behind.

@@ -10,6 +10,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials"
 
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
@@ -24,8 +25,12 @@ const (
 )
 
 // dial returns a connection that, like etcd's client, takes replies of any size.
-func (t *trial) dial(addr string) *grpc.ClientConn {
-	return rig.Conn(t, addr, grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)))
+func (t *trial) dial(addr string, options ...grpc.DialOption) *grpc.ClientConn {
+	options = append(options, grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)))
+	if t.tls != nil && addr == t.addr {
+		options = append(options, grpc.WithTransportCredentials(credentials.NewTLS(t.tls)))
+	}
+	return rig.Conn(t, addr, options...)
 }
 
 // A writer makes the puts of a ledger.

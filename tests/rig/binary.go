@@ -16,19 +16,21 @@ import (
 var builds = map[string]func() (string, error){
 	"caddy":      buildOnce("caddy", "./xcaddy"),
 	"benchcaddy": buildOnce("benchcaddy", "./tests/bench/benchcaddy"),
+	"released":   sync.OnceValues(buildReleased),
 	"etcd":       buildOnce("etcd", "go.etcd.io/etcd/server/v3"),
 	"etcdctl":    buildOnce("etcdctl", "go.etcd.io/etcd/etcdctl/v3"),
 	"etcdutl":    buildOnce("etcdutl", "go.etcd.io/etcd/etcdutl/v3"),
 }
 
 // Binary returns the path of "caddy", "etcd", "etcdctl" or "etcdutl", built
-// from this checkout and its go.mod; or of "benchcaddy", a Caddy that keeps a
-// mutex profile. The variable CADDY_ETCD_TEST_<NAME> names a program to use instead.
+// from this checkout and its go.mod; of "benchcaddy", a Caddy that keeps a mutex
+// profile; or of "released", the Caddy of the last release.
+// The variable CADDY_ETCD_TEST_<NAME> names a program to use instead.
 func Binary(tb TB, name string) string {
 	tb.Helper()
 	build, ok := builds[name]
 	if !ok {
-		tb.Fatalf("no program is called %q; use caddy, benchcaddy, etcd, etcdctl or etcdutl", name)
+		tb.Fatalf("no program is called %q; use caddy, benchcaddy, released, etcd, etcdctl or etcdutl", name)
 	}
 	if path := os.Getenv("CADDY_ETCD_TEST_" + strings.ToUpper(name)); path != "" {
 		return path
