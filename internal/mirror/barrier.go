@@ -20,9 +20,9 @@ type round struct {
 
 // spacing returns how long after this round's start the next may start. A round costs etcd as
 // much as several reads that come together, so busy callers are made to share more. A few
-// callers never wait, and many wait about as long as they take to be served anyway.
+// callers never wait.
 func (r *round) spacing() time.Duration {
-	const few, each, most = 8, 100 * time.Microsecond, 2 * time.Millisecond
+	const few, each, most = 8, 200 * time.Microsecond, 4 * time.Millisecond
 	if sharers := r.sharers.Load(); sharers >= few {
 		return min(time.Duration(sharers)*each, most)
 	}

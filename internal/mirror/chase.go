@@ -50,12 +50,11 @@ func (c *chase) lost(now time.Time, backlog int64) bool {
 	return gainedEachSecond*c.seedTime.Seconds() < float64(backlog)
 }
 
-// weighSeeding returns errOutrun if seeding is the quicker way through a backlog. Without
-// snapshots it never is, since seeding is then a replay too.
+// weighSeeding returns errOutrun if seeding is the quicker way through a backlog.
 func (s *session) weighSeeding(backlog int64) error {
 	now := time.Now()
 	switch {
-	case backlog < s.minBacklog || s.seedSpeed == 0 || now.Sub(s.outrunAt) < maxReseedDelay:
+	case backlog < s.minBacklog || now.Sub(s.outrunAt) < maxReseedDelay:
 		s.chase = nil
 	case s.chase == nil:
 		if size, err := s.etcdSize(); err == nil {

@@ -53,9 +53,9 @@ func (b faultableBackend) BatchTx() backend.BatchTx {
 }
 
 // contain turns a panic, or a fault in the mapped file, into the store's
-// failure. The goroutine must be the store's own.
+// failure.
 func (s *Store) contain(f func()) {
-	debug.SetPanicOnFault(true)
+	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
 	defer func() {
 		if p := recover(); p != nil {
 			s.wrecked.Store(true)
@@ -75,7 +75,7 @@ func guarded[T any](s *Store, f func() (T, error)) (none T, _ error) {
 	var result T
 	var err error
 	done := make(chan struct{})
-	contain.Go(func() {
+	contain.Warm(func() {
 		defer close(done)
 		defer s.users.RUnlock()
 		s.contain(func() { result, err = f() })

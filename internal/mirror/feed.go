@@ -116,14 +116,19 @@ func (f *feed) receive() (*pb.WatchResponse, error) {
 	}
 	f.room.Release(weigh(resp))
 	f.received.Add(1)
-	if resp.CompactRevision != 0 {
-		return nil, errOvertaken
-	}
-	if resp.Canceled {
-		return nil, f.link.Explain(fmt.Errorf("etcd cancelled the mirror's watch: %s", resp.CancelReason))
+	if resp.Canceled || resp.CompactRevision != 0 {
+		return nil, cancellation(f.link, resp)
 	}
 	f.pending = append(f.pending, resp.Events...)
 	return resp, nil
+}
+
+// cancellation is the error for a response that ends one of the mirror's watches.
+func cancellation(link *upstream.Link, resp *pb.WatchResponse) error {
+	if resp.CompactRevision != 0 {
+		return errOvertaken
+	}
+	return link.Explain(fmt.Errorf("etcd cancelled the mirror's watch: %s", resp.CancelReason))
 }
 
 // next returns the events of one whole revision.

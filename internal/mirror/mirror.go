@@ -76,7 +76,7 @@ type Mirror struct {
 	// seededAt is when the last seeding began, and outrunAt when a store was last given up
 	// for a quicker way back.
 	seededAt, outrunAt time.Time
-	// seedSpeed is in bytes a second, and is 0 if etcd gives no snapshots.
+	// seedSpeed is in bytes a second.
 	seedSpeed  float64
 	stallLimit time.Duration
 	// minBacklog is a field so that a test need not write so much.

@@ -22,20 +22,20 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
 const (
+	// firstWrite is the revision of a cluster's first write. A compaction before that takes nothing.
+	firstWrite = 2
+
 	progressInterval = 2 * time.Second
 	// Pages of a Range grow from firstPage keys towards rangeBytes, as etcd
 	// counts all remaining keys for each page.
 	firstPage  = 16
 	maxPage    = 100_000
 	rangeBytes = 16 << 20
-	// tombstoneWait is how long to wait for deletes that etcd may not have kept.
-	tombstoneWait = 2 * time.Second
 )
 
 var (
@@ -54,6 +54,8 @@ type seeder struct {
 	link     *upstream.Link
 	store    *Store
 	fragment bool
+	// oneWatch is whether the upstream can be trusted with only one at a time.
+	oneWatch bool
 	log      *zap.Logger
 	reported time.Time
 }
@@ -68,11 +70,15 @@ func (s *session) seed() (*Store, error) {
 	// The feed is opened during the download. Afterwards it would start far behind, and a
 	// cluster that compacts often might never let it catch up.
 	began := time.Now()
-	err = fill.fromSnapshot(s.ctx, func() error { return s.openFeed(s.start.rev) })
-	snapshot := !errors.Is(err, errNoSnapshot)
-	if !snapshot {
+	openFeed := func() error { return s.openFeed(s.start.rev) }
+	if err = fill.fromSnapshot(s.ctx, openFeed); errors.Is(err, errNoSnapshot) {
 		s.log.Info("seeding from a range and a replay", zap.NamedError("reason", err))
-		err = fill.fromRange(s.ctx, s.start)
+		if fill.oneWatch, err = fill.mergesWatches(s.ctx); err == nil && !fill.oneWatch {
+			err = openFeed()
+		}
+		if err == nil {
+			err = fill.fromRange(s.ctx, s.start)
+		}
 	}
 	if err == nil {
 		err = store.openKV()
@@ -80,10 +86,7 @@ func (s *session) seed() (*Store, error) {
 	if err != nil {
 		return nil, errors.Join(err, store.Close())
 	}
-	s.seedSpeed = 0
-	if snapshot {
-		s.seedSpeed = seedSpeed(store.backend.Size(), time.Since(began))
-	}
+	s.seedSpeed = seedSpeed(store.backend.Size(), time.Since(began))
 	return store, nil
 }
 
@@ -161,11 +164,16 @@ func (s *seeder) download(stream pb.Maintenance_SnapshotClient, blob []byte) err
 	return nil
 }
 
-// fromRange builds the store as it would be just after etcd's last compaction.
-// The feed then replays the rest.
+// fromRange reads the keys as they were at etcd's last compaction, and then the history since.
 func (s *seeder) fromRange(ctx context.Context, at head) error {
-	if err := s.store.openBackend(); err != nil || at.compacted <= 1 {
+	if err := s.store.openBackend(); err != nil {
 		return err
+	}
+	if at.compacted < firstWrite {
+		if err := s.store.createBuckets(0, 0); err != nil {
+			return err
+		}
+		return s.copyHistory(ctx, at, true)
 	}
 	if err := s.store.createBuckets(at.compacted, at.compacted); err != nil {
 		return err
@@ -174,7 +182,8 @@ func (s *seeder) fromRange(ctx context.Context, at head) error {
 	if err != nil {
 		return err
 	}
-	return s.copyRevision(ctx, at.compacted, hasPuts || at.rev > at.compacted)
+	// A Range has neither the deletes of that revision itself, nor their order.
+	return s.copyHistory(ctx, at, hasPuts || at.rev > at.compacted)
 }
 
 // copyOlderRows writes the keys that are alive at rev and were put before it.
@@ -213,48 +222,6 @@ func (s *seeder) copyOlderRows(ctx context.Context, rev int64) (hasPuts bool, er
 		limit = max(1, min(4*limit, maxPage, limit*rangeBytes/int64(proto.Size(page))))
 		s.report(zap.Int64("keys", copied), zap.Int64("keys_left", page.Count-int64(len(page.Kvs))))
 	}
-}
-
-// copyRevision writes rev's own rows from a watch, since a Range has neither
-// its deletes nor their order. etcd before 3.5.16 drops those deletes, so
-// unless an event is certain to come, silence means that there is none.
-func (s *seeder) copyRevision(ctx context.Context, rev int64, certain bool) error {
-	wait, cancel := context.WithCancel(ctx)
-	defer cancel()
-	feed, err := openFeed(wait, s.link, rev, s.fragment)
-	if err != nil {
-		return err
-	}
-	defer feed.close()
-	if !certain {
-		defer contain.After(tombstoneWait, func() {
-			if feed.received.Load() == 1 {
-				cancel()
-			}
-		}).Stop()
-	}
-	events, err := feed.next()
-	if err != nil {
-		if wait.Err() != nil {
-			return ctx.Err()
-		}
-		return err
-	}
-	if events[0].Kv.ModRevision != rev {
-		return nil
-	}
-	return s.store.write(func(tx backend.BatchTx) error {
-		for sub, ev := range events {
-			at, kv := revKey(rev, int64(sub)), ev.Kv
-			if ev.Type == mvccpb.Event_DELETE {
-				at, kv = append(at, 't'), &mvccpb.KeyValue{Key: kv.Key}
-			}
-			if err := putRow(tx, at, kv); err != nil {
-				return err
-			}
-		}
-		return nil
-	})
 }
 
 func putRow(tx backend.BatchTx, at []byte, kv *mvccpb.KeyValue) error {
