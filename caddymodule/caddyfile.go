@@ -114,6 +114,11 @@ func (t *TLS) syntax() options {
 //		max_streams <n>
 //		max_request_size <size>
 //		max_in_flight_size <size>
+//		identity <name...> {
+//			username <name>
+//			password <secret>
+//			issuer <cert> <key>
+//		}
 //	}
 func (p *Proxy) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 	d.Next()
@@ -129,6 +134,7 @@ func (p *Proxy) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 		"max_streams":            count(&p.MaxStreams),
 		"max_request_size":       size(&p.MaxRequestSize),
 		"max_in_flight_size":     size(&p.MaxInFlightSize),
+		"identity":               identities(&p.Identity),
 	}.parseBlock(d)
 	if err != nil {
 		return err

@@ -13,6 +13,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/api"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/identity"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/site"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
@@ -82,8 +83,13 @@ type Proxy struct {
 	// holds at once, apart from watch events. Default: 1GiB.
 	MaxInFlightSize Size `json:"max_in_flight_size,omitempty"`
 
-	site *site.Site
-	api  *api.Handler
+	// Identity says as which etcd users callers act that are known by a client certificate.
+	// Default: none, so such callers are anonymous.
+	Identity []*Identity `json:"identity,omitempty"`
+
+	rules *identity.Rules
+	site  *site.Site
+	api   *api.Handler
 }
 
 // CaddyModule returns the Caddy module information.
@@ -117,8 +123,14 @@ func (p *Proxy) Provision(ctx caddy.Context) error {
 	if err != nil {
 		return err
 	}
-	if p.site, err = site.New(ctx, fmt.Sprintf("etcd_proxy %q %q %t", cluster.name, p.Namespace, p.ReadOnly)); err != nil {
+	if p.rules, err = identityRules(p.Identity); err != nil {
+		return fmt.Errorf("identity: %w", err)
+	}
+	if p.site, err = site.New(ctx, fmt.Sprintf("etcd_proxy %q %q %t", cluster.name, p.Namespace, p.ReadOnly), p.rules.Variants()...); err != nil {
 		return err
+	}
+	if len(p.Identity) > 0 && p.site.TrustsPublicAuthorities() {
+		return errors.New("identity: a client_auth on this listener has no trust_pool, so any public authority could name a user; give it one")
 	}
 	p.site.ServeGRPC(ctx.Logger())
 	p.site.HideTokens()
@@ -170,14 +182,14 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 	if !ours {
 		return next.ServeHTTP(w, site.RestoreTokens(r))
 	}
-	r = site.RestoreTokens(r)
+	r, variant := p.rules.Apply(site.RestoreTokens(r))
 	if api.Detaches(r) {
-		if d, ok := p.site.Detach(r); ok {
+		if d, ok := p.site.Detach(r, variant); ok {
 			p.api.ServeDetached(w, r, d)
 			return nil
 		}
 	}
-	r, done := p.site.Admit(r, shape != api.Unary)
+	r, done := p.site.AdmitVariant(r, variant, shape != api.Unary)
 	defer done()
 	if shape == api.Duplex {
 		w = site.LiftTimeouts(w, r)

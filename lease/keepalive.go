@@ -30,7 +30,7 @@ type outcome struct {
 type keepAliveCall struct {
 	service *Service
 	call    *rpc.Stream
-	token   string
+	who     upstream.Credential
 	// changed tells that a reply has left, or that the sender has stopped.
 	changed wake.Signal
 
@@ -47,7 +47,7 @@ type keepAliveCall struct {
 // KeepAlive takes over one LeaseKeepAlive stream, as its consumer. Each request gets one
 // reply, in order, and only once etcd has renewed the lease for it.
 func (s *Service) KeepAlive(call *rpc.Stream) error {
-	call.Consume(&keepAliveCall{service: s, call: call, token: upstream.Token(call.Metadata())})
+	call.Consume(&keepAliveCall{service: s, call: call, who: upstream.CredentialOf(call.Context(), call.Metadata())})
 	return nil
 }
 
@@ -58,7 +58,7 @@ func (k *keepAliveCall) Receive(msg []byte) error {
 	}
 	o := new(outcome)
 	k.update(func() { k.awaited = append(k.awaited, o) })
-	k.service.renew(k.call.Context(), k.token, req.ID, func(resp *pb.LeaseKeepAliveResponse, err error) {
+	k.service.renew(k.call.Context(), k.who, req.ID, func(resp *pb.LeaseKeepAliveResponse, err error) {
 		k.update(func() { *o = outcome{resp, err, true} })
 	})
 	return k.await(k.call.Context(), func() bool { return len(k.awaited) <= maxInFlight })
@@ -143,7 +143,7 @@ func (k *keepAliveCall) takeReady() (ready []*outcome, last bool) {
 }
 
 // renew calls finish, which must not block, when the lease has been renewed or cannot be.
-func (s *Service) renew(ctx context.Context, token string, id int64, finish func(*pb.LeaseKeepAliveResponse, error)) {
+func (s *Service) renew(ctx context.Context, who upstream.Credential, id int64, finish func(*pb.LeaseKeepAliveResponse, error)) {
 	attempt := s.keeper.table.begin(id)
 	settle := func(resp *pb.LeaseKeepAliveResponse, err error) {
 		s.keeper.table.end(attempt, err != nil && refusal(err) == nil)
@@ -152,21 +152,21 @@ func (s *Service) renew(ctx context.Context, token string, id int64, finish func
 		}
 		finish(resp, err)
 	}
-	s.ask(ctx, token, id, func(resp *pb.LeaseKeepAliveResponse, err error) {
+	s.ask(ctx, who, id, func(resp *pb.LeaseKeepAliveResponse, err error) {
 		if err != nil || resp.TTL <= 0 || !s.strict.Load() {
 			settle(resp, err)
 			return
 		}
 		contain.Go(func() {
 			defer contain.Handle(func(err error) { settle(nil, err) })
-			settle(s.confirm(ctx, token, resp))
+			settle(s.confirm(ctx, who, resp))
 		})
 	})
 }
 
 // ask has etcd renew a lease. finish must not block.
-func (s *Service) ask(ctx context.Context, token string, id int64, finish func(*pb.LeaseKeepAliveResponse, error)) {
-	s.pool.renew(token, renewal{ctx: ctx, id: id, finish: func(resp *pb.LeaseKeepAliveResponse, err error) {
+func (s *Service) ask(ctx context.Context, who upstream.Credential, id int64, finish func(*pb.LeaseKeepAliveResponse, error)) {
+	s.pool.renew(who, renewal{ctx: ctx, id: id, finish: func(resp *pb.LeaseKeepAliveResponse, err error) {
 		header := resp.GetHeader()
 		s.mirror.Observe(header.GetClusterId(), header.GetRevision(), header.GetRaftTerm())
 		finish(resp, err)
@@ -174,7 +174,7 @@ func (s *Service) ask(ctx context.Context, token string, id int64, finish func(*
 }
 
 // confirm returns what strict mode answers to a renewal that etcd has made.
-func (s *Service) confirm(ctx context.Context, token string, resp *pb.LeaseKeepAliveResponse) (*pb.LeaseKeepAliveResponse, error) {
+func (s *Service) confirm(ctx context.Context, who upstream.Credential, resp *pb.LeaseKeepAliveResponse) (*pb.LeaseKeepAliveResponse, error) {
 	renewed := time.Now()
 	alive, err := s.keeper.confirm(ctx, resp.ID, time.Duration(resp.TTL)*time.Second, resp.Header.GetRaftTerm())
 	if !alive {
@@ -188,7 +188,7 @@ func (s *Service) confirm(ctx context.Context, token string, resp *pb.LeaseKeepA
 	// needs no second confirmation, which on a slow cluster would be as late as the first.
 	defer s.keeper.table.end(s.keeper.table.begin(resp.ID), true)
 	again := make(chan outcome, 1)
-	s.ask(ctx, token, resp.ID, func(resp *pb.LeaseKeepAliveResponse, err error) { again <- outcome{resp: resp, err: err} })
+	s.ask(ctx, who, resp.ID, func(resp *pb.LeaseKeepAliveResponse, err error) { again <- outcome{resp: resp, err: err} })
 	o := <-again
 	return o.resp, o.err
 }

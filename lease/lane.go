@@ -33,6 +33,15 @@ type lane struct {
 	blocked bool
 }
 
+// errUnused ends a stream that had nothing to carry, which says nothing of the member.
+var errUnused = errors.New("the lane has no renewals")
+
+func (l *lane) idle() bool {
+	l.pool.mu.Lock()
+	defer l.pool.mu.Unlock()
+	return len(l.queue) == 0
+}
+
 func (l *lane) heard() { l.heardAt, l.term = time.Now(), l.pool.up.Origin().Term }
 
 func (l *lane) load(now time.Time) int {
@@ -46,9 +55,12 @@ func (l *lane) run() {
 	defer contain.Handle(l.abandon)
 	for retry := wake.NewBackoff(minRetry, maxRetry); !l.settle(); {
 		switch err := l.stream(); {
+		case l.willLogIn(err):
+			retry.Sleep(l.pool.ctx)
 		case refusal(err) != nil:
 			retry.Reset()
-		case status.Code(err) == codes.ResourceExhausted, upstream.Is(err, rpctypes.ErrGRPCNotSupportedForLearner), errors.Is(err, contain.ErrPanic):
+		case errors.Is(err, errUnused):
+		case status.Code(err) == codes.ResourceExhausted, status.Code(err) == codes.FailedPrecondition, upstream.Is(err, rpctypes.ErrGRPCNotSupportedForLearner), errors.Is(err, contain.ErrPanic):
 			l.abandon(err)
 		case errors.Is(err, upstream.ErrStopped):
 			l.abandon(upstream.ErrUnreachable)
@@ -57,6 +69,11 @@ func (l *lane) run() {
 			retry.Sleep(l.pool.ctx)
 		}
 	}
+}
+
+// willLogIn reports whether err is about a token that the proxy keeps itself, and will replace.
+func (l *lane) willLogIn(err error) bool {
+	return l.who.LogsIn() && upstream.Stale(err)
 }
 
 // abandon fails every renewal, when no stream is to be had.
@@ -100,7 +117,7 @@ func (l *lane) disperse() {
 	unsent := slices.Clone(l.queue[l.sent:])
 	l.queue = slices.Delete(l.queue, l.sent, len(l.queue))
 	for _, r := range unsent {
-		l.pool.enqueue(route{l.token, r.ctx}, r)
+		l.pool.enqueue(route{l.who, r.ctx}, r)
 	}
 }
 
@@ -131,7 +148,10 @@ func (l *lane) stream() error {
 		cancel()
 	})
 
-	stream, err := pb.NewLeaseClient(p.up.Callers()).LeaseKeepAlive(upstream.WithToken(ctx, l.token))
+	stream, err := pb.NewLeaseClient(p.up.Callers()).LeaseKeepAlive(l.who.On(ctx))
+	if refused := refusal(err); refused != nil {
+		l.abandon(refused) // It is an identity's password that has been refused.
+	}
 	if err != nil {
 		return err
 	}
@@ -143,8 +163,11 @@ func (l *lane) stream() error {
 		if err != nil {
 			// etcd ends the stream at the request that it refuses, and has not
 			// looked at those behind it.
-			if refused := refusal(err); refused != nil {
+			if refused := refusal(err); refused != nil && !l.willLogIn(err) {
 				l.reply(nil, refused)
+			}
+			if ctx.Err() != nil && l.idle() {
+				return errUnused
 			}
 			return err
 		}
@@ -166,7 +189,7 @@ func (l *lane) review() bool {
 	defer p.mu.Unlock()
 	switch quiet := time.Since(l.heardAt); {
 	case len(l.queue) == 0:
-		return l.client == nil && quiet < laneIdle
+		return l.client == nil && quiet < laneIdle && (len(p.lanes) <= crowd || quiet < crowdedIdle)
 	case quiet < lanePatience:
 		return true
 	case l.queue[0].ctx.Err() != nil, l.term != p.up.Origin().Term:

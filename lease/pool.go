@@ -24,7 +24,12 @@ const (
 	// laneWindow bounds what is sent ahead of its replies. The rest stays here,
 	// where it is dropped if its client leaves.
 	laneWindow = 128
-	laneIdle   = 30 * time.Second
+	// A lane that has nothing to do keeps its stream for laneIdle, or for crowdedIdle if more than
+	// crowd credentials have lanes. A million logins then cost etcd a stream for each renewal, and
+	// not a million that stand open.
+	laneIdle    = 30 * time.Second
+	crowdedIdle = 100 * time.Millisecond
+	crowd       = 256
 	// lanePatience is how long a lane waits for any reply before it asks why; see
 	// review.
 	lanePatience = time.Second
@@ -61,7 +66,7 @@ type pool struct {
 
 // A route says whose renewals a lane carries.
 type route struct {
-	token string
+	who upstream.Credential
 	// client is nil if the lane is shared. Otherwise the lane is that stream's
 	// alone, and lasts only while it has work.
 	client context.Context
@@ -81,14 +86,14 @@ func (p *pool) close() {
 }
 
 // renew tries until etcd answers, etcd refuses the identity, or r.ctx ends.
-func (p *pool) renew(token string, r renewal) {
+func (p *pool) renew(who upstream.Credential, r renewal) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.ctx.Err() != nil {
 		r.finish(nil, upstream.ErrUnreachable)
 		return
 	}
-	to := route{token, r.ctx}
+	to := route{who, r.ctx}
 	if len(p.lanes[to]) == 0 {
 		to.client = nil
 	}

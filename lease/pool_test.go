@@ -44,7 +44,7 @@ func (f *poolFixture) client() (context.Context, context.CancelFunc) {
 // ask returns where the outcome goes. A second outcome would close it twice.
 func (f *poolFixture) ask(client context.Context, id int64) <-chan error {
 	done := make(chan error, 1)
-	f.renew("", renewal{ctx: client, id: id, finish: func(resp *pb.LeaseKeepAliveResponse, err error) {
+	f.renew(upstream.Credential{}, renewal{ctx: client, id: id, finish: func(resp *pb.LeaseKeepAliveResponse, err error) {
 		assert.True(f.t, err != nil || resp.ID == id && resp.TTL == 600, "lease %d got %v", id, resp)
 		done <- err
 		close(done)

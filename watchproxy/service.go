@@ -42,7 +42,9 @@ type watchCall struct {
 	conn      *connection
 	stream    *hub.Stream
 	namespace keyspace.Namespace
-	token     string
+	who       upstream.Credential
+	// inquiries is nil unless a create waits for its permission.
+	inquiries *inquiries
 	// failed is set by the first write that fails, after which nothing may be sent: a
 	// client would resume from it, and miss what was lost. It belongs to Send.
 	failed bool
@@ -50,7 +52,7 @@ type watchCall struct {
 
 // Watch takes over one stream of etcd's Watch service, as its consumer.
 func (p *Proxy) Watch(call *rpc.Stream, opts WatchOptions) (err error) {
-	c := &watchCall{Proxy: p, call: call, namespace: opts.Namespace, token: upstream.Token(call.Metadata())}
+	c := &watchCall{Proxy: p, call: call, namespace: opts.Namespace, who: upstream.CredentialOf(call.Context(), call.Metadata())}
 	c.conn = p.connections.join(p.hub, call.Connection())
 	c.stream, err = c.conn.Open(c, hub.Options{Strip: len(opts.Namespace), Limits: hub.Limits(opts.Limits), ProgressInterval: opts.ProgressInterval, Joins: true})
 	if err != nil {
@@ -67,9 +69,13 @@ func (c *watchCall) Receive(msg []byte) error {
 	if err != nil {
 		return err
 	}
-	switch req.Kind {
-	case wire.CreateWatch:
+	if req.Kind == wire.CreateWatch {
 		return c.create(&req.Create)
+	}
+	if err := c.settleInquiries(); err != nil {
+		return err
+	}
+	switch req.Kind {
 	case wire.CancelWatch:
 		return c.stream.Cancel(c.call.Context(), req.ID)
 	case wire.RequestProgress:
@@ -79,10 +85,16 @@ func (c *watchCall) Receive(msg []byte) error {
 }
 
 // Drained lets the replies to requests that came together go out together.
-func (c *watchCall) Drained(bool) { c.stream.Flush() }
+func (c *watchCall) Drained(bool) {
+	if err := c.settleInquiries(); err != nil {
+		c.call.Abort(err)
+	}
+	c.stream.Flush()
+}
 
 func (c *watchCall) Close(cause error) {
 	defer c.connections.leave(c.call.Connection())
+	c.dropInquiries()
 	if status.Code(cause) == codes.Unavailable && !errors.Is(cause, rpctypes.ErrGRPCNoLeader) {
 		c.stream.Bookmark()
 	}
@@ -119,17 +131,19 @@ func (c *watchCall) create(req *wire.Create) error {
 		req.Key = []byte(keyspace.Lowest)
 	}
 	req.Key, req.End = c.namespace.Range(req.Key, req.End)
-	if req.Start < 0 {
+	known := req.Start < 0 || c.auth.Known(c.who, req.Key, req.End)
+	if !known && c.inquire(*req) {
+		return nil
+	}
+	switch err := c.settleInquiries(); {
+	case err != nil || !known:
+		return err
+	case req.Start < 0:
 		return s.Refuse(ctx, rpctypes.ErrCompacted.Error(), hub.ReasonInvalid)
 	}
-	if !c.auth.Unrestricted(c.token) || keyspace.Inverted(req.Key, req.End) {
-		s.Flush()
-		switch err := c.auth.Check(ctx, c.token, req.Key, req.End); {
-		case upstream.Denied(err):
-			return s.Refuse(ctx, authz.Refusal(err).Error(), hub.ReasonDenied)
-		case err != nil:
-			return err
-		}
-	}
 	return s.Create(ctx, req)
+}
+
+func (c *watchCall) refuse(denial error) error {
+	return c.stream.Refuse(c.call.Context(), authz.Refusal(denial).Error(), hub.ReasonDenied)
 }

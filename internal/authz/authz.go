@@ -1,5 +1,11 @@
 // Package authz asks etcd whether a caller may read a range. The proxy holds no
 // users or roles, so it cannot come to disagree with etcd about them.
+//
+// Whoever may read a range may read every part of it. So once a caller has needed a few
+// questions, the Authorizer looks for the shortest prefix of its key that etcd allows it, and
+// from then on asks about that prefix alone, once a second while it is in use. What it
+// remembers only ever saves a question: a refusal always comes from etcd, for the very range
+// that was asked for.
 package authz
 
 import (
@@ -13,17 +19,20 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
 
 const (
-	// lifetime is how long an answer is used, counted from before the question.
+	// lifetime is how long a yes is used, counted from before the question.
 	lifetime = time.Second
-	// maxCached bounds the cache in bytes. Questions past it are not cached.
-	maxCached     = 4 << 20
-	entryOverhead = 256
+	// searchAfter is how many new ranges a caller must bring to be worth a search. A search
+	// takes about as many questions, so a caller with a watch or two is never searched for.
+	searchAfter = 4
+	// That doubles with each search that finds nothing, up to maxFruitless times.
+	maxFruitless = 6
 
 	// askTimeout bounds a question that etcd holds, as it does for a simple token from
 	// a raft index that it has not reached.
@@ -36,61 +45,44 @@ const (
 type Authorizer struct {
 	up *upstream.Upstream
 
-	mu sync.Mutex
-	// All of answers is dropped at expires, so none outlives lifetime.
-	answers map[question]*answer
-	size    int
-	expires time.Time
-}
-
-type question struct{ token, key, end string }
-
-func everything(token string) question { return question{token, keyspace.Lowest, keyspace.Lowest} }
-
-// An answer is shared by all who ask while it is on its way.
-type answer struct {
-	// err is set before done is closed.
-	err  error
-	done chan struct{}
+	// mu guards memory, and the readers and grants in it.
+	mu     sync.Mutex
+	memory memory
 }
 
 // New returns an Authorizer that asks up.
 func New(up *upstream.Upstream) *Authorizer { return &Authorizer{up: up} }
 
-// Forget drops every cached answer.
+// Forget drops every answer.
 func (a *Authorizer) Forget() {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	a.expires = time.Time{}
+	a.locked(func() { a.memory = memory{} })
 }
 
-// Unrestricted reports, without asking, whether the holder of token is known to
-// be allowed every range that is not inverted. While auth is off that is so for
-// everyone.
-func (a *Authorizer) Unrestricted(token string) bool {
+func (a *Authorizer) locked(f func()) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if ans := a.answers[everything(token)]; ans != nil && time.Until(a.expires) > 0 {
-		select {
-		case <-ans.done:
-			return ans.err == nil
-		default:
-		}
-	}
-	return false
+	f()
 }
 
-// Check returns nil if the holder of token may read the range, and otherwise
-// an error for which upstream.Denied holds. While etcd cannot be asked it waits
-// until ctx ends, because clients take a refusal as final.
-func (a *Authorizer) Check(ctx context.Context, token string, key, end []byte) error {
+// Known reports, without asking, whether who is known to be allowed the range.
+func (a *Authorizer) Known(who upstream.Credential, key, end []byte) bool {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	r := a.memory.find(who)
+	return r != nil && r.covering(key, end).fresh()
+}
+
+// Check returns nil if who may read the range, and otherwise an error for which
+// upstream.Denied holds. While etcd cannot be asked it waits until ctx ends, because
+// clients take a refusal as final.
+func (a *Authorizer) Check(ctx context.Context, who upstream.Credential, key, end []byte) error {
 	for retry := wake.NewBackoff(minRetry, maxRetry); ; {
-		err := a.Try(ctx, token, key, end)
+		err := a.Try(ctx, who, key, end)
 		if err == nil || upstream.Denied(err) {
 			return err
 		}
-		// A range that is too large to ask about would be retried forever.
-		if status.Code(err) == codes.ResourceExhausted {
+		// A range that is too large to ask about, or a config that is wrong, would be retried forever.
+		if code := status.Code(err); code == codes.ResourceExhausted || code == codes.FailedPrecondition {
 			return err
 		}
 		if !retry.Sleep(ctx) {
@@ -100,66 +92,146 @@ func (a *Authorizer) Check(ctx context.Context, token string, key, end []byte) e
 }
 
 // Try is Check with one attempt.
-func (a *Authorizer) Try(ctx context.Context, token string, key, end []byte) error {
-	// etcd does not count an inverted range as part of the whole keyspace.
-	if !keyspace.Inverted(key, end) {
-		if err := a.cached(ctx, everything(token), true); !upstream.Denied(err) {
-			return err
+func (a *Authorizer) Try(ctx context.Context, who upstream.Credential, key, end []byte) error {
+	// etcd does not count an inverted range as a part of any other.
+	if keyspace.Inverted(key, end) {
+		return a.ask(ctx, who, span{string(key), string(end)})
+	}
+	// A caller waits for the questions of others only so often, and then asks its own.
+	for patience := 3; ; patience-- {
+		var next step
+		a.locked(func() { next = a.plan(who, key, end, patience > 0) })
+		switch {
+		case next.wait != nil:
+			select {
+			case <-next.wait:
+			case <-ctx.Done():
+				return context.Cause(ctx)
+			}
+		case next.ask == nil:
+			return nil
+		default:
+			err := a.confirm(ctx, who, next.reader, next.ask)
+			if next.search {
+				a.finishSearch(ctx, who, next.reader, err == nil, sharedPrefix(key, end))
+			}
+			if !upstream.Denied(err) || next.ask.is(key, end) {
+				return err
+			}
 		}
 	}
-	// A refusal is never taken from the cache: a role may just have been granted.
-	return a.cached(ctx, question{token, string(key), string(end)}, false)
 }
 
-func (a *Authorizer) cached(ctx context.Context, q question, keepRefusal bool) error {
-	a.mu.Lock()
-	if time.Until(a.expires) <= 0 {
-		a.answers, a.size, a.expires = map[question]*answer{}, 0, time.Now().Add(lifetime)
-	}
-	ans, asked := a.answers[q]
-	if !asked {
-		ans = &answer{done: make(chan struct{})}
-		if a.size += entryOverhead + len(q.token) + len(q.key) + len(q.end); a.size <= maxCached {
-			a.answers[q] = ans
-		}
-	}
-	a.mu.Unlock()
+// A step is what Try does next. If it has neither wait nor ask, the range is allowed.
+type step struct {
+	wait   <-chan struct{}
+	reader *reader
+	ask    *grant
+	// search says that a search is to follow.
+	search bool
+}
 
-	if asked {
-		select {
-		case <-ans.done:
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		}
-		if !keepRefusal && ans.err != nil {
-			return a.ask(ctx, q)
-		}
-		return ans.err
+// plan needs the lock.
+func (a *Authorizer) plan(who upstream.Credential, key, end []byte, patient bool) step {
+	r := a.memory.keep(who)
+	g := r.covering(key, end)
+	switch {
+	case g.fresh():
+		return step{}
+	case g != nil && g.asking == nil && patient:
+		g.asking = make(chan struct{})
+		return step{reader: r, ask: g}
+	case g != nil && patient:
+		return step{wait: g.asking}
+	case r.searching != nil && patient:
+		return step{wait: r.searching}
 	}
-	ans.err = a.ask(ctx, q)
-	if ans.err != nil && !upstream.Denied(ans.err) {
-		a.mu.Lock()
-		if a.answers[q] == ans {
-			delete(a.answers, q)
-		}
-		a.mu.Unlock()
+	next := step{reader: r, ask: &grant{span: span{string(key), string(end)}, asking: make(chan struct{})}}
+	a.memory.charge(r.addExact(next.ask))
+	if r.unknown++; r.unknown >= searchAfter<<r.fruitless && r.searching == nil {
+		r.searching, next.search = make(chan struct{}), true
 	}
-	close(ans.done)
-	return ans.err
+	return next
+}
+
+// confirm asks about a grant that the caller has marked as being asked about.
+func (a *Authorizer) confirm(ctx context.Context, who upstream.Credential, r *reader, g *grant) (err error) {
+	expires := time.Now().Add(lifetime)
+	err = contain.Do(func() error { return a.ask(ctx, who, g.span) })
+	a.locked(func() {
+		if err == nil {
+			g.expires = expires
+		} else if upstream.Denied(err) {
+			r.remove(g)
+		}
+		close(g.asking)
+		g.asking = nil
+	})
+	return err
+}
+
+// finishSearch ends the search that plan has begun. It looks for a prefix only if the range
+// that it began with was allowed.
+func (a *Authorizer) finishSearch(ctx context.Context, who upstream.Credential, r *reader, allowed bool, longest []byte) {
+	var found *grant
+	defer a.locked(func() {
+		if found != nil {
+			a.memory.charge(r.addPrefix(found))
+			r.fruitless = 0
+		} else if allowed {
+			r.fruitless = min(r.fruitless+1, maxFruitless)
+		}
+		close(r.searching)
+		r.searching, r.unknown = nil, 0
+	})
+	if allowed {
+		found = a.shortestPrefix(ctx, who, string(longest))
+	}
+}
+
+// shortestPrefix returns a grant for the shortest prefix of longest that who may read, or nil.
+func (a *Authorizer) shortestPrefix(ctx context.Context, who upstream.Credential, longest string) (found *grant) {
+	allows := func(length int) bool {
+		g := prefixGrant(longest[:length])
+		g.expires = time.Now().Add(lifetime)
+		// Any failure counts as a no, which at worst leaves a longer prefix.
+		if a.ask(ctx, who, g.span) != nil {
+			return false
+		}
+		found = g
+		return true
+	}
+	// The two ends come first. Where grants are of single keys the longest fails, and with
+	// auth off the empty one holds.
+	if !allows(len(longest)) || longest == "" || allows(0) {
+		return found
+	}
+	for low, high := 1, len(longest); low < high; {
+		if middle := (low + high) / 2; allows(middle) {
+			high = middle
+		} else {
+			low = middle + 1
+		}
+	}
+	return found
 }
 
 // ask reads the range at a revision that cannot exist. etcd checks permission
 // first, so "future revision" means yes, and no key is touched.
-func (a *Authorizer) ask(ctx context.Context, q question) error {
-	ctx, cancel := context.WithTimeout(upstream.WithToken(ctx, q.token), askTimeout)
+func (a *Authorizer) ask(ctx context.Context, who upstream.Credential, s span) error {
+	ctx, cancel := context.WithTimeout(who.On(ctx), askTimeout)
 	defer cancel()
-	_, err := pb.NewKVClient(a.up.Callers()).Range(ctx, &pb.RangeRequest{
-		Key: []byte(q.key), RangeEnd: []byte(q.end), Revision: math.MaxInt64, Serializable: true, CountOnly: true,
-	})
-	if upstream.Is(err, rpctypes.ErrGRPCFutureRev) {
-		return nil
+	question := &pb.RangeRequest{Key: []byte(s.key), RangeEnd: []byte(s.end), Revision: math.MaxInt64, Serializable: true, CountOnly: true}
+	for {
+		switch _, err := pb.NewKVClient(a.up.Callers()).Range(ctx, question); {
+		case upstream.Is(err, rpctypes.ErrGRPCFutureRev):
+			return nil
+		case upstream.Is(err, rpctypes.ErrGRPCAuthOldRevision) && !who.HasJWT():
+			// Some role changed during the read, which would not have failed a watch.
+		default:
+			return err
+		}
 	}
-	return err
 }
 
 // Refusal returns the error that etcd itself gives for a denial, whatever a

@@ -1,6 +1,7 @@
 package authz
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"sync"
@@ -13,6 +14,8 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
+	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream/upstreamtest"
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
@@ -23,7 +26,7 @@ type fixture struct {
 	etcd      *rig.Etcd
 	relay     *rig.Relay
 	admin     *clientv3.Client
-	root, ann string
+	root, ann upstream.Credential
 }
 
 func start(t *testing.T) *fixture {
@@ -37,10 +40,10 @@ func start(t *testing.T) *fixture {
 	}
 	ok(client.RoleGrantPermission(ctx, "ann", "hers", "", clientv3.PermissionType(clientv3.PermRead)))
 	ok(client.AuthEnable(ctx))
-	for user, token := range map[string]*string{"root": &f.root, "ann": &f.ann} {
+	for user, token := range map[string]*upstream.Credential{"root": &f.root, "ann": &f.ann} {
 		login, err := client.Authenticate(ctx, user, "secret")
 		require.NoError(t, err)
-		*token = login.Token
+		*token = upstream.ByToken(login.Token)
 	}
 	f.admin = rig.ClientWith(t, clientv3.Config{Endpoints: []string{f.etcd.Addr}, Username: "root", Password: "secret"})
 	f.relay = rig.NewRelay(t, f.etcd.Addr)
@@ -48,9 +51,10 @@ func start(t *testing.T) *fixture {
 	return f
 }
 
-// yeses counts the questions that etcd has answered with "future revision".
-func (f *fixture) yeses() float64 {
-	return f.etcd.Metric(`grpc_server_handled_total{grpc_method="Range",grpc_code="OutOfRange"}`)
+// questions counts the Ranges that etcd has refused, as it does every question.
+func (f *fixture) questions() float64 {
+	return f.etcd.Metric(`grpc_server_handled_total{grpc_method="Range",grpc_code="OutOfRange"}`) +
+		f.etcd.Metric(`grpc_server_handled_total{grpc_method="Range",grpc_code="PermissionDenied"}`)
 }
 
 func TestConcurrentCallersGetTheirOwnVerdicts(t *testing.T) {
@@ -59,19 +63,20 @@ func TestConcurrentCallersGetTheirOwnVerdicts(t *testing.T) {
 	var asking sync.WaitGroup
 	for range 20 {
 		for _, c := range []struct {
-			token, key string
-			want       error
+			who  upstream.Credential
+			key  string
+			want error
 		}{
 			{f.root, "his", nil}, {f.ann, "hers", nil}, {f.ann, "his", rpctypes.ErrGRPCPermissionDenied},
-			{"", "hers", rpctypes.ErrGRPCUserEmpty}, {"stale.1", "hers", rpctypes.ErrGRPCInvalidAuthToken},
+			{upstream.Credential{}, "hers", rpctypes.ErrGRPCUserEmpty}, {upstream.ByToken("stale.1"), "hers", rpctypes.ErrGRPCInvalidAuthToken},
 		} {
 			asking.Go(func() {
-				err := f.Check(t.Context(), c.token, []byte(c.key), nil)
+				err := f.Check(t.Context(), c.who, []byte(c.key), nil)
 				if err != nil {
 					err = Refusal(err)
 				}
 				assert.Equal(t, c.want, err, c.key)
-				assert.False(t, c.token != f.root && f.Unrestricted(c.token))
+				assert.False(t, c.want != nil && f.Known(c.who, []byte(c.key), nil))
 				f.Forget()
 			})
 		}
@@ -79,16 +84,52 @@ func TestConcurrentCallersGetTheirOwnVerdicts(t *testing.T) {
 	asking.Wait()
 }
 
-func TestOneQuestionCoversACallerWhoMayReadEverything(t *testing.T) {
+func TestQuestionsFollowGrantsAndNotKeys(t *testing.T) {
 	t.Parallel()
 	f := start(t)
-	began := time.Now()
-	var asking sync.WaitGroup
-	for i := range 500 {
-		asking.Go(func() { assert.NoError(t, f.Check(t.Context(), f.root, fmt.Append(nil, i), nil)) })
+	prefixes := []string{"/a/", "/b/long/prefix/", "/c\xff"}
+	for _, prefix := range prefixes {
+		_, err := f.admin.RoleGrantPermission(t.Context(), "ann", prefix, clientv3.GetPrefixRangeEnd(prefix), clientv3.PermissionType(clientv3.PermRead))
+		require.NoError(t, err)
 	}
-	asking.Wait()
-	require.LessOrEqual(t, f.yeses(), float64(1+time.Since(began)/lifetime))
+	for _, who := range []upstream.Credential{f.root, f.ann} {
+		for _, prefix := range prefixes {
+			began, before := time.Now(), f.questions()
+			var asking sync.WaitGroup
+			for i := range 500 {
+				asking.Go(func() { assert.NoError(t, f.Check(t.Context(), who, fmt.Append(nil, prefix, i), nil)) })
+			}
+			asking.Wait()
+			const search = searchAfter + 8
+			require.LessOrEqual(t, f.questions()-before, float64(search+time.Since(began)/lifetime), prefix)
+		}
+	}
+	require.Error(t, f.Check(t.Context(), f.ann, []byte("/a"), nil))
+	require.Error(t, f.Check(t.Context(), f.ann, []byte("/a/"), []byte("/a1")))
+}
+
+func TestACallerWithOneWatchCostsOneQuestion(t *testing.T) {
+	t.Parallel()
+	f := start(t)
+	before := f.questions()
+	require.NoError(t, f.Check(t.Context(), f.ann, []byte("hers"), nil))
+	require.Equal(t, before+1, f.questions())
+}
+
+func FuzzSharedPrefix(f *testing.F) {
+	for _, seed := range [][3]string{{"a", "b", "az"}, {"ab", "ac", "ac"}, {"a\xff", "b", "b"}, {"a", "a\x00", "a"}, {"a\xff", "a\xff\x01", "a"}, {"a", "\x00", "z"}, {"ab", "b\x00", "b"}} {
+		f.Add([]byte(seed[0]), []byte(seed[1]), []byte(seed[2]))
+	}
+	f.Fuzz(func(t *testing.T, key, end, other []byte) {
+		if len(key) == 0 || keyspace.Inverted(key, end) {
+			return
+		}
+		shared := sharedPrefix(key, end)
+		require.True(t, bytes.HasPrefix(key, shared))
+		if bytes.Compare(key, other) <= 0 && (string(end) == keyspace.Lowest || bytes.Compare(other, end) < 0) {
+			require.True(t, bytes.HasPrefix(other, shared), "%q is in the range, and does not start with %q", other, shared)
+		}
+	})
 }
 
 func TestAGrantAppliesAtOnceAndARevocationWhenTheAnswerIsOld(t *testing.T) {

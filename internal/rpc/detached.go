@@ -19,6 +19,8 @@ var errNothingYet = errors.New("no more of the request has come")
 // A Detachment lets a call go on after its HTTP handler has returned.
 type Detachment struct {
 	Stream *h2.Stream
+	// Values has what the call's context is to keep of the request's. It must never end.
+	Values context.Context
 	// Until ends the call, with its cause.
 	Until context.Context
 	// Ended, unless nil, is told the call's status.
@@ -31,7 +33,7 @@ func ServeDetached(w http.ResponseWriter, r *http.Request, limit int, d Detachme
 	s := &Stream{method: r.URL.Path, connection: d.Stream.Connection()}
 	link := &detached{Stream: d.Stream, call: s}
 	s.in, s.out = frameReader{src: link, limit: limit}, link
-	s.ctx, s.cancel = context.WithCancelCause(context.Background())
+	s.ctx, s.cancel = context.WithCancelCause(d.Values)
 	timeout, err := s.readHeaders(r.Header)
 	if timeout > 0 {
 		s.expireAfter(timeout)

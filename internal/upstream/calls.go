@@ -15,8 +15,8 @@ import (
 	"google.golang.org/grpc"
 )
 
-// Callers makes calls with no credential but what their context carries. A call
-// ends with Unavailable if its connection is given up.
+// Callers makes calls with no credential but what their context carries: a token, or an
+// Identity. A call ends with Unavailable if its connection is given up.
 func (u *Upstream) Callers() grpc.ClientConnInterface { return caller{up: u} }
 
 // Own is Callers with the proxy's own credential. Its calls require a leader.
@@ -54,7 +54,7 @@ func (c caller) classOf(method string, stream bool) class {
 
 // start has send make a call on a connection, and on another if the first turns out
 // to have closed before the call was sent. send must see to the release.
-func (c caller) start(ctx context.Context, k class, send func(*conn, grpc.ClientConnInterface) error) error {
+func (c caller) start(ctx context.Context, k poolKey, send func(*conn, grpc.ClientConnInterface) error) error {
 	for {
 		conn, err := c.up.acquire(ctx, k)
 		if err != nil {
@@ -82,8 +82,38 @@ func unsent(err error) bool {
 	return err != nil && strings.Contains(err.Error(), "Error while dialing: "+errSpent.Error())
 }
 
+// route returns the pool for a call and the context to make it with, and the identity that must
+// log in for it, if any.
+func (c caller) route(ctx context.Context, method string, stream bool) (_ context.Context, _ poolKey, login *Identity) {
+	k := c.classOf(method, stream)
+	switch id, ok := identityOf(ctx); {
+	case !ok, c.own, method == pb.Auth_Authenticate_FullMethodName:
+		return ctx, poolKey{class: k}, nil
+	case id.Issuer != Issuer{}:
+		return withOnlyToken(ctx, ""), poolKey{k, id}, nil
+	default:
+		return ctx, poolKey{class: k}, new(id)
+	}
+}
+
 func (c caller) Invoke(ctx context.Context, method string, req, resp any, opts ...grpc.CallOption) error {
-	return c.start(ctx, c.classOf(method, false), func(conn *conn, client grpc.ClientConnInterface) error {
+	ctx, key, login := c.route(ctx, method, false)
+	if login == nil {
+		return c.invoke(ctx, key, method, req, resp, opts)
+	}
+	return c.up.invokeAs(ctx, *login, func(ctx context.Context) error { return c.invoke(ctx, key, method, req, resp, opts) })
+}
+
+func (c caller) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+	ctx, key, login := c.route(ctx, method, true)
+	if login == nil {
+		return c.newStream(ctx, key, desc, method, opts)
+	}
+	return c.up.streamAs(ctx, *login, func(ctx context.Context) (grpc.ClientStream, error) { return c.newStream(ctx, key, desc, method, opts) })
+}
+
+func (c caller) invoke(ctx context.Context, key poolKey, method string, req, resp any, opts []grpc.CallOption) error {
+	return c.start(ctx, key, func(conn *conn, client grpc.ClientConnInterface) error {
 		defer conn.release()
 		if gate, ok := gateOf(opts); ok {
 			return gate.invoke(ctx, conn, client, method, req, resp, opts)
@@ -92,8 +122,8 @@ func (c caller) Invoke(ctx context.Context, method string, req, resp any, opts .
 	})
 }
 
-func (c caller) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (stream grpc.ClientStream, _ error) {
-	err := c.start(ctx, c.classOf(method, true), func(conn *conn, client grpc.ClientConnInterface) (err error) {
+func (c caller) newStream(ctx context.Context, key poolKey, desc *grpc.StreamDesc, method string, opts []grpc.CallOption) (stream grpc.ClientStream, _ error) {
+	err := c.start(ctx, key, func(conn *conn, client grpc.ClientConnInterface) (err error) {
 		release := sync.OnceFunc(conn.release)
 		opts := append(slices.Clip(opts), grpc.OnFinish(func(error) { release() }))
 		if gate, ok := gateOf(opts); ok {
@@ -114,7 +144,7 @@ func (c caller) NewStream(ctx context.Context, desc *grpc.StreamDesc, method str
 func (u *Upstream) Version(ctx context.Context, via []string) ([]byte, error) {
 	ctx, cancel := context.WithTimeout(ctx, failoverWait)
 	defer cancel()
-	c, err := u.acquire(ctx, shortCalls)
+	c, err := u.acquire(ctx, poolKey{class: shortCalls})
 	if err != nil {
 		return nil, err
 	}

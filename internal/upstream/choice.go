@@ -47,6 +47,8 @@ func (u *Upstream) steer(ctx context.Context, now time.Time) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	u.dialForNeeds(ctx, u.decide(now), now)
+	u.steerCertified(ctx, now)
+	u.dropIdleSessions(now)
 }
 
 // decide deals with the connections that there are, and returns how many more the pools
@@ -166,16 +168,17 @@ func (u *Upstream) assign(c *conn, k class) {
 	c.address.nextDial = time.Time{}
 }
 
+func (u *Upstream) fit(c *conn) bool { return c.rank() != unusable && c.rank() >= u.leadRank() }
+
 // fillPools gives new connections to the pools that need them, and returns how many
 // more are needed. Calls go to the lead's address, and only on connections that are
 // doing as well as the lead.
 func (u *Upstream) fillPools(now time.Time) (needed int) {
-	fit := func(c *conn) bool { return c.rank() != unusable && c.rank() >= u.leadRank() }
 	for k := range classes {
 		p := &u.pools[k]
 		p.usable = p.usable[:0]
 		for _, c := range u.conns {
-			if c.pool == p && fit(c) {
+			if c.pool == p && u.fit(c) {
 				p.usable = append(p.usable, c)
 			}
 		}
@@ -184,7 +187,7 @@ func (u *Upstream) fillPools(now time.Time) (needed int) {
 		wanted := k != maintenanceCalls || p.queue.Len() > 0
 		needs := func() bool { return wanted && p.crowded(nil) && len(p.usable) < maxConns[k] }
 		for _, c := range u.conns {
-			if c.pool == nil && u.lead != nil && c.address == u.lead.address && fit(c) && needs() {
+			if c.pool == nil && u.lead != nil && c.address == u.lead.address && u.fit(c) && needs() {
 				u.assign(c, k)
 				p.usable = append(p.usable, c)
 			}
@@ -194,7 +197,7 @@ func (u *Upstream) fillPools(now time.Time) (needed int) {
 			needed++
 		}
 		track(&p.emptySince, wanted && len(p.usable) == 0, now)
-		if err := u.refusal(k, now); err != nil {
+		if err := u.refusal(p, now); err != nil {
 			p.refuse(err)
 		}
 	}
@@ -218,9 +221,9 @@ func (u *Upstream) closeUseless(now time.Time) {
 		c.giveUp(reason)
 		return true
 	})
-	for _, c := range u.conns {
+	for c := range u.allConns() {
 		// A spent connection cannot be probed, so it shares the fate of its member's others.
-		if c.spent && c.pool != &u.pools[maintenanceCalls] && slices.Contains(lostMembers, c.who.Member) {
+		if c.spent && (c.pool == nil || c.pool.class != maintenanceCalls) && slices.Contains(lostMembers, c.who.Member) {
 			c.giveUp(errSilent)
 		}
 	}
@@ -240,13 +243,13 @@ func (u *Upstream) reasonToClose(c *conn, now time.Time) error {
 		return errUnneeded
 	}
 
-	outdone := c.health < healthy && u.leadRank() == healthy && c.who.Member != u.lead.who.Member && c.pool != &u.pools[maintenanceCalls]
+	outdone := c.health < healthy && u.leadRank() == healthy && c.who.Member != u.lead.who.Member && c.pool.class != maintenanceCalls
 	outdone = outdone && !c.spent
 	track(&c.outdoneSince, outdone, now)
 	track(&c.idleSince, c.calls == 0, now)
-	spare := c != u.lead && (c.pool == &u.pools[maintenanceCalls] || !c.pool.crowded(c))
+	spare := c != u.lead && (c.pool.onDemand() || !c.pool.crowded(c))
 	switch err := c.verify(); {
-	case c.calls == 0 && (c.retired || spare && lasted(c.idleSince, idleTimeout, now)) && !u.isWitness(c):
+	case c.calls == 0 && (c.retired || spare && lasted(c.idleSince, c.pool.idleTimeout(), now)) && !u.isWitness(c):
 		return errUnneeded
 	case err != nil:
 		return err
@@ -260,7 +263,7 @@ func (u *Upstream) reasonToClose(c *conn, now time.Time) error {
 // isWitness reports whether c's probes are all that is known of a member to which a
 // spent connection still carries calls.
 func (u *Upstream) isWitness(c *conn) bool {
-	return !c.spent && c.pool != &u.pools[ownCalls] && c.pool != &u.pools[maintenanceCalls] &&
+	return !c.spent && c.pool.class != ownCalls && !c.pool.onDemand() &&
 		slices.ContainsFunc(u.conns, func(other *conn) bool {
 			return other.spent && other.calls > 0 && other.who.Member == c.who.Member
 		})
@@ -302,7 +305,7 @@ func (u *Upstream) dialForNeeds(ctx context.Context, needed int, now time.Time) 
 }
 
 func (u *Upstream) dial(ctx context.Context, a *address, window int32) {
-	c, err := u.open(ctx, a, u.login, window)
+	c, err := u.open(ctx, a, u.cfg.TLS, u.login, window)
 	if err != nil {
 		a.fault, a.triedAt, a.nextDial = err, time.Now(), time.Now().Add(a.redial.Next())
 		return

@@ -234,12 +234,12 @@ func TestNoCallGoesToAMemberBeforeItsHistoryIsCompared(t *testing.T) {
 func TestCallsWaitForAFailoverAndNotForALongOutage(t *testing.T) {
 	s := newScene(t, "a")
 	s.after(0)
-	_, place, err := s.takeOrQueue(shortCalls)
+	_, place, err := s.takeOrQueue(poolKey{class: shortCalls})
 	require.NoError(t, err)
 	s.after(failoverWait)
 	require.ErrorIs(t, place.Value.(*waiter).err, ErrUnreachable)
 	for k := range classes {
-		require.ErrorIs(t, s.refusal(k, s.now), ErrUnreachable)
+		require.ErrorIs(t, s.refusal(&s.pools[k], s.now), ErrUnreachable)
 	}
 }
 

@@ -11,6 +11,8 @@
 //     (choice.go), and what the proxy says of the cluster (health.go).
 //   - A call takes a stream on a connection of its class (pool.go), and ends with
 //     that connection.
+//   - A caller's Identity is a login that the proxy keeps for it (sessions.go), or
+//     connections with a certificate in its name (certified.go).
 //
 // One lock, Upstream.mu, guards all facts and decisions. No I/O is done under it.
 package upstream

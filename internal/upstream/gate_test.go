@@ -69,7 +69,7 @@ func zeros(t testing.TB) (*conn, *atomic.Int64) {
 func connTo(t testing.TB, listener net.Listener) *conn {
 	t.Helper()
 	at := &address{expectation: expectation{endpoint: Endpoint{Network: "tcp", Address: listener.Addr().String()}}}
-	c, err := (&Upstream{id: "test"}).open(t.Context(), at, new(login), narrowWindow)
+	c, err := (&Upstream{id: "test"}).open(t.Context(), at, TLS{}, new(login), narrowWindow)
 	require.NoError(t, err)
 	t.Cleanup(func() {
 		require.Empty(t, c.frames.queues.byStream)

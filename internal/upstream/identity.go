@@ -17,6 +17,10 @@ import (
 // a proxy can refuse its own. A member may well advertise the proxy's address.
 const ViaKey = "caddy-etcd-via"
 
+// gatewayKey is the metadata by which etcd knows a call of its own JSON gateway, for which it
+// ignores the name in the certificate.
+const gatewayKey = "grpcgateway-accept"
+
 // Token returns the credential that etcd would read from md, or "".
 func Token(md metadata.MD) string {
 	if v := md[rpctypes.TokenFieldNameGRPC]; len(v) > 0 {
@@ -27,24 +31,6 @@ func Token(md metadata.MD) string {
 		return v[0]
 	}
 	return ""
-}
-
-// WithToken returns a context whose calls carry token, and no other metadata.
-func WithToken(ctx context.Context, token string) context.Context {
-	md := metadata.MD{}
-	if token != "" {
-		md[rpctypes.TokenFieldNameGRPC] = []string{strings.Map(printable, token)}
-	}
-	return metadata.NewOutgoingContext(ctx, md)
-}
-
-// printable replaces what gRPC would refuse to send with a character that is in
-// no token, so that etcd gets to judge.
-func printable(r rune) rune {
-	if r < ' ' || r > '~' {
-		return '?'
-	}
-	return r
 }
 
 // OnBehalf returns a context whose calls carry a caller's metadata.
@@ -77,11 +63,11 @@ func Is(err error, targets ...error) bool {
 // Denied reports whether err is about who asked, and so proves that etcd
 // answered.
 func Denied(err error) bool {
-	return stale(err) || Is(err, rpctypes.ErrGRPCPermissionDenied, rpctypes.ErrGRPCAuthFailed)
+	return Stale(err) || Is(err, rpctypes.ErrGRPCPermissionDenied, rpctypes.ErrGRPCAuthFailed)
 }
 
-// stale reports whether a new token might help.
-func stale(err error) bool {
+// Stale reports whether a new token might help.
+func Stale(err error) bool {
 	return Is(err, rpctypes.ErrGRPCInvalidAuthToken, rpctypes.ErrGRPCAuthOldRevision, rpctypes.ErrGRPCUserEmpty)
 }
 
@@ -99,7 +85,7 @@ func (v viaStamp) GetRequestMetadata(ctx context.Context, _ ...string) (map[stri
 		// This stops etcd from taking an anonymous caller for the proxy. etcd
 		// logs each use, so it is sent only when it matters.
 		if md, _ := metadata.FromOutgoingContext(ctx); Token(md) == "" {
-			stamp["grpcgateway-accept"] = "*/*"
+			stamp[gatewayKey] = "*/*"
 		}
 	}
 	return stamp, nil

@@ -22,10 +22,12 @@ type login struct {
 	token          atomic.Pointer[string]
 }
 
-// forgetToken has new connections log in again, when the cluster may have been restored.
-// etcd does not refuse a simple token from a raft index that it has not reached, but
+// forgetToken has new connections and identities log in again, when the cluster may have been
+// restored. etcd does not refuse a simple token from a raft index that it has not reached, but
 // waits for that index. It needs u.mu.
-func (u *Upstream) forgetToken() { u.login = &login{user: u.cfg.Username, password: u.cfg.Password} }
+func (u *Upstream) forgetToken() {
+	u.login, u.sessions = &login{user: u.cfg.Username, password: u.cfg.Password}, map[Identity]*session{}
+}
 
 // An ownConn makes calls as the proxy itself, and logs in when etcd asks.
 type ownConn struct {
@@ -58,7 +60,7 @@ func (c *ownConn) Invoke(ctx context.Context, method string, req, resp any, opts
 		token := c.currentToken()
 		err := c.client.Invoke(asProxy(ctx, token), method, req, resp, opts...)
 		// A certificate's name can turn "no token" into "permission denied".
-		loginHelps := stale(err) || token == nil && Denied(err)
+		loginHelps := Stale(err) || token == nil && Denied(err)
 		if !loginHelps || c.user == "" || !c.allowed.Load() || retries == 0 {
 			return err
 		}
@@ -122,7 +124,7 @@ func (c *ownConn) renew(ctx context.Context, expired *string) error {
 	return err
 }
 
-// logIn is the only place from which the password is sent.
+// logIn is the only place from which the proxy's own password is sent.
 func (c *ownConn) logIn(ctx context.Context) (token string, err error) {
 	if !c.allowed.Load() {
 		return "", ErrUnreachable

@@ -18,6 +18,8 @@ const (
 	reservedStreams = 3
 	// idleTimeout is how long a connection that its pool can do without stays open.
 	idleTimeout = 30 * time.Second
+	// certifiedIdle is that for an identity's. By then its probes have cost etcd as much as a new one would.
+	certifiedIdle = 10 * time.Second
 )
 
 // ErrUnreachable is the status of a call that was never sent. Its text is the
@@ -44,9 +46,26 @@ const (
 // maxConns bounds each pool. Past it, waiting calls are refused, and others queue.
 var maxConns = [classes]int{ownCalls: 16, shortCalls: 64, waitingCalls: 1024, maintenanceCalls: 4}
 
-// A pool is the connections of one class, and the calls that wait for room on them.
+// A poolKey says whose connections a call needs. Its identity is zero unless that has an issuer.
+type poolKey struct {
+	class    class
+	identity Identity
+}
+
+// onDemand reports whether the pool has connections only while it has calls, and a little after.
+func (k poolKey) onDemand() bool { return k.class == maintenanceCalls || k.identity != Identity{} }
+
+func (k poolKey) idleTimeout() time.Duration {
+	if k.identity != (Identity{}) {
+		return certifiedIdle
+	}
+	return idleTimeout
+}
+
+// A pool is the connections of one key, and the calls that wait for room on them.
 // It is guarded by Upstream.mu.
 type pool struct {
+	poolKey
 	// usable is the connections that take new calls, as of Run's last decision.
 	usable []*conn
 	// emptySince is since when it has needed a connection, and had none.
@@ -57,6 +76,7 @@ type pool struct {
 
 // A waiter is given a connection or an error, and then done is closed.
 type waiter struct {
+	pool *pool
 	conn *conn
 	err  error
 	done chan struct{}
@@ -116,12 +136,11 @@ func (p *pool) refuse(err error) {
 
 // refusal is why a call that finds no room should not wait for it, or nil. It needs
 // u.mu.
-func (u *Upstream) refusal(k class, now time.Time) error {
-	p := &u.pools[k]
+func (u *Upstream) refusal(p *pool, now time.Time) error {
 	switch {
 	case u.stopped, lasted(p.emptySince, failoverWait, now), lasted(u.pools[shortCalls].emptySince, failoverWait, now):
 		return ErrUnreachable
-	case k == waitingCalls && len(p.usable) >= maxConns[k]:
+	case p.class == waitingCalls && len(p.usable) >= maxConns[p.class]:
 		return errPoolFull
 	}
 	return nil
@@ -129,7 +148,7 @@ func (u *Upstream) refusal(k class, now time.Time) error {
 
 // acquire returns a connection with room for one call, which must be released. It
 // waits out a failover, as a request not yet sent need not fail.
-func (u *Upstream) acquire(ctx context.Context, k class) (*conn, error) {
+func (u *Upstream) acquire(ctx context.Context, k poolKey) (*conn, error) {
 	c, place, err := u.takeOrQueue(k)
 	if place == nil {
 		return c, err
@@ -141,30 +160,35 @@ func (u *Upstream) acquire(ctx context.Context, k class) (*conn, error) {
 		return w.conn, w.err
 	case <-ctx.Done():
 	}
-	if c := u.leaveQueue(k, place); c != nil {
+	if c := u.leaveQueue(place); c != nil {
 		c.release()
 	}
 	return nil, status.FromContextError(ctx.Err()).Err()
 }
 
-func (u *Upstream) takeOrQueue(k class) (*conn, *list.Element, error) {
+func (u *Upstream) takeOrQueue(k poolKey) (*conn, *list.Element, error) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	p := &u.pools[k]
+	p, err := u.poolOf(k)
+	if err != nil {
+		return nil, nil, err
+	}
 	if c := p.take(); c != nil {
 		return c, nil, nil
 	}
-	if err := u.refusal(k, time.Now()); err != nil {
+	if err := u.refusal(p, time.Now()); err != nil {
 		return nil, nil, err
 	}
-	return nil, p.queue.PushBack(&waiter{done: make(chan struct{})}), nil
+	return nil, p.queue.PushBack(&waiter{pool: p, done: make(chan struct{})}), nil
 }
 
 // leaveQueue returns the connection that the waiter was given meanwhile, if any.
-func (u *Upstream) leaveQueue(k class, place *list.Element) *conn {
+func (u *Upstream) leaveQueue(place *list.Element) *conn {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	return u.pools[k].queue.Remove(place).(*waiter).conn
+	w := place.Value.(*waiter)
+	w.pool.queue.Remove(place)
+	return w.conn
 }
 
 func (c *conn) release() {

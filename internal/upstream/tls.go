@@ -19,6 +19,8 @@ type TLS struct {
 	ServerName    string
 	// systemRoots makes CA an addition to the system's authorities.
 	systemRoots bool
+	// signFor, unless zero, has a certificate signed in place of Cert.
+	signFor Identity
 }
 
 // Load reads the files.
@@ -38,6 +40,12 @@ func (t TLS) Load() (*tls.Config, error) {
 			return nil, fmt.Errorf("tls ca: %s holds no PEM certificate", t.CA)
 		}
 	}
+	if t.signFor != (Identity{}) {
+		cert, err := t.signFor.Issuer.sign(t.signFor.User)
+		// Go would hold back a certificate that etcd does not ask for, and the caller would be anonymous.
+		cfg.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return cert, nil }
+		return cfg, err
+	}
 	if t.Cert != "" {
 		cert, err := tls.LoadX509KeyPair(t.Cert, t.Key)
 		if err != nil {
@@ -52,8 +60,8 @@ func (t TLS) Load() (*tls.Config, error) {
 type fileCredentials struct {
 	credentials.TransportCredentials
 	files TLS
-	// named is set before any connection presents a certificate with a common
-	// name, which etcd may take for a user.
+	// named is set before any connection presents the proxy's own certificate with a
+	// common name, which etcd may take for a user.
 	named *atomic.Bool
 }
 

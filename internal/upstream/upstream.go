@@ -55,6 +55,8 @@ type Upstream struct {
 	cfg Config
 	// login is what new connections log in with.
 	login *login
+	// sessions are the logins of identities, of which the config bounds the number.
+	sessions map[Identity]*session
 	// stopped is set when Run ends. No call is taken after that.
 	stopped bool
 
@@ -62,9 +64,10 @@ type Upstream struct {
 	addressBook
 	report
 
-	// conns is every connection that is open. Each has at most one pool.
-	conns []*conn
-	pools [classes]pool
+	// conns is every connection that is open, but for those of certified. Each has at most one pool.
+	conns     []*conn
+	pools     [classes]pool
+	certified map[poolKey]*certifiedPool
 	// lead is the connection by which the cluster is judged, and is in the pool of
 	// the proxy's own calls. link is for its address, and may outlast it briefly.
 	lead *conn
@@ -74,6 +77,10 @@ type Upstream struct {
 // New returns an Upstream with no endpoints.
 func New(log *zap.Logger) *Upstream {
 	u := &Upstream{log: log, id: rand.Text(), steerNow: wake.NewBell(), syncNow: wake.NewBell()}
+	u.certified = map[poolKey]*certifiedPool{}
+	for k := range classes {
+		u.pools[k].class = k
+	}
 	u.history, u.fault = new(history), errNotReached
 	u.leader, u.loseLeader = context.WithCancel(context.Background())
 	u.origin.Store(&Origin{})
@@ -96,7 +103,7 @@ func (u *Upstream) Configure(cfg Config) {
 	}
 	u.cfg, u.addresses, u.sightings = cfg, nil, nil
 	u.listAddresses()
-	for _, c := range u.conns {
+	for c := range u.allConns() {
 		c.retire()
 	}
 	u.unlink()
@@ -129,11 +136,14 @@ func (u *Upstream) stop() {
 	defer u.mu.Unlock()
 	u.stopped, u.fault = true, ErrStopped
 	u.unlink()
-	for _, c := range u.conns {
+	for c := range u.allConns() {
 		c.giveUp(ErrStopped)
 	}
 	for class := range u.pools {
 		u.pools[class].refuse(ErrUnreachable)
+	}
+	for _, p := range u.certified {
+		p.refuse(ErrUnreachable)
 	}
 }
 

@@ -77,7 +77,7 @@ func (u *Upstream) openVisit(url string, m *pb.Member, withPassword bool) *conn 
 		}
 		session.user, session.password = u.cfg.Username, u.cfg.Password
 	}
-	c, _ := u.open(context.Background(), &address{expectation: expected}, session, wideWindow)
+	c, _ := u.open(context.Background(), &address{expectation: expected}, u.cfg.TLS, session, wideWindow)
 	return c
 }
 

@@ -4,14 +4,18 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
+	"slices"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
 
+	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
 
@@ -71,6 +75,109 @@ func TestVerdictsAreEtcdsForRandomUsersRolesAndRanges(t *testing.T) {
 			for _, verdict := range []string{allowed, denied, anonymous, invalidToken} {
 				require.Greater(t, seen[verdict], 10, "too few cases of %q", verdict)
 			}
+		})
+	}
+}
+
+// A longStream is a watch stream on which ranges are asked for many at a time.
+type longStream struct {
+	t *testing.T
+	pb.Watch_WatchClient
+}
+
+// verdicts has each range as key and end. A progress request stands between some, to show that no
+// create is lost behind it.
+func (s longStream) verdicts(ranges [][2]string) (all []string) {
+	for i, r := range ranges {
+		create := &pb.WatchCreateRequest{Key: []byte(r[0]), RangeEnd: []byte(r[1])}
+		require.NoError(s.t, s.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: create}}))
+		if i%50 == 49 {
+			require.NoError(s.t, s.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_ProgressRequest{ProgressRequest: &pb.WatchProgressRequest{}}}))
+		}
+	}
+	for len(all) < len(ranges) {
+		resp, err := s.Recv()
+		require.NoError(s.t, err)
+		if r := ranges[len(all)]; resp.Created {
+			all = append(all, fmt.Sprintf("%q to %q: %d %s", r[0], r[1], resp.WatchId, resp.CancelReason))
+		}
+	}
+	return all
+}
+
+func TestVerdictsAreEtcdsOnLongStreamsWhileRolesChange(t *testing.T) {
+	t.Parallel()
+	for kind, flags := range tokenKinds {
+		t.Run(kind, func(t *testing.T) {
+			t.Parallel()
+			ctx, rng := bounded(t), rand.New(rand.NewPCG(2, uint64(len(kind))))
+			word := func(most int) (w string) {
+				for range 1 + rng.IntN(most) {
+					w += pick(rng, []string{"a", "a", "b", "b", "c", "\x00", "\xff"})
+				}
+				return w
+			}
+			// Grants are short and ranges long, so that most ranges lie within a few grants that touch or overlap.
+			someRange := func(most int) [2]string {
+				key := word(most)
+				return [2]string{key, pick(rng, []string{"", clientv3.GetPrefixRangeEnd(key), clientv3.GetPrefixRangeEnd(key), key[:len(key)-1] + word(2), word(most)})}
+			}
+			etcd := startEtcd(t, flags(t, 600)...)
+			users := []string{"ann", "bob", "cyd"}
+			for _, user := range users {
+				addUser(t, etcd.Client(), user)
+			}
+			enableAuth(t, etcd.Client())
+			proxy := startProxy(t, etcd.Addr, credential("mirror"), "")
+			conns := []*grpc.ClientConn{rig.Conn(t, etcd.Addr), rig.Conn(t, proxy.Addr)}
+			admins := []*clientv3.Client{clientAs(t, etcd.Addr, "root"), clientAs(t, proxy.Addr, "root")}
+
+			var streams [][2]longStream
+			granted, allowedCount := map[string][][2]string{}, 0
+			for round := range 8 {
+				// A change on etcd itself is known to the proxy only when its answers are old.
+				onEtcd := round%4 == 3
+				admin := admins[1]
+				if onEtcd {
+					admin = admins[0]
+				}
+				for _, user := range users {
+					if len(granted[user]) > 3 {
+						for _, r := range granted[user][:3] {
+							_, _ = admin.RoleRevokePermission(ctx, user, r[0], r[1]) // It may have been granted twice.
+						}
+						granted[user] = granted[user][3:]
+					}
+					for added := 0; added < 4; {
+						if r := someRange(2); !keyspace.Inverted([]byte(r[0]), []byte(r[1])) {
+							ok(t)(admin.RoleGrantPermission(ctx, user, r[0], r[1], read))
+							granted[user], added = append(granted[user], r), added+1
+						}
+					}
+				}
+				if onEtcd {
+					time.Sleep(time.Second)
+				}
+
+				var pair [2]longStream
+				token := login(t, conns[0], users[round%len(users)])
+				for i, conn := range conns {
+					stream, err := pb.NewWatchClient(conn).Watch(as(ctx, token))
+					require.NoError(t, err)
+					pair[i] = longStream{t, stream}
+				}
+				streams = append(streams, pair)
+				for _, pair := range streams {
+					ranges := make([][2]string, 200)
+					for i := range ranges {
+						ranges[i] = someRange(5)
+					}
+					want := pair[0].verdicts(ranges)
+					require.Equal(t, want, pair[1].verdicts(ranges), "round %d", round)
+					allowedCount += len(slices.DeleteFunc(want, func(verdict string) bool { return strings.Contains(verdict, ": -1 ") }))
+				}
+			}
+			require.Greater(t, allowedCount, 200, "too few ranges were allowed")
 		})
 	}
 }

@@ -22,8 +22,8 @@ type authority struct {
 	t    *testing.T
 	cert *x509.Certificate
 	key  *ecdsa.PrivateKey
-	// file holds cert.
-	file string
+	// file holds cert, and keyFile key.
+	file, keyFile string
 }
 
 // A keyPair is the paths of two PEM files.
@@ -37,16 +37,14 @@ func newAuthority(t *testing.T) *authority {
 	}
 	a.key = a.newKey()
 	a.cert = template
-	a.file = a.sign(template, a.key)
+	a.file, a.keyFile = a.sign(template, a.key), a.writeKey(a.key)
 	return a
 }
 
 func (a *authority) issue(name string) keyPair {
 	a.t.Helper()
 	key := a.newKey()
-	der, err := x509.MarshalECPrivateKey(key)
-	require.NoError(a.t, err)
-	return keyPair{key: a.write("EC PRIVATE KEY", der), cert: a.sign(&x509.Certificate{
+	return keyPair{key: a.writeKey(key), cert: a.sign(&x509.Certificate{
 		Subject:     pkix.Name{CommonName: name},
 		IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)},
 		DNSNames:    []string{"etcd.test"},
@@ -74,6 +72,12 @@ func (a *authority) newKey() *ecdsa.PrivateKey {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	require.NoError(a.t, err)
 	return key
+}
+
+func (a *authority) writeKey(key *ecdsa.PrivateKey) (file string) {
+	der, err := x509.MarshalECPrivateKey(key)
+	require.NoError(a.t, err)
+	return a.write("EC PRIVATE KEY", der)
 }
 
 func (a *authority) sign(template *x509.Certificate, key *ecdsa.PrivateKey) (file string) {

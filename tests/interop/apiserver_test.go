@@ -58,7 +58,7 @@ func (o kubeObject) names() (names []string) {
 
 // startAPIServer waits until it is ready. It caches all resources but Secrets,
 // and compacts only if flags say so.
-func startAPIServer(t *testing.T, etcdAddr string, flags ...string) *apiserver {
+func startAPIServer(t *testing.T, etcdServers string, flags ...string) *apiserver {
 	t.Helper()
 	dir, addr := t.TempDir(), rig.Addr(t)
 	host, port, err := net.SplitHostPort(addr)
@@ -75,7 +75,7 @@ func startAPIServer(t *testing.T, etcdAddr string, flags ...string) *apiserver {
 
 	process := rig.Start(t, "kube-apiserver", nil, slices.Concat([]string{
 		program(t, "kube-apiserver"),
-		"--etcd-servers=http://" + etcdAddr,
+		"--etcd-servers=" + etcdServers,
 		"--etcd-compaction-interval=0",
 		"--watch-cache-sizes=secrets#0",
 		"--bind-address=" + host,

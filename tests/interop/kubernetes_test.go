@@ -3,19 +3,22 @@
 package interop
 
 import (
+	"crypto/tls"
 	"fmt"
+	"net"
 	"net/http"
 	"net/url"
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
 
 func TestKubernetesRunsOnTheProxy(t *testing.T) {
 	onEachReadsSetting(t, func(t *testing.T, etcd *rig.Etcd, proxy *rig.Proxy) {
-		kube := startAPIServer(t, proxy.Addr)
+		kube := startAPIServer(t, "http://"+proxy.Addr)
 
 		// ConfigMaps come from the watch cache. For Secrets, each read and watch
 		// reaches the proxy.
@@ -51,9 +54,50 @@ func TestKubernetesRunsOnTheProxy(t *testing.T) {
 	})
 }
 
+func TestKubernetesIsKnownByItsCertificate(t *testing.T) {
+	serverCert, serverKey, roots := rig.SelfSigned(t, "server")
+	issuerCert, issuerKey, _ := rig.SelfSigned(t, "root")
+	kubeCert, kubeKey, _ := rig.SelfSigned(t, "kube-apiserver")
+	rootPair, err := tls.LoadX509KeyPair(issuerCert, issuerKey)
+	require.NoError(t, err)
+	etcd := rig.Cluster(t, 1, rig.EtcdOptions{
+		ClientTLS: &tls.Config{RootCAs: roots, Certificates: []tls.Certificate{rootPair}},
+		Flags:     []string{"--client-cert-auth", "--trusted-ca-file=" + issuerCert, "--cert-file=" + serverCert, "--key-file=" + serverKey},
+	}).Members[0]
+	ctx, admin := t.Context(), etcd.Client()
+	ok := func(_ any, err error) { require.NoError(t, err) }
+	for _, user := range []string{"root", "kube-apiserver"} {
+		ok(admin.RoleAdd(ctx, user))
+		ok(admin.UserAdd(ctx, user, "secret"))
+		ok(admin.UserGrantRole(ctx, user, user))
+	}
+	ok(admin.RoleGrantPermission(ctx, "kube-apiserver", "/registry/", "/registry0", clientv3.PermissionType(clientv3.PermReadWrite)))
+	ok(admin.AuthEnable(ctx))
+
+	for name, identity := range map[string]string{"issuer": "issuer " + issuerCert + " " + issuerKey, "password": "username kube-apiserver\npassword secret"} {
+		t.Run(name, func(t *testing.T) {
+			addr := rig.Addr(t)
+			_, port, _ := net.SplitHostPort(addr)
+			proxy := rig.StartProxy(t, rig.ProxyOptions{
+				Endpoints: []string{etcd.Addr},
+				Cluster:   fmt.Sprintf("tls {\nca %s\ncert %s\nkey %s\n}", serverCert, issuerCert, issuerKey),
+				Global:    "servers {\nstrict_sni_host insecure_off\n}",
+				Sites: fmt.Sprintf("https://:%s {\ntls %s %s {\nclient_auth {\ntrust_pool file %s\n}\n}\netcd_proxy {\nidentity kube-* {\n%s\n}\n}\n}",
+					port, serverCert, serverKey, kubeCert, identity),
+			})
+			kube := startAPIServer(t, "https://"+addr, "--etcd-cafile="+serverCert, "--etcd-certfile="+kubeCert, "--etcd-keyfile="+kubeKey)
+			for _, resource := range []string{"configmaps", "secrets"} {
+				checkWritesAreWatched(t, kube, kube.namespace(t, name+"-"+resource)+"/"+resource)
+			}
+			require.Greater(t, proxy.Metric("caddy_etcd_watches"), 40.0)
+			require.Zero(t, proxy.Metric(`caddy_etcd_watch_cancels_total{reason="denied"}`))
+		})
+	}
+}
+
 func TestKubernetesCompactsThroughTheProxy(t *testing.T) {
 	onEachReadsSetting(t, func(t *testing.T, _ *rig.Etcd, proxy *rig.Proxy) {
-		kube := startAPIServer(t, proxy.Addr, "--etcd-compaction-interval=1s")
+		kube := startAPIServer(t, "http://"+proxy.Addr, "--etcd-compaction-interval=1s")
 		namespace := kube.namespace(t, "compaction")
 		secrets, configMaps := namespace+"/secrets", namespace+"/configmaps"
 		next := kube.watch(t, configMaps, kube.get(t, configMaps).Metadata.ResourceVersion)
@@ -90,7 +134,7 @@ func TestKubernetesCompactsThroughTheProxy(t *testing.T) {
 
 // This shows that the lists above depend on progress requests, which grpc-proxy drops.
 func TestGRPCProxyStallsKubernetesLists(t *testing.T) {
-	kube := startAPIServer(t, rig.StartGRPCProxy(t, []string{rig.StartEtcd(t).Addr}).Addr)
+	kube := startAPIServer(t, "http://"+rig.StartGRPCProxy(t, []string{rig.StartEtcd(t).Addr}).Addr)
 	configMaps, revision := leaveCacheBehind(t, kube, "stalled")
 
 	refusal := kube.expect(t, http.StatusGatewayTimeout, http.MethodGet, configMaps+"?resourceVersionMatch=NotOlderThan&resourceVersion="+revision, nil)

@@ -105,6 +105,7 @@ func Detaches(r *http.Request) bool {
 
 // ServeDetached starts a call, which goes on after it has returned.
 func (h *Handler) ServeDetached(w http.ResponseWriter, r *http.Request, d rpc.Detachment) {
+	d.Values = upstream.KeepIdentity(r.Context())
 	rpc.ServeDetached(w, r, h.opts.MaxRequestSize, d, func(call *rpc.Stream) error { return h.serve(call, r) })
 }
 

@@ -65,7 +65,7 @@ func (h *Handler) tryMirror(call *rpc.Stream, m method, request []byte) error {
 
 func (h *Handler) list(call *rpc.Stream, l *listing) (mem.BufferSlice, error) {
 	for range maxViews {
-		view, err := h.viewFor(call.Context(), upstream.Token(call.Metadata()), l.req)
+		view, err := h.viewFor(call.Context(), upstream.CredentialOf(call.Context(), call.Metadata()), l.req)
 		if err != nil {
 			return nil, err
 		}
@@ -76,11 +76,11 @@ func (h *Handler) list(call *rpc.Stream, l *listing) (mem.BufferSlice, error) {
 	return nil, watchproxy.ErrNoAnswer
 }
 
-// viewFor returns the mirror, if that is current and the token may read what req asks for.
-func (h *Handler) viewFor(ctx context.Context, token string, req *pb.RangeRequest) (watchproxy.View, error) {
+// viewFor returns the mirror, if that is current and who may read what req asks for.
+func (h *Handler) viewFor(ctx context.Context, who upstream.Credential, req *pb.RangeRequest) (watchproxy.View, error) {
 	ctx, cancel := wake.Briefly(ctx, mirrorPatience)
 	defer cancel()
-	if h.cluster.Fault() != nil || h.cluster.Auth.Try(ctx, token, req.Key, req.RangeEnd) != nil {
+	if h.cluster.Fault() != nil || h.cluster.Auth.Try(ctx, who, req.Key, req.RangeEnd) != nil {
 		return watchproxy.View{}, watchproxy.ErrNoAnswer
 	}
 	return h.cluster.Watches.View(ctx)

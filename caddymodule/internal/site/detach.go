@@ -19,14 +19,14 @@ import (
 // manyStreams is how many make the listener wrapper worth a word in the log.
 const manyStreams = 1000
 
-// Detach is Admit for a stream that is to outlast its handler. That needs the listener
+// Detach is AdmitVariant for a stream that is to outlast its handler. That needs the listener
 // wrapper, and a body that no earlier handler has limited or replaced.
-func (s *Site) Detach(r *http.Request) (d rpc.Detachment, ok bool) {
+func (s *Site) Detach(r *http.Request, variant int) (d rpc.Detachment, ok bool) {
 	stream := h2.StreamOf(r.Context())
 	if stream == nil || !stream.IsBody(bareBody(r.Body)) {
 		return d, false
 	}
-	return rpc.Detachment{Stream: stream, Until: s.tenureOf(r).ctx, Ended: s.logEnd(r)}, true
+	return rpc.Detachment{Stream: stream, Until: s.tenureOf(r, variant).ctx, Ended: s.logEnd(r)}, true
 }
 
 // bareBody returns what is under the wrappers that Caddy's server puts on every body.

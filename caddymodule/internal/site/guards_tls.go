@@ -12,6 +12,7 @@ import (
 	"slices"
 
 	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddytls"
 )
 
 // unguardingTLSFields say how the server presents itself, not whom it accepts.
@@ -70,6 +71,18 @@ func (c *serverConfig) tlsGuards(host string, otherSites []string) (policies []t
 		policies = policies[:len(policies)-1]
 	}
 	return policies, authorities, nil
+}
+
+// TrustsPublicAuthorities reports whether one of the server's policies verifies clients without
+// saying against what, so that Go takes the system's authorities.
+func (s *Site) TrustsPublicAuthorities() bool {
+	return slices.ContainsFunc(s.server.TLSConnPolicies, func(p *caddytls.ConnectionPolicy) bool {
+		auth := p.ClientAuthentication
+		if auth == nil || auth.Mode != "require_and_verify" && auth.Mode != "verify_if_given" {
+			return false
+		}
+		return len(auth.CARaw) == 0 && len(auth.TrustedCACerts) == 0 && len(auth.TrustedCACertPEMFiles) == 0 //nolint:staticcheck // They still work.
+	})
 }
 
 // readLeafFiles reads what the loaders of a "leaf" verifier read. The verifier does

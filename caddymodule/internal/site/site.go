@@ -23,6 +23,7 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
+	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
 
 const (
@@ -68,8 +69,9 @@ type Site struct {
 type connKey struct{}
 
 // New returns the site of a handler that is being provisioned. The policy is
-// those of its own settings that decide what a client may do.
-func New(ctx caddy.Context, policy string) (*Site, error) {
+// those of its own settings that decide what a client may do. Each variant describes further
+// settings, which decide that for only some of its requests.
+func New(ctx caddy.Context, policy string, variants ...string) (*Site, error) {
 	server, ok := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
 	if !ok {
 		return nil, errors.New("the handler is not in an HTTP server")
@@ -98,7 +100,9 @@ func New(ctx caddy.Context, policy string) (*Site, error) {
 		if s.closed.Load() {
 			return joined{tenures: []*tenure{endedTenure()}} // The config never started.
 		}
-		return joinTenures(read, ctx.Module(), policy, listen)
+		j := joinTenures(read, ctx.Module(), policy, listen)
+		j.joinVariants(variants)
+		return j
 	})
 	server.RegisterConnContext(func(ctx context.Context, conn net.Conn) context.Context {
 		return context.WithValue(ctx, connKey{}, conn)
@@ -127,6 +131,10 @@ func (s *Site) Close() error {
 		_, err := tenures.Delete(key)
 		errs = append(errs, err)
 	}
+	for _, key := range s.join().variantKeys {
+		_, err := variantTenures.Delete(key)
+		errs = append(errs, err)
+	}
 	return errors.Join(errs...)
 }
 
@@ -150,14 +158,16 @@ func hostOf(r *http.Request, patterns []string) int {
 	return slices.IndexFunc(patterns, func(pattern string) bool { return matchesHost(pattern, host) })
 }
 
-func (s *Site) tenureOf(r *http.Request) *tenure {
-	j := s.join()
-	if len(j.tenures) == 1 {
-		return j.tenures[0]
+func (s *Site) tenureOf(r *http.Request, variant int) *tenure {
+	j, i := s.join(), 0
+	if len(j.tenures) > 1 {
+		local, _ := r.Context().Value(http.LocalAddrContextKey).(net.Addr)
+		i = listenIndex(s.listen, local)*len(j.hosts) + max(0, hostOf(r, j.hosts))
 	}
-	local, _ := r.Context().Value(http.LocalAddrContextKey).(net.Addr)
-	listener := listenIndex(s.listen, local)
-	return j.tenures[listener*len(j.hosts)+max(0, hostOf(r, j.hosts))]
+	if j.variants == nil {
+		return j.tenures[i]
+	}
+	return j.variants[i][variant]
 }
 
 // listenIndex returns which of a server's addresses local is, or 0.
@@ -189,13 +199,18 @@ func parseListen(texts []string) []caddy.NetworkAddress {
 // Admit ties a request to its tenure until done is called. When that ends, so
 // does the request's context, with a gRPC status as its cause.
 func (s *Site) Admit(r *http.Request, stream bool) (_ *http.Request, done func()) {
-	t := s.tenureOf(r)
+	return s.AdmitVariant(r, 0, stream)
+}
+
+// AdmitVariant is Admit for a site that has variants. It takes the index of the request's.
+func (s *Site) AdmitVariant(r *http.Request, variant int, stream bool) (_ *http.Request, done func()) {
+	t := s.tenureOf(r, variant)
 	if stream {
 		s.suggestWrapper(r)
 	}
 	ctx, cancel := rpc.WithAbort(r.Context())
 	var finished atomic.Bool
-	stop := contain.OnDone(t.ctx, func() {
+	tie := wake.OnDone(t.ctx, func() {
 		grace := shortCallGrace
 		if stream {
 			grace = 0
@@ -211,7 +226,7 @@ func (s *Site) Admit(r *http.Request, stream bool) (_ *http.Request, done func()
 	})
 	return r.WithContext(ctx), func() {
 		finished.Store(true)
-		stop()
+		tie.Leave()
 		cancel(nil)
 	}
 }

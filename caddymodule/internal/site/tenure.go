@@ -15,6 +15,8 @@ import (
 var (
 	// tenures holds a *tenure by its tenureKey.
 	tenures = caddy.NewUsagePool()
+	// variantTenures holds a *tenure by its variantKey.
+	variantTenures = caddy.NewUsagePool()
 	// serverConfigs holds a configReader by its *caddyhttp.Server, so that the
 	// handlers of a server decode its config once between them.
 	serverConfigs = caddy.NewUsagePool()
@@ -27,14 +29,14 @@ type tenure struct {
 	end context.CancelCauseFunc
 }
 
-func newTenure() *tenure {
+func newTenure(within context.Context) *tenure {
 	t := new(tenure)
-	t.ctx, t.end = context.WithCancelCause(exiting)
+	t.ctx, t.end = context.WithCancelCause(within)
 	return t
 }
 
 func endedTenure() *tenure {
-	t := newTenure()
+	t := newTenure(exiting)
 	t.end(errHandlerGone)
 	return t
 }
@@ -60,8 +62,31 @@ type joined struct {
 	// keys and tenures have an entry for each listen address and host, in order.
 	keys    []tenureKey
 	tenures []*tenure
+	// variants has, for each of tenures, a shorter one for each of the handler's variants.
+	variants    [][]*tenure
+	variantKeys []variantKey
 	// err is why the guards cannot be compared.
 	err error
+}
+
+type variantKey struct {
+	within      *tenure
+	description string
+}
+
+// joinVariants leaves the caller to delete their keys from variantTenures when done.
+func (j *joined) joinVariants(descriptions []string) {
+	if len(descriptions) == 0 {
+		return
+	}
+	j.variants = make([][]*tenure, len(j.tenures))
+	for i, within := range j.tenures {
+		for _, description := range descriptions {
+			key := variantKey{within, description}
+			t, _, _ := variantTenures.LoadOrNew(key, func() (caddy.Destructor, error) { return newTenure(within.ctx), nil })
+			j.variantKeys, j.variants[i] = append(j.variantKeys, key), append(j.variants[i], t.(*tenure))
+		}
+	}
 }
 
 // joinTenures joins or starts the tenures of a handler. The caller deletes their
@@ -98,7 +123,7 @@ func joinTenure(policy, listen, host string, g guards) (tenureKey, *tenure) {
 		})
 		key.authorities = shared
 	}
-	value, _, _ := tenures.LoadOrNew(key, func() (caddy.Destructor, error) { return newTenure(), nil })
+	value, _, _ := tenures.LoadOrNew(key, func() (caddy.Destructor, error) { return newTenure(exiting), nil })
 	return key, value.(*tenure)
 }
 

@@ -1,0 +1,159 @@
+package authz
+
+import (
+	"bytes"
+	"slices"
+	"time"
+
+	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
+	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+)
+
+const (
+	// A generation of readers ends at this age, or at this size in bytes.
+	generationAge  = 30 * time.Second
+	generationSize = 8 << 20
+	// overhead is what a reader or a grant is reckoned to take, beside its text.
+	overhead = 256
+	// maxExact bounds a reader's grants for single ranges, and maxPrefixes those for prefixes.
+	// Past either, all of that kind are forgotten.
+	maxExact, maxPrefixes = 4096, 4096
+	// maxPrefix is the longest prefix that is searched for.
+	maxPrefix = 256
+)
+
+// memory holds the readers of two generations. One that is used moves to the young one, and
+// the old one is dropped whole.
+type memory struct {
+	young, old map[upstream.Credential]*reader
+	size       int
+	began      time.Time
+}
+
+// find returns nil unless who has been kept lately.
+func (m *memory) find(who upstream.Credential) *reader { return m.young[who] }
+
+func (m *memory) keep(who upstream.Credential) *reader {
+	if m.size > generationSize || time.Since(m.began) > generationAge {
+		*m = memory{young: map[upstream.Credential]*reader{}, old: m.young, began: time.Now()}
+	}
+	r := m.young[who]
+	if r != nil {
+		return r
+	}
+	r = new(reader)
+	// Only prefixes are worth carrying over, as they took a search.
+	if earlier := m.old[who]; earlier != nil {
+		for _, g := range earlier.prefixes {
+			m.charge(r.addPrefix(&grant{span: g.span, prefix: g.prefix, expires: g.expires}))
+		}
+	}
+	m.young[who] = r
+	m.charge(overhead + who.Size())
+	return r
+}
+
+func (m *memory) charge(size int) { m.size += size }
+
+// A span is a range as on the wire.
+type span struct{ key, end string }
+
+func (s span) is(key, end []byte) bool { return s.key == string(key) && s.end == string(end) }
+
+// A grant is a range that etcd has allowed a reader, or is being asked about.
+type grant struct {
+	span
+	// prefix is set in the grants of reader.prefixes.
+	prefix  string
+	expires time.Time
+	// asking is nil unless a question is on its way, and is closed by the answer.
+	asking chan struct{}
+}
+
+func prefixGrant(prefix string) *grant {
+	key, end := keyspace.Prefix(prefix)
+	return &grant{span: span{string(key), string(end)}, prefix: prefix}
+}
+
+// fresh may be called on nil.
+func (g *grant) fresh() bool { return g != nil && time.Until(g.expires) > 0 }
+
+// A reader is what is known of one credential.
+type reader struct {
+	exact    map[span]*grant
+	prefixes map[string]*grant
+	// lengths are those of the prefixes, in rising order.
+	lengths []int
+	// unknown counts the ranges that no grant covered, since the last search.
+	unknown int
+	// fruitless counts the searches since the last that found a prefix.
+	fruitless int
+	// searching is nil unless a search is under way, and is closed at its end.
+	searching chan struct{}
+}
+
+// covering returns the widest grant that holds the range, or nil.
+func (r *reader) covering(key, end []byte) *grant {
+	if keyspace.Inverted(key, end) {
+		return nil
+	}
+	shared := sharedPrefix(key, end)
+	for _, length := range r.lengths {
+		if length > len(shared) {
+			break
+		}
+		if g := r.prefixes[string(shared[:length])]; g != nil {
+			return g
+		}
+	}
+	return r.exact[span{string(key), string(end)}]
+}
+
+// addExact and addPrefix return the bytes that they add.
+func (r *reader) addExact(g *grant) int {
+	if r.exact == nil || len(r.exact) >= maxExact {
+		r.exact = map[span]*grant{}
+	}
+	r.exact[g.span] = g
+	return overhead + len(g.key) + len(g.end)
+}
+
+func (r *reader) addPrefix(g *grant) int {
+	if r.prefixes == nil || len(r.prefixes) >= maxPrefixes {
+		r.prefixes, r.lengths = map[string]*grant{}, nil
+	}
+	r.prefixes[g.prefix] = g
+	if i, found := slices.BinarySearch(r.lengths, len(g.prefix)); !found {
+		r.lengths = slices.Insert(r.lengths, i, len(g.prefix))
+	}
+	return overhead + maxPrefix + len(g.key) + len(g.end)
+}
+
+func (r *reader) remove(g *grant) {
+	if r.exact[g.span] == g {
+		delete(r.exact, g.span)
+	}
+	if r.prefixes[g.prefix] == g {
+		delete(r.prefixes, g.prefix)
+	}
+}
+
+// sharedPrefix returns a start of key that every key of a range has. It is the longest, but for
+// maxPrefix and for ranges that end among bytes of 0xff. The range must not be inverted.
+func sharedPrefix(key, end []byte) []byte {
+	switch {
+	case string(end) == keyspace.Lowest:
+		return nil
+	case len(end) > 0:
+		n := 0
+		for n < len(key) && key[n] == end[n] {
+			n++
+		}
+		// The end of a prefix's own range is that prefix with its last byte raised by one.
+		if n < len(key) && bytes.Equal(end[n:], []byte{key[n] + 1}) {
+			n++
+		}
+		key = key[:n]
+	}
+	return key[:min(len(key), maxPrefix)]
+}

@@ -1,0 +1,108 @@
+package upstream
+
+import (
+	"context"
+	"strings"
+	"unique"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/metadata"
+)
+
+// An Identity is an etcd user as whom the proxy acts for some of its callers. It has either a
+// password or an issuer.
+type Identity struct {
+	User, Password string
+	Issuer         Issuer
+}
+
+type identityKey struct{}
+
+// WithIdentity returns a context whose calls through Callers are made as id, unless they carry a token.
+func WithIdentity(ctx context.Context, id Identity) context.Context {
+	return context.WithValue(ctx, identityKey{}, unique.Make(id))
+}
+
+// KeepIdentity returns a context that has the identity of ctx, if any, and nothing else of it.
+func KeepIdentity(ctx context.Context) context.Context {
+	if id := ctx.Value(identityKey{}); id != nil {
+		return context.WithValue(context.Background(), identityKey{}, id)
+	}
+	return context.Background()
+}
+
+// identityOf returns the identity as which a call is to be made, if there is one.
+func identityOf(ctx context.Context) (Identity, bool) {
+	if ctx.Value(identityKey{}) == nil {
+		return Identity{}, false
+	}
+	md, _ := metadata.FromOutgoingContext(ctx)
+	if c := CredentialOf(ctx, md); c.hasIdentity() {
+		return c.identity.Value(), true
+	}
+	return Identity{}, false
+}
+
+// A Credential is all that decides who a caller is to etcd. Equal ones have equal rights. The
+// zero Credential is anonymous.
+type Credential struct {
+	token    string
+	identity unique.Handle[Identity]
+}
+
+// CredentialOf returns the credential of a call with this context and metadata.
+func CredentialOf(ctx context.Context, md metadata.MD) Credential {
+	if token := Token(md); token != "" {
+		return Credential{token: token}
+	}
+	id, _ := ctx.Value(identityKey{}).(unique.Handle[Identity])
+	return Credential{identity: id}
+}
+
+// ByToken returns the credential of whoever holds token.
+func ByToken(token string) Credential { return Credential{token: token} }
+
+func (c Credential) hasIdentity() bool { return c.identity != unique.Handle[Identity]{} }
+
+// LogsIn reports whether the proxy gets its tokens, so that a call refused as Stale can be made again.
+func (c Credential) LogsIn() bool { return c.hasIdentity() && c.identity.Value().Password != "" }
+
+// HasJWT reports whether its token is one that holds the revision of etcd's users and roles.
+func (c Credential) HasJWT() bool { return strings.Count(c.token, ".") == 2 }
+
+// Size is how many bytes keeping it may keep alive.
+func (c Credential) Size() int { return len(c.token) }
+
+// On returns a context whose calls carry the credential, and no other, and no other metadata.
+func (c Credential) On(ctx context.Context) context.Context {
+	md := metadata.MD{}
+	if c.token != "" {
+		md[rpctypes.TokenFieldNameGRPC] = []string{strings.Map(printable, c.token)}
+	}
+	return metadata.NewOutgoingContext(context.WithValue(ctx, identityKey{}, c.identity), md)
+}
+
+// printable replaces what gRPC would refuse to send with a character that is in
+// no token, so that etcd gets to judge.
+func printable(r rune) rune {
+	if r < ' ' || r > '~' {
+		return '?'
+	}
+	return r
+}
+
+// withOnlyToken returns a context whose calls carry token, if that is not empty, in place of all
+// that would have a say in who they are.
+func withOnlyToken(ctx context.Context, token string) context.Context {
+	md, ok := metadata.FromOutgoingContext(ctx)
+	if !ok {
+		md = metadata.MD{}
+	}
+	for _, key := range []string{rpctypes.TokenFieldNameGRPC, rpctypes.TokenFieldNameSwagger, gatewayKey} {
+		delete(md, key)
+	}
+	if token != "" {
+		md[rpctypes.TokenFieldNameGRPC] = []string{token}
+	}
+	return metadata.NewOutgoingContext(ctx, md)
+}
