@@ -61,7 +61,7 @@ type stream struct {
 func (t *trial) newFleet(l *ledger, s shape) *fleet {
 	clients := make([]pb.WatchClient, min(s.connections, s.streams, s.watches))
 	for i := range clients {
-		clients[i] = pb.NewWatchClient(t.dial(t.addr))
+		clients[i] = pb.NewWatchClient(t.dial(t.addr, as(t.logins.tenant)))
 	}
 	return t.newFleetOn(clients, l, s.watches, s.streams)
 }

@@ -2,6 +2,10 @@ package main
 
 // scenarios is every scenario, in the order of the table.
 var scenarios = []scenario{
+	tenantScenario(simpleTokens),
+	tenantScenario(jwtTokens),
+	loginsScenario(simpleTokens),
+	loginsScenario(jwtTokens),
 	keysScenario,
 	prefixesScenario,
 	tenMillionScenario,
@@ -37,6 +41,7 @@ var scenarios = []scenario{
 	longPollsScenario,
 	mintScenario,
 	seedScenario,
+	readerSeedScenario,
 	stalledScenario,
 	recoveryScenario,
 	keepAlivesScenario(false),
@@ -70,6 +75,8 @@ type scenario struct {
 	peers []peer
 	// tls has clients reach the peer over TLS. grpc-proxy is not set up for that.
 	tls bool
+	// tokens turns auth on. The proxy is then a user that may only read.
+	tokens tokenKind
 	// measures are its rows in the table.
 	measures []measure
 	// run starts with a fresh etcd and nothing in front of it: see trial.serve.

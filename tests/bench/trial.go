@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -31,6 +32,7 @@ type trial struct {
 	// tls is nil unless clients reach the peer with it. The peer then has certFile and keyFile.
 	tls               *tls.Config
 	certFile, keyFile string
+	logins            logins
 
 	// ctx ends with the trial; its cause says why.
 	ctx  context.Context
@@ -80,7 +82,13 @@ func runTrial(ctx context.Context, s settings, sc scenario, p peer) outcome {
 		if sc.tls && p == etcd {
 			options.ClientTLS, options.Flags = t.tls, []string{"--cert-file=" + t.certFile, "--key-file=" + t.keyFile}
 		}
+		if sc.tokens != "" {
+			options.Flags = append(options.Flags, t.tokenFlags(sc.tokens)...)
+		}
 		t.etcd = rig.Cluster(t, 1, options).Members[0]
+		if sc.tokens != "" {
+			t.enableAuth()
+		}
 		t.etcdMeter = &meter{name: "etcd", process: t.etcd.Process}
 		sc.run(t)
 	})
@@ -135,6 +143,9 @@ func (t *trial) serve(options rig.ProxyOptions) usage {
 		options.Endpoints = []string{t.etcd.Addr}
 		if options.Binary == "" {
 			options.Binary = t.caddy()
+		}
+		if t.logins.root != "" {
+			options.Cluster = cmp.Or(options.Cluster, "username mirror\npassword "+password)
 		}
 		options.GoServer = t.isReleased
 		if t.tls != nil {

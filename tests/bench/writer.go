@@ -43,7 +43,7 @@ type writer struct {
 // newWriter writes straight to etcd, whichever peer is measured, so that a
 // proxy's figures are those of its watches alone.
 func (t *trial) newWriter(l *ledger) *writer {
-	conn := t.dial(t.etcd.Addr)
+	conn := t.dial(t.etcd.Addr, as(t.logins.root))
 	conn.Connect()
 	return &writer{trial: t, ledger: l, kv: pb.NewKVClient(conn)}
 }
