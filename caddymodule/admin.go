@@ -11,6 +11,7 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/api"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cluster"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/standby"
 )
@@ -67,7 +68,7 @@ func servePromote(w http.ResponseWriter, r *http.Request) error {
 	name := cmp.Or(query.Get("cluster"), defaultCluster)
 	c := runningClusters()[name]
 	if c == nil {
-		return caddy.APIError{HTTPStatus: http.StatusNotFound, Err: fmt.Errorf("there is no etcd cluster named %q", name)}
+		return errNoCluster(name)
 	}
 	node := c.Standby()
 	if node == nil {
@@ -77,22 +78,43 @@ func servePromote(w http.ResponseWriter, r *http.Request) error {
 	defer cancel()
 	switch err := node.Promote(ctx, query.Get("replace")); {
 	case err == nil:
-		return writeStatus(w, http.StatusOK)
+		return writeStatus(w, r, http.StatusOK)
 	case errors.Is(err, standby.ErrRefused):
 		return caddy.APIError{HTTPStatus: http.StatusConflict, Err: err}
 	case ctx.Err() != nil:
-		return writeStatus(w, http.StatusAccepted)
+		return writeStatus(w, r, http.StatusAccepted)
 	default:
 		return caddy.APIError{HTTPStatus: http.StatusBadGateway, Err: err}
 	}
 }
 
-func serveStatus(w http.ResponseWriter, _ *http.Request) error { return writeStatus(w, http.StatusOK) }
+func errNoCluster(name string) error {
+	return caddy.APIError{HTTPStatus: http.StatusNotFound, Err: fmt.Errorf("there is no etcd cluster named %q", name)}
+}
 
-func writeStatus(w http.ResponseWriter, code int) error {
+func serveStatus(w http.ResponseWriter, r *http.Request) error {
+	return writeStatus(w, r, http.StatusOK)
+}
+
+// whileRunning makes a status not ready once Caddy has been told to exit.
+func whileRunning(s cluster.Status) cluster.Status {
+	if caddy.Exiting() {
+		s.Ready, s.Reason = false, api.ErrDraining.Error()
+	}
+	return s
+}
+
+// writeStatus reports on the cluster that r names, or else on all.
+func writeStatus(w http.ResponseWriter, r *http.Request, code int) error {
+	only := r.URL.Query().Get("cluster")
 	report := statusReport{Clusters: map[string]cluster.Status{}}
 	for name, c := range runningClusters() {
-		report.Clusters[name] = c.Status()
+		if only == "" || only == name {
+			report.Clusters[name] = whileRunning(c.Inspect(r.Context()))
+		}
+	}
+	if only != "" && len(report.Clusters) == 0 {
+		return errNoCluster(only)
 	}
 	w.Header().Set("Content-Type", "application/json")
 	w.WriteHeader(code)

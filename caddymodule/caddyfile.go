@@ -64,6 +64,7 @@ func parseCluster(d *caddyfile.Dispenser, earlier any) (any, error) {
 func (c *Cluster) syntax() options {
 	return options{
 		"endpoints":   addresses(&c.Endpoints),
+		"srv":         {parse: c.parseSRV},
 		"discover":    {parse: c.parseDiscover},
 		"standby":     block(&c.Standby, (*Standby).syntax),
 		"embedded":    block(&c.Embedded, (*Embedded).syntax),
@@ -105,6 +106,7 @@ func (t *TLS) syntax() options {
 //	etcd_proxy [<matcher>] {
 //		cluster <name>
 //		advertise <url...>|members
+//		advertise_group <name>
 //		namespace <prefix>
 //		read_only
 //		reads mirror|upstream
@@ -125,6 +127,7 @@ func (p *Proxy) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 	err := options{
 		"cluster":                text(&p.Cluster),
 		"advertise":              addresses(&p.Advertise),
+		"advertise_group":        text(&p.AdvertiseGroup),
 		"namespace":              text(&p.Namespace),
 		"read_only":              flag(&p.ReadOnly),
 		"reads":                  choice(&p.Reads, readsMirror, readsUpstream),

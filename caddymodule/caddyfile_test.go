@@ -83,6 +83,9 @@ func TestAMistakeIsRefusedWithItsLineAndCause(t *testing.T) {
 		{"embedded", "etcd_proxy {\nmax_request_size big\n}", "not a size", "8"},
 		{"embedded", "etcd_proxy {\nnamespace \"\"\n}", "takes one value", "8"},
 		{"embedded", "etcd_proxy {\nadvertise members a:1\n}", "either URLs or", "9"},
+		{"embedded", "etcd_proxy {\nadvertise_group edge\n}", "needs advertise", "9"},
+		{"srv", "", "takes a domain", "3"},
+		{"srv a.test\nendpoints a", "", "exactly one of", "2"},
 		{"embedded", "etcd_proxy 10.0.0.1:2379", "unexpected argument", "7"},
 	} {
 		_, err := adapt(caddyfileWith(c.cluster, c.site))
@@ -97,6 +100,8 @@ func TestAMistakeThatOnlyLoadingShowsNamesItsCause(t *testing.T) {
 		{"endpoints {env.BAD}", "", `endpoint "b:x"`},
 		{"endpoints {env.UNSET}", "", "env.UNSET"},
 		{"embedded", "etcd_proxy {\nnamespace {env.UNSET}\n}", "namespace: "},
+		{"srv _etcd-client._tcp.a.test", "", "without the service's labels"},
+		{"srv a.test {\nresolvers dns.test\n}", "", "not an IP address"},
 		{"discover http://127.0.0.1:8087", "", "it takes a token and"},
 		{"discover http://127.0.0.1:8087/ 0123abcd", "", "it takes a token and"},
 		{"embedded", "etcd_proxy {\ncluster other\n}", `no etcd cluster named "other"`},

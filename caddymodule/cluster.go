@@ -26,6 +26,9 @@ type Cluster struct {
 	// Discover finds the members that are registered under a discovery token.
 	Discover *Discover `json:"discover,omitempty"`
 
+	// SRV finds the members in DNS.
+	SRV *SRV `json:"srv,omitempty"`
+
 	// Embedded runs a cluster of one member in this process.
 	Embedded *Embedded `json:"embedded,omitempty"`
 
@@ -86,7 +89,7 @@ type TLS struct {
 const leasesStrict = "strict"
 
 var (
-	errNoSource = errors.New("say where the cluster is, with exactly one of endpoints, discover and embedded")
+	errNoSource = errors.New("say where the cluster is, with exactly one of endpoints, srv, discover and embedded")
 	clusterName = regexp.MustCompile(`^\w[\w.-]{0,63}$`)
 )
 
@@ -94,7 +97,7 @@ var (
 // the Caddyfile adapter can report them with their line.
 func (c *Cluster) check(name string) error {
 	sources := 0
-	for _, set := range []bool{len(c.Endpoints) > 0, c.Discover != nil, c.Embedded != nil} {
+	for _, set := range []bool{len(c.Endpoints) > 0, c.SRV != nil, c.Discover != nil, c.Embedded != nil} {
 		if set {
 			sources++
 		}
@@ -106,6 +109,8 @@ func (c *Cluster) check(name string) error {
 		return errNoSource
 	case c.Standby != nil && c.Embedded != nil:
 		return errors.New("standby goes with endpoints or discover, not with embedded")
+	case c.Standby != nil && c.SRV != nil:
+		return errors.New("standby goes with endpoints or discover, not with srv")
 	case c.Standby != nil && (c.Standby.Name == "" || c.Standby.ClientURL == "" || c.Standby.PeerURL == ""):
 		return errors.New("standby needs a name, a client_url and a peer_url")
 	case c.MaxLag < 0:
@@ -150,6 +155,11 @@ func (c *Cluster) provision(name string, ctx caddy.Context) error {
 	if c.Discover != nil {
 		if c.config.Discovery, err = c.Discover.client(up.TLS, c.TLS != nil); err != nil {
 			return fmt.Errorf("discover: %w", err)
+		}
+	}
+	if c.SRV != nil {
+		if c.config.SRV, err = c.SRV.records(c.TLS); err != nil {
+			return fmt.Errorf("srv: %w", err)
 		}
 	}
 	if err := c.provisionMember(home); err != nil {

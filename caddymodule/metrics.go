@@ -8,6 +8,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cluster"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/member"
 	"github.com/caddyetcd/caddy-etcd/internal/h2"
 )
 
@@ -31,13 +32,12 @@ func countDiscoveries(cluster string) func(operation, outcome string) {
 
 // registerMetrics is called for every config, as each has a registry of its own.
 func registerMetrics(ctx caddy.Context) error {
-	for _, collector := range []prometheus.Collector{statusCollector{}, listenerCollector{}, rpcs, discoveries} {
-		err := ctx.GetMetricsRegistry().Register(collector)
-		if _, again := errors.AsType[prometheus.AlreadyRegisteredError](err); err != nil && !again {
-			return err
-		}
+	registry := ctx.GetMetricsRegistry()
+	err := registry.Register(statusCollector{})
+	if _, again := errors.AsType[prometheus.AlreadyRegisteredError](err); again {
+		return nil
 	}
-	return nil
+	return errors.Join(err, registry.Register(listenerCollector{}), registry.Register(member.Metrics{}), registry.Register(rpcs), registry.Register(discoveries))
 }
 
 func describe(name, help string, labels ...string) *prometheus.Desc {
@@ -110,7 +110,7 @@ func (statusCollector) Describe(out chan<- *prometheus.Desc) {
 
 func (statusCollector) Collect(out chan<- prometheus.Metric) {
 	for name, c := range runningClusters() {
-		status := c.Status()
+		status := whileRunning(c.Status())
 		for _, m := range statusMetrics {
 			out <- prometheus.MustNewConstMetric(m.desc, m.kind, float64(m.read(status)), name)
 		}

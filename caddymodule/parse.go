@@ -97,6 +97,18 @@ func text(to *string) option {
 	return value(func(s string) error { *to = s; return nil })
 }
 
+// words is an option of one or more arguments.
+func words(to *[]string) option {
+	return option{repeats: true, parse: func(d *caddyfile.Dispenser) error {
+		args, err := arguments(d)
+		if err == nil && len(args) == 0 {
+			return errors.New("it takes at least one value")
+		}
+		*to = append(*to, args...)
+		return err
+	}}
+}
+
 func flag(to *bool) option {
 	return option{parse: func(d *caddyfile.Dispenser) error {
 		*to = true

@@ -41,7 +41,8 @@ func init() {
 
 // Proxy serves the etcd v3 API over gRPC and JSON, with /version, /health,
 // /readyz and /livez. Watches are served from the mirror, and other calls go to
-// etcd as their caller. Any other request goes to the next handler.
+// etcd as their caller. Any other request goes to the next handler, and gets 404
+// if none takes it.
 type Proxy struct {
 	// Cluster names a cluster of the etcd app. Default: "default".
 	Cluster string `json:"cluster,omitempty"`
@@ -49,6 +50,10 @@ type Proxy struct {
 	// Advertise is the client URLs that MemberList reports, or ["members"] for
 	// etcd's own. Default: the address that the client used.
 	Advertise []string `json:"advertise,omitempty"`
+
+	// AdvertiseGroup names a group of proxies, whose living ones list each other's
+	// Advertise URLs too. The proxy's user must be able to write under /_etcd/proxies/.
+	AdvertiseGroup string `json:"advertise_group,omitempty"`
 
 	// Namespace is a prefix that is put before every key, and that clients never
 	// see. Calls that cannot be confined to it are refused.
@@ -89,6 +94,7 @@ type Proxy struct {
 
 	rules *identity.Rules
 	site  *site.Site
+	group *sharedGroup
 	api   *api.Handler
 }
 
@@ -105,6 +111,8 @@ func (p *Proxy) check() error {
 		return errors.New("max_request_size must be at most 1GiB")
 	case len(p.Advertise) > 1 && slices.Contains(p.Advertise, advertiseMembers):
 		return errors.New("advertise takes either URLs or the word members")
+	case p.AdvertiseGroup != "" && (len(p.Advertise) == 0 || slices.Contains(p.Advertise, advertiseMembers)):
+		return errors.New("advertise_group needs advertise, with the URL at which clients reach this proxy")
 	}
 	return notNegative(map[string]int64{
 		"max_watches": p.MaxWatches, "max_watches_per_stream": p.MaxWatchesPerStream,
@@ -115,7 +123,10 @@ func (p *Proxy) check() error {
 
 // Provision sets the handler up.
 func (p *Proxy) Provision(ctx caddy.Context) error {
-	err := errors.Join(expand("namespace", &p.Namespace), expandChoice("reads", &p.Reads, readsMirror, readsUpstream), expandAll("advertise", p.Advertise), p.check())
+	err := errors.Join(
+		expand("namespace", &p.Namespace), expandChoice("reads", &p.Reads, readsMirror, readsUpstream),
+		expandAll("advertise", p.Advertise), expand("advertise_group", &p.AdvertiseGroup), p.check(),
+	)
 	if err != nil {
 		return err
 	}
@@ -153,34 +164,52 @@ func (p *Proxy) Provision(ctx caddy.Context) error {
 		MaxStreams:       cmp.Or(p.MaxStreams, defaultMaxStreams),
 		Streams:          &p.site.Usage().Streams,
 		Finished:         countRPCs(cluster.name),
+		Draining:         site.Draining,
+		Log:              ctx.Logger(),
 	}
 	if !opts.AdvertiseMembers {
-		if opts.Advertise, err = advertised(p.Advertise, p.site.Secure()); err != nil {
-			return fmt.Errorf("advertise: %w", err)
+		if opts.Advertise, err = p.advertised(cluster); err != nil {
+			return err
 		}
 	}
 	p.api = api.New(cluster.Cluster, opts)
 	return nil
 }
 
-func advertised(lists []string, secure bool) (urls []string, err error) {
-	for _, item := range upstream.SplitList(lists...) {
-		e, err := upstream.ParseEndpoint(item, secure)
-		if err != nil {
-			return nil, err
-		}
-		urls = append(urls, e.String())
+// advertised returns a function that gives the URLs for MemberList.
+func (p *Proxy) advertised(cluster *sharedCluster) (func() []string, error) {
+	own, err := upstream.ParseEndpoints(p.Advertise, p.site.Secure())
+	if err == nil && len(own) == 0 && p.AdvertiseGroup != "" {
+		err = errors.New("the list is empty")
 	}
-	return urls, nil
+	if err != nil {
+		return nil, fmt.Errorf("advertise: %w", err)
+	}
+	if p.AdvertiseGroup == "" {
+		return func() []string { return upstream.URLs(own) }, nil
+	}
+	if p.group, err = shareGroup(cluster, p.AdvertiseGroup, own); err != nil {
+		return nil, err
+	}
+	p.site.OnStart(p.group.start)
+	return p.group.URLs, nil
 }
 
 // Cleanup ends the streams that no newer handler has taken over.
-func (p *Proxy) Cleanup() error { return p.site.Close() }
+func (p *Proxy) Cleanup() error {
+	group := p.group
+	p.group = nil // Caddy may clean up twice.
+	return errors.Join(p.site.Close(), group.release())
+}
 
 func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
 	shape, ours := api.Classify(r)
 	if !ours {
-		return next.ServeHTTP(w, site.RestoreTokens(r))
+		err := next.ServeHTTP(w, site.RestoreTokens(r))
+		if err == nil && site.TakeUnhandled(r) {
+			api.NotFound(w, r)
+		}
+		return err
 	}
 	r, variant := p.rules.Apply(site.RestoreTokens(r))
 	if api.Detaches(r) {

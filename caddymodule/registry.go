@@ -19,7 +19,8 @@ func init() {
 
 // Registry gives reverse_proxy the backends that are registered in etcd. Each
 // key under the prefix is one, and its value is host:port, a URL, or the JSON of
-// etcd's naming/endpoints package. While etcd is away, the last known set serves.
+// etcd's naming/endpoints package, Kratos, go-micro, Kitex or SkyDNS. While etcd is
+// away, the last known set serves.
 type Registry struct {
 	// Prefix is required, and is taken to end with a slash. It may hold request
 	// placeholders, each of which must come out as part of one path segment.

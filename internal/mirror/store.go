@@ -44,7 +44,7 @@ var (
 type Store struct {
 	scratch *scratch
 	backend backend.Backend
-	kv      mvcc.WatchableKV
+	kv      mvcc.KV
 
 	// failed ends, with ErrStore as its cause, when the store fails or closes.
 	failed context.Context
@@ -102,7 +102,7 @@ func (s *Store) openBackend() error {
 func (s *Store) openKV() error {
 	return s.guard(func() error {
 		// Rows keep their lease IDs, but only etcd expires leases.
-		s.kv = mvcc.New(s.logger(), faultableBackend{s.backend}, &lease.FakeLessor{}, mvcc.StoreConfig{})
+		s.kv = Uncounted{mvcc.NewStore(s.logger(), faultableBackend{s.backend}, &lease.FakeLessor{}, mvcc.StoreConfig{})}
 		s.rev.Store(s.kv.Rev())
 		s.compacted.Store(max(0, s.kv.FirstRev()))
 		return nil

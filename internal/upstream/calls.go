@@ -27,6 +27,19 @@ func (u *Upstream) KV() clientv3.KV {
 	return clientv3.NewKVFromKVClient(pb.NewKVClient(u.Own()), nil)
 }
 
+// Renew keeps a lease of the proxy's own alive, and reports whether it still exists.
+func (u *Upstream) Renew(ctx context.Context, lease int64) (alive bool, _ error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	stream, err := pb.NewLeaseClient(u.Own()).LeaseKeepAlive(ctx)
+	if err != nil {
+		return false, err
+	}
+	_ = stream.Send(&pb.LeaseKeepAliveRequest{ID: lease}) // Recv has the reason if this fails.
+	resp, err := stream.Recv()
+	return resp.GetTTL() > 0, err
+}
+
 // A caller puts each call on a connection of its class.
 type caller struct {
 	up  *Upstream

@@ -59,7 +59,7 @@ type conn struct {
 // open starts a connection, which lasts until it is given up or ctx ends. Each of its
 // streams has the given window. It needs u.mu.
 func (u *Upstream) open(ctx context.Context, a *address, files TLS, session *login, window int32) (*conn, error) {
-	c := &conn{target: target{a.endpoint, files}, up: u, address: a, dialedAt: time.Now(), probeNow: wake.NewBell()}
+	c := &conn{target: target{a.endpoint, files, Resolver(u.cfg.Resolvers)}, up: u, address: a, dialedAt: time.Now(), probeNow: wake.NewBell()}
 	c.closed, c.noteClosed = context.WithCancel(context.Background())
 	var dialed, named atomic.Bool
 	var err error

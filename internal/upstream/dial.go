@@ -36,6 +36,8 @@ const (
 type target struct {
 	endpoint Endpoint
 	tls      TLS
+	// resolver is nil for the system's.
+	resolver *net.Resolver
 }
 
 func (t target) authority() string {
@@ -49,7 +51,7 @@ func (t target) authority() string {
 }
 
 func (t target) dial(ctx context.Context, _ string) (net.Conn, error) {
-	return new(net.Dialer).DialContext(ctx, t.endpoint.Network, t.endpoint.Address)
+	return (&net.Dialer{Resolver: t.resolver}).DialContext(ctx, t.endpoint.Network, t.endpoint.Address)
 }
 
 // credentials secures a connection; see fileCredentials for named.
@@ -112,7 +114,7 @@ func DialService(e Endpoint, files TLS) (*grpc.ClientConn, error) {
 
 // Dial connects to a server that has proved nothing, so no credential may be sent there.
 func Dial(e Endpoint, files TLS) (*grpc.ClientConn, error) {
-	t := target{e, files}
+	t := target{endpoint: e, tls: files}
 	return t.connect(wideWindow, grpc.WithContextDialer(t.dial), grpc.WithTransportCredentials(t.credentials(new(atomic.Bool))),
 		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.DefaultConfig, MinConnectTimeout: connectTimeout}))
 }
@@ -132,7 +134,7 @@ func AskPeer(ctx context.Context, peerURL string, files TLS) (peers []Peer, err 
 	}
 	ctx, cancel := context.WithTimeout(ctx, peerTimeout)
 	defer cancel()
-	page, err := target{e, files}.get(ctx, "/members", nil)
+	page, err := target{endpoint: e, tls: files}.get(ctx, "/members", nil)
 	if err == nil {
 		err = json.Unmarshal(page, &peers)
 	}

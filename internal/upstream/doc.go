@@ -13,6 +13,7 @@
 //     that connection.
 //   - A caller's Identity is a login that the proxy keeps for it (sessions.go), or
 //     connections with a certificate in its name (certified.go).
+//   - What is meant for one member goes on a connection of its own (survey.go).
 //
 // One lock, Upstream.mu, guards all facts and decisions. No I/O is done under it.
 package upstream

@@ -33,6 +33,14 @@ func (e Endpoint) String() string {
 	return scheme + "://" + e.Address
 }
 
+// URLs returns the String of each endpoint.
+func URLs(endpoints []Endpoint) (urls []string) {
+	for _, e := range endpoints {
+		urls = append(urls, e.String())
+	}
+	return urls
+}
+
 // SplitList returns the items of lists that are separated by commas or spaces.
 func SplitList(lists ...string) []string {
 	return strings.Fields(strings.ReplaceAll(strings.Join(lists, " "), ",", " "))

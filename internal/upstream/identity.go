@@ -43,7 +43,35 @@ func OnBehalf(ctx context.Context, caller metadata.MD) context.Context {
 			caller[rpctypes.TokenFieldNameGRPC] = []string{token}
 		}
 	}
-	return metadata.NewOutgoingContext(ctx, caller)
+	return metadata.NewOutgoingContext(ctx, sendable(caller))
+}
+
+// sendable returns md without what gRPC's server accepts and its client refuses to send. Such a
+// name is left out, and such a value is made printable. md itself is not changed.
+func sendable(md metadata.MD) metadata.MD {
+	var mended metadata.MD
+	for name, values := range md {
+		badName := strings.ContainsFunc(name, func(r rune) bool {
+			return (r < 'a' || r > 'z') && (r < '0' || r > '9') && r != '-' && r != '_' && r != '.'
+		})
+		badValue := !strings.HasSuffix(name, "-bin") && slices.ContainsFunc(values, func(v string) bool { return strings.Map(printable, v) != v })
+		if !badName && !badValue {
+			continue
+		}
+		if mended == nil {
+			mended = md.Copy()
+		}
+		for i, v := range values {
+			mended[name][i] = strings.Map(printable, v)
+		}
+		if badName {
+			delete(mended, name)
+		}
+	}
+	if mended == nil {
+		return md
+	}
+	return mended
 }
 
 // RequiresLeader reports whether a caller wants to be told of a lost leader.

@@ -30,6 +30,8 @@ type Config struct {
 
 	Username, Password string
 	TLS                TLS
+	// Resolvers are the DNS servers for the members' names, if not the system's.
+	Resolvers []string
 	// MemberSync is how often the member list is read; 0 is never.
 	MemberSync time.Duration
 }
@@ -47,9 +49,11 @@ type Upstream struct {
 	probing contain.Group
 	// leaderCheck shares one question among the streams that open together.
 	leaderCheck singleflight.Group
+	alarmCheck  singleflight.Group
 
 	origin  atomic.Pointer[Origin]
 	members atomic.Pointer[[]*pb.Member]
+	alarms  atomic.Pointer[[]Alarm]
 
 	mu  sync.Mutex
 	cfg Config
@@ -125,6 +129,7 @@ func (u *Upstream) Run(ctx context.Context) {
 	defer u.steered.Broadcast()
 	defer u.stop()
 	syncing.Go(func() { u.syncMembers(ctx) })
+	syncing.Go(func() { u.pollAlarms(ctx) })
 	for ok := true; ok; ok = u.steerNow.Wait(ctx, steerInterval) {
 		u.steer(ctx, time.Now())
 		u.steered.Broadcast()

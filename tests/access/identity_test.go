@@ -30,8 +30,8 @@ import (
 type tenancy struct {
 	t *testing.T
 	// inner is the authority that etcd trusts, and outer the one that the proxy does.
-	inner, outer *authority
-	server       keyPair
+	inner, outer *rig.Authority
+	server       rig.KeyPair
 	etcd         *rig.Etcd
 	root         *clientv3.Client
 	proxy        *rig.Proxy
@@ -45,7 +45,7 @@ var identityKinds = map[string]func(*tenancy) string{
 }
 
 func (n *tenancy) byIssuer(names string) string {
-	return fmt.Sprintf("identity %s {\nissuer %s %s\n}\n", names, n.inner.file, n.inner.keyFile)
+	return fmt.Sprintf("identity %s {\nissuer %s %s\n}\n", names, n.inner.File, n.inner.KeyFile)
 }
 
 func byPassword(names, user string) string {
@@ -54,10 +54,10 @@ func byPassword(names, user string) string {
 
 func startTenancy(t *testing.T, identities func(*tenancy) string, etcdFlags ...string) *tenancy {
 	t.Helper()
-	n := &tenancy{t: t, inner: newAuthority(t), outer: newAuthority(t), addr: rig.Addr(t)}
-	n.server = n.outer.issue("proxy")
+	n := &tenancy{t: t, inner: rig.NewAuthority(t), outer: rig.NewAuthority(t), addr: rig.Addr(t)}
+	n.server = n.outer.Issue("proxy")
 	n.etcd = rig.Cluster(t, 1, rig.EtcdOptions{
-		ClientTLS: n.inner.trusting(n.inner.issue("root")),
+		ClientTLS: n.inner.Trusting(n.inner.Issue("root")),
 		Flags:     append(append(quickEtcd(), serverFlags(n.inner)...), etcdFlags...),
 	}).Members[0]
 	n.root = n.etcd.Client()
@@ -67,7 +67,7 @@ func startTenancy(t *testing.T, identities func(*tenancy) string, etcdFlags ...s
 	enableAuth(t, n.root)
 	n.proxy = rig.StartProxy(t, rig.ProxyOptions{
 		Endpoints: []string{n.etcd.Addr},
-		Cluster:   tlsBlock(n.inner.file, n.inner.issue("root"), "") + "leases strict",
+		Cluster:   tlsBlock(n.inner.File, n.inner.Issue("root"), "") + "leases strict",
 		Global:    "servers {\nprotocols h1 h2 h2c\nstrict_sni_host insecure_off\n}",
 		Sites:     n.site("verify_if_given", identities(n)),
 	})
@@ -76,7 +76,7 @@ func startTenancy(t *testing.T, identities func(*tenancy) string, etcdFlags ...s
 
 func (n *tenancy) site(mode, handler string) string {
 	return fmt.Sprintf("https://:%s {\ntls %s %s {\nclient_auth {\nmode %s\ntrust_pool file %s\n}\n}\netcd_proxy {\n%s\n}\n}\n",
-		port(n.addr), n.server.cert, n.server.key, mode, n.outer.file, handler)
+		port(n.addr), n.server.Cert, n.server.Key, mode, n.outer.File, handler)
 }
 
 func (n *tenancy) reload(mode, handler string) error {
@@ -85,7 +85,7 @@ func (n *tenancy) reload(mode, handler string) error {
 	return n.proxy.Reconfigure(options)
 }
 
-func (n *tenancy) tlsAs(name string) *tls.Config { return n.outer.trusting(n.outer.issue(name)) }
+func (n *tenancy) tlsAs(name string) *tls.Config { return n.outer.Trusting(n.outer.Issue(name)) }
 
 func (n *tenancy) conn(name string) *grpc.ClientConn { return secureConn(n.t, n.addr, n.tlsAs(name)) }
 
@@ -141,7 +141,7 @@ func TestTenantsKnownByCertificateKeepToTheirOwnKeys(t *testing.T) {
 				_, err := pb.NewKVClient(theirs).Put(ctx, &pb.PutRequest{Key: []byte("tenant-a/key")})
 				require.EqualError(t, err, denied)
 				// Whether a renewal is checked depends on etcd's release.
-				want := renewVerdict(ctx, secureConn(t, n.etcd.Addr, n.inner.trusting(n.inner.issue("tenant-b"))), lease)
+				want := renewVerdict(ctx, secureConn(t, n.etcd.Addr, n.inner.Trusting(n.inner.Issue("tenant-b"))), lease)
 				require.True(t, want == denied || rig.EtcdBefore(t, version.V3_7))
 				require.Equal(t, want, renewVerdict(ctx, theirs, lease))
 
@@ -199,7 +199,7 @@ func TestOnlyAListedAndVerifiedNameIsAnIdentity(t *testing.T) {
 	for _, name := range []string{"mirror", "root", "", "Tenant-a", "my-tenant-a"} {
 		requireAnonymous(n.conn(name), name)
 	}
-	requireAnonymous(secureConn(t, n.addr, n.outer.trusting()), "no certificate")
+	requireAnonymous(secureConn(t, n.addr, n.outer.Trusting()), "no certificate")
 	require.Equal(t, denied, readVerdict(ctx, n.conn("tenant-unknown-to-etcd"), "tenant-a/key", ""))
 
 	require.NoError(t, n.reload("require", n.byIssuer("*")))
@@ -357,7 +357,7 @@ func TestAWrongIdentityIsNamed(t *testing.T) {
 	t.Parallel()
 	ctx := bounded(t)
 	n := startTenancy(t, func(n *tenancy) string {
-		return fmt.Sprintf("identity tenant-a {\nusername tenant-a\npassword wrong\n}\nidentity tenant-b {\nissuer %s %s\n}", n.outer.file, n.outer.keyFile)
+		return fmt.Sprintf("identity tenant-a {\nusername tenant-a\npassword wrong\n}\nidentity tenant-b {\nissuer %s %s\n}", n.outer.File, n.outer.KeyFile)
 	})
 	require.Contains(t, readVerdict(ctx, n.conn("tenant-a"), "tenant-a/key", ""), "authentication failed")
 	require.Equal(t, denied, renewVerdict(ctx, n.conn("tenant-a"), 1))
@@ -368,7 +368,7 @@ func TestAWrongIdentityIsNamed(t *testing.T) {
 	require.NotEmpty(t, login(t, n.conn("tenant-a"), "tenant-a"))
 
 	public := n.proxy.Options
-	public.Sites = strings.Replace(public.Sites, "trust_pool file "+n.outer.file, "", 1)
+	public.Sites = strings.Replace(public.Sites, "trust_pool file "+n.outer.File, "", 1)
 	require.ErrorContains(t, n.proxy.Reconfigure(public), "no trust_pool")
 
 	for handler, reason := range map[string]string{
@@ -378,7 +378,7 @@ func TestAWrongIdentityIsNamed(t *testing.T) {
 		"identity a {\nusername a\nissuer b c\n}":                            "either",
 		"identity a {\nissuer b\n}":                                          "a certificate file and a key file",
 		"identity a {\nissuer /missing.pem /missing.key\n}":                  "no such file",
-		"identity a {\nissuer " + n.server.cert + " " + n.server.key + "\n}": "not a certificate authority",
+		"identity a {\nissuer " + n.server.Cert + " " + n.server.Key + "\n}": "not a certificate authority",
 		"identity a {\nusername a\npassword {env.UNSET}\n}":                  "password",
 		byPassword("a, b", "a"):                                              "spaces only",
 		byPassword("a b", "a") + byPassword("b", "b"):                        "given twice",
@@ -389,8 +389,8 @@ func TestAWrongIdentityIsNamed(t *testing.T) {
 
 func TestAnIssuerNeedsTLSToEtcd(t *testing.T) {
 	t.Parallel()
-	n := &tenancy{t: t, inner: newAuthority(t), outer: newAuthority(t), addr: rig.Addr(t)}
-	n.server = n.outer.issue("proxy")
+	n := &tenancy{t: t, inner: rig.NewAuthority(t), outer: rig.NewAuthority(t), addr: rig.Addr(t)}
+	n.server = n.outer.Issue("proxy")
 	rig.StartProxy(t, rig.ProxyOptions{
 		Endpoints: []string{startEtcd(t).Addr}, Global: "servers {\nstrict_sni_host insecure_off\n}", Sites: n.site("require_and_verify", n.byIssuer("*")),
 	})

@@ -21,21 +21,21 @@ import (
 
 // startSecureEtcd starts a member that demands client certificates. Its Client
 // has one that names root.
-func startSecureEtcd(t *testing.T, ca *authority) *rig.Etcd {
+func startSecureEtcd(t *testing.T, ca *rig.Authority) *rig.Etcd {
 	t.Helper()
 	return rig.Cluster(t, 1, rig.EtcdOptions{
-		ClientTLS: ca.trusting(ca.issue("root")),
+		ClientTLS: ca.Trusting(ca.Issue("root")),
 		Flags:     append(quickEtcd(), serverFlags(ca)...),
 	}).Members[0]
 }
 
-func serverFlags(ca *authority) []string {
-	server := ca.issue("server")
-	return []string{"--client-cert-auth", "--trusted-ca-file=" + ca.file, "--cert-file=" + server.cert, "--key-file=" + server.key}
+func serverFlags(ca *rig.Authority) []string {
+	server := ca.Issue("server")
+	return []string{"--client-cert-auth", "--trusted-ca-file=" + ca.File, "--cert-file=" + server.Cert, "--key-file=" + server.Key}
 }
 
-func tlsBlock(ca string, pair keyPair, more string) string {
-	return fmt.Sprintf("tls {\nca %s\ncert %s\nkey %s\n%s\n}\n", ca, pair.cert, pair.key, more)
+func tlsBlock(ca string, pair rig.KeyPair, more string) string {
+	return fmt.Sprintf("tls {\nca %s\ncert %s\nkey %s\n%s\n}\n", ca, pair.Cert, pair.Key, more)
 }
 
 func secureConn(t *testing.T, addr string, config *tls.Config) *grpc.ClientConn {
@@ -44,14 +44,14 @@ func secureConn(t *testing.T, addr string, config *tls.Config) *grpc.ClientConn 
 
 func TestAnAnonymousCallerDoesNotInheritTheCertificatesName(t *testing.T) {
 	t.Parallel()
-	ctx, ca := bounded(t), newAuthority(t)
+	ctx, ca := bounded(t), rig.NewAuthority(t)
 	etcd := startSecureEtcd(t, ca)
 	root := etcd.Client()
 	addUser(t, root, "alice", onPrefix(readWrite, "a"))
 	enableAuth(t, root)
 	lease := int64(grant(t, root))
 	// The mirror has no password: the name in its certificate is its credential.
-	proxy := startProxy(t, "https://"+etcd.Addr, tlsBlock(ca.file, ca.issue("root"), ""), "reads mirror")
+	proxy := startProxy(t, "https://"+etcd.Addr, tlsBlock(ca.File, ca.Issue("root"), ""), "reads mirror")
 	conn := rig.Conn(t, proxy.Addr)
 
 	for _, md := range []metadata.MD{{}, {"authorization": {"Basic dXNlcjpwYXNz"}}, {"token": {""}}, {"authorization": {""}}} {
@@ -84,10 +84,10 @@ func TestAnAnonymousCallerDoesNotInheritTheCertificatesName(t *testing.T) {
 
 func TestRotatedFilesAreUsedWithNoReload(t *testing.T) {
 	t.Parallel()
-	old, next := newAuthority(t), newAuthority(t)
+	old, next := rig.NewAuthority(t), rig.NewAuthority(t)
 	etcd := startSecureEtcd(t, old)
-	pair := old.issue("proxy")
-	proxy := startProxy(t, "https://"+etcd.Addr, tlsBlock(old.file, pair, "server_name etcd.test"), "")
+	pair := old.Issue("proxy")
+	proxy := startProxy(t, "https://"+etcd.Addr, tlsBlock(old.File, pair, "server_name etcd.test"), "")
 	client := rig.Client(t, proxy.Addr)
 	watch := watching(t, client, "a")
 	put(t, client, "a", "1")
@@ -100,8 +100,8 @@ func TestRotatedFilesAreUsedWithNoReload(t *testing.T) {
 		return strings.Contains(reason, "unknown authority")
 	})
 
-	rotated := next.issue("proxy")
-	for from, to := range map[string]string{next.file: old.file, rotated.cert: pair.cert, rotated.key: pair.key} {
+	rotated := next.Issue("proxy")
+	for from, to := range map[string]string{next.File: old.File, rotated.Cert: pair.Cert, rotated.Key: pair.Key} {
 		content, err := os.ReadFile(from)
 		require.NoError(t, err)
 		require.NoError(t, os.WriteFile(to, content, 0o600))
@@ -114,29 +114,29 @@ func TestRotatedFilesAreUsedWithNoReload(t *testing.T) {
 
 func TestCaddysClientAuthGuardsTheAPIAndNamesNobodyToEtcd(t *testing.T) {
 	t.Parallel()
-	ctx, ca, etcd, addr := bounded(t), newAuthority(t), startEtcd(t), rig.Addr(t)
-	server := ca.issue("proxy")
+	ctx, ca, etcd, addr := bounded(t), rig.NewAuthority(t), startEtcd(t), rig.Addr(t)
+	server := ca.Issue("proxy")
 	rig.StartProxy(t, rig.ProxyOptions{
 		Endpoints: []string{etcd.Addr}, Cluster: credential("mirror"),
 		Sites: fmt.Sprintf("https://etcd.test:%s {\ntls %s %s {\nclient_auth {\nmode require_and_verify\ntrust_pool file %s\n}\n}\netcd_proxy\n}",
-			port(addr), server.cert, server.key, ca.file),
+			port(addr), server.Cert, server.Key, ca.File),
 	})
-	named := func(pairs ...keyPair) *tls.Config {
-		config := ca.trusting(pairs...)
+	named := func(pairs ...rig.KeyPair) *tls.Config {
+		config := ca.Trusting(pairs...)
 		config.ServerName = "etcd.test"
 		return config
 	}
-	dial := func(pairs ...keyPair) *grpc.ClientConn {
+	dial := func(pairs ...rig.KeyPair) *grpc.ClientConn {
 		return rig.Conn(t, addr, grpc.WithTransportCredentials(credentials.NewTLS(named(pairs...))))
 	}
 
-	member := dial(ca.issue("root"))
+	member := dial(ca.Issue("root"))
 	require.Equal(t, allowed, watchVerdict(ctx, member, "a", ""))
 	list, err := pb.NewClusterClient(member).MemberList(ctx, &pb.MemberListRequest{})
 	require.NoError(t, err)
 	require.Equal(t, []string{"https://etcd.test:" + port(addr)}, list.Members[0].ClientURLs)
 	require.Contains(t, readVerdict(ctx, dial(), "a", ""), "Unavailable")
-	require.Contains(t, readVerdict(ctx, dial(newAuthority(t).issue("root")), "a", ""), "Unavailable")
+	require.Contains(t, readVerdict(ctx, dial(rig.NewAuthority(t).Issue("root")), "a", ""), "Unavailable")
 
 	enableAuth(t, etcd.Client())
 	require.Equal(t, anonymous, readVerdict(ctx, member, "a", ""))
@@ -144,21 +144,21 @@ func TestCaddysClientAuthGuardsTheAPIAndNamesNobodyToEtcd(t *testing.T) {
 
 func TestClientAuthGuardsAnEndpointThatIsAnIPAddress(t *testing.T) {
 	t.Parallel()
-	ca, etcd, addr := newAuthority(t), startEtcd(t), rig.Addr(t)
+	ca, etcd, addr := rig.NewAuthority(t), startEtcd(t), rig.Addr(t)
 	enableAuth(t, etcd.Client())
-	server := ca.issue("proxy")
+	server := ca.Issue("proxy")
 	rig.StartProxy(t, rig.ProxyOptions{
 		Endpoints: []string{etcd.Addr}, Cluster: credential("mirror"),
 		Sites: fmt.Sprintf("https://:%s {\ntls %s %s {\nclient_auth {\nmode require_and_verify\ntrust_pool file %s\n}\n}\netcd_proxy\n}",
-			port(addr), server.cert, server.key, ca.file),
+			port(addr), server.Cert, server.Key, ca.File),
 		// A client sends no server name for an IP address, and Caddy would insist
 		// on one under client_auth. Not insisting is safe only on a site with no
 		// host, whose TLS policy covers every connection.
 		Global: "servers {\nprotocols h1 h2 h2c\nstrict_sni_host insecure_off\n}",
 	})
-	require.Contains(t, readVerdict(bounded(t), secureConn(t, addr, ca.trusting()), "a", ""), "Unavailable")
+	require.Contains(t, readVerdict(bounded(t), secureConn(t, addr, ca.Trusting()), "a", ""), "Unavailable")
 	client := rig.ClientWith(t, clientv3.Config{
-		Endpoints: []string{"https://" + addr}, TLS: ca.trusting(ca.issue("client")), Username: "root", Password: password("root"),
+		Endpoints: []string{"https://" + addr}, TLS: ca.Trusting(ca.Issue("client")), Username: "root", Password: password("root"),
 	})
 	watch := watching(t, client, "a")
 	put(t, client, "a", "1")

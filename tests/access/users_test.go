@@ -87,7 +87,7 @@ var tokenKinds = map[string]func(t *testing.T, seconds int) []string{
 		return []string{fmt.Sprintf("--auth-token-ttl=%d", seconds)}
 	},
 	"jwt": func(t *testing.T, seconds int) []string {
-		key := newAuthority(t).issue("signer").key
+		key := rig.NewAuthority(t).Issue("signer").Key
 		return []string{fmt.Sprintf("--auth-token=jwt,priv-key=%s,sign-method=ES256,ttl=%ds", key, seconds)}
 	},
 }

@@ -185,3 +185,19 @@ func TestAPlaceholderPicksAServiceAndCannotLeaveThePrefix(t *testing.T) {
 	}
 	w.awaitStreams(1)
 }
+
+func TestWhatFrameworksRegisterIsRouted(t *testing.T) {
+	s := newStore(t)
+	w := s.serve(routeTo("/services/shop/"))
+	formats := map[string]string{
+		"Kratos":   `{"id":"a","name":"shop","endpoints":["http://HOST:PORT"]}`,
+		"go-micro": `{"name":"shop","nodes":[{"id":"shop-a","address":"HOST:PORT"}]}`,
+		"Kitex":    `{"network":"tcp","address":"HOST:PORT","weight":10}`,
+		"SkyDNS":   `{"host":"HOST","port":PORT,"ttl":30}`,
+	}
+	for name, format := range formats {
+		host, port, _ := strings.Cut(backend(t, name), ":")
+		s.put("/services/shop/"+name, strings.NewReplacer("HOST", host, "PORT", port).Replace(format))
+	}
+	w.awaitBackends(slices.Sorted(maps.Keys(formats))...)
+}

@@ -270,3 +270,15 @@ func TestOpenRequestsEndInOrderWhenCaddyExits(t *testing.T) {
 	_, err := stream.tryNext()
 	require.ErrorIs(t, err, io.EOF)
 }
+
+func TestAResumedEventStreamsFirstBlockKeepsTheCursor(t *testing.T) {
+	s := newStore(t)
+	w := s.serve(watchConfig)
+	cursor := fmt.Sprint(s.put("/config/a", "1"))
+	w.poll("/")
+	resumed := w.events("/", "Last-Event-ID", cursor)
+	event, err := resumed.block()
+	require.NoError(t, err)
+	require.Nil(t, event)
+	require.Equal(t, cursor, resumed.lastID)
+}

@@ -13,9 +13,9 @@ import (
 
 const installHint = "run .ci/install-interop as root"
 
-// program returns the path of "etcd-3.4", "etcdctl-3.4", "kube-apiserver", Debian's
-// "python3", or any program on PATH, such as "chromium". A missing one fails the test: a
-// skip would let CI pass without having checked anything.
+// program returns the path of "etcd-3.4", "etcdctl-3.4", "kube-apiserver", "coredns",
+// Debian's "python3", or any program on PATH, such as "chromium". A missing one fails the
+// test: a skip would let CI pass without having checked anything.
 func program(t *testing.T, name string) string {
 	t.Helper()
 	file := name
@@ -26,6 +26,8 @@ func program(t *testing.T, name string) string {
 		file = installed(t, "etcd-3.4/usr/bin/etcdctl")
 	case "kube-apiserver":
 		file = installed(t, "kubernetes/bin/kube-apiserver")
+	case "coredns":
+		file = installed(t, "coredns/bin/coredns")
 	case "python3":
 		// Another Python on PATH would not see Debian's modules.
 		file = "/usr/bin/python3"

@@ -11,7 +11,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/gorilla/websocket"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"go.uber.org/zap"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -32,9 +34,9 @@ type Options struct {
 	ReadOnly    bool
 	MirrorReads bool
 
-	// Advertise is the client URLs in MemberList. If it is empty they are the
+	// Advertise gives the client URLs in MemberList. If it gives none they are the
 	// address that the client used, or with AdvertiseMembers, etcd's own.
-	Advertise        []string
+	Advertise        func() []string
 	AdvertiseMembers bool
 
 	MaxRequestSize int
@@ -44,8 +46,11 @@ type Options struct {
 	MaxStreams int64
 	Streams    *atomic.Int64
 
+	// Draining reports whether the listener that a request came to is about to close.
+	Draining func(*http.Request) bool
 	// Finished is told of every call. Methods that etcd lacks are "other".
 	Finished func(method string, code codes.Code)
+	Log      *zap.Logger
 }
 
 // A Handler serves the requests that Classify claims.
@@ -56,6 +61,7 @@ type Handler struct {
 	inFlight *budget.Budget
 	gateway  func() (http.Handler, error)
 	release  releaseCache
+	turns    turns
 	// countEnd tells Finished of a call. It is by short name, so that a stream keeps no function of its own.
 	countEnd map[string]func(*status.Status)
 }
@@ -79,7 +85,7 @@ func Classify(r *http.Request) (Shape, bool) {
 		return m.shape, ok
 	}
 	if path, ok := gatewayPath(r.URL.Path); ok {
-		if path == "/v3/watch" || path == "/v3/lease/keepalive" {
+		if streamsBothWays(path) || websocket.IsWebSocketUpgrade(r) {
 			return Duplex, true
 		}
 		return Unary, true
@@ -93,6 +99,8 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		rpc.Serve(w, r, h.opts.MaxRequestSize, func(call *rpc.Stream) error { return h.serve(call, r) })
 	} else if page, ok := pages[r.URL.Path]; ok {
 		h.servePage(w, r, page)
+	} else if websocket.IsWebSocketUpgrade(r) {
+		h.serveWebSocket(w, r)
 	} else {
 		h.serveGateway(w, r)
 	}
@@ -138,7 +146,7 @@ func (h *Handler) serve(call *rpc.Stream, r *http.Request) error {
 // admitStream counts a stream against the limit, and ties it to the leader if it asks for that.
 func (h *Handler) admitStream(call *rpc.Stream) error {
 	// A learner refuses every stream, and this proxy has nobody else.
-	if upstream.Is(h.cluster.Upstream.Fault(), rpctypes.ErrGRPCNotSupportedForLearner) {
+	if learnerFault(h.cluster) != nil {
 		return rpctypes.ErrGRPCNotSupportedForLearner
 	}
 	var tie *wake.Place
@@ -173,7 +181,9 @@ func (h *Handler) route(call *rpc.Stream, m method, r *http.Request) error {
 	case name == pb.Cluster_MemberList_FullMethodName && !h.opts.AdvertiseMembers:
 		return h.memberList(call, r)
 	case strings.HasPrefix(name, healthService):
-		return h.health(call)
+		return h.health(call, r)
+	case takesTurns(name):
+		return h.forwardInTurn(call, m, r)
 	}
 	return h.forward(call, m, h.filterFor(call, m))
 }

@@ -37,6 +37,9 @@ func gatewayPath(path string) (string, bool) {
 	return path, strings.HasPrefix(path, "/v3/")
 }
 
+// streamsBothWays reports whether the call at a gateway path takes many requests.
+func streamsBothWays(path string) bool { return path == "/v3/watch" || path == "/v3/lease/keepalive" }
+
 type (
 	requestKey       struct{}
 	bodyKey          struct{}
@@ -97,8 +100,9 @@ func (h *Handler) serveGateway(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, err.Error(), http.StatusInternalServerError)
 		return
 	}
-	shape, _ := Classify(r)
-	if shape == Duplex {
+	path, _ := gatewayPath(r.URL.Path)
+	duplex := streamsBothWays(path)
+	if duplex {
 		// HTTP/1 would otherwise discard the request at the first reply.
 		_ = http.NewResponseController(w).EnableFullDuplex()
 	}
@@ -106,10 +110,10 @@ func (h *Handler) serveGateway(w http.ResponseWriter, r *http.Request) {
 
 	ctx, refuse := context.WithCancelCause(context.WithValue(r.Context(), requestKey{}, r))
 	defer refuse(nil)
-	body := newGatewayBody(r.Body, shape == Duplex, refuse, h.inFlight.Claim())
+	body := newGatewayBody(r.Body, duplex, refuse, h.inFlight.Claim())
 	defer body.detach(w, r)
 	ctx = context.WithValue(ctx, bodyKey{}, body)
-	if shape != Duplex {
+	if !duplex {
 		reply := &streamedReply{claim: h.inFlight.Claim()}
 		defer reply.claim.Release()
 		ctx = context.WithValue(ctx, streamedReplyKey{}, reply)
@@ -117,8 +121,8 @@ func (h *Handler) serveGateway(w http.ResponseWriter, r *http.Request) {
 
 	inner := r.WithContext(ctx)
 	url := *r.URL
-	url.Path, _ = gatewayPath(url.Path)
-	inner.URL, url.RawPath, inner.Body = &url, "", body
+	url.Path, url.RawPath = path, ""
+	inner.URL, inner.Body = &url, body
 	mux.ServeHTTP(w, inner)
 }
 

@@ -14,7 +14,7 @@ import (
 // memberList gives every member the proxy's client URLs, so that a client that
 // follows the list stays here.
 func (h *Handler) memberList(call *rpc.Stream, r *http.Request) error {
-	urls := h.opts.Advertise
+	urls := h.opts.Advertise()
 	if len(urls) == 0 {
 		urls = []string{addressUsed(r)}
 	}

@@ -3,12 +3,14 @@ package api
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/coreos/go-semver/semver"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"go.etcd.io/etcd/api/v3/version"
 
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
@@ -40,7 +42,7 @@ type releaseCache struct {
 // before reports whether etcd is older than release. An etcd that has never
 // told its version is taken to be new.
 func (c *releaseCache) before(up *upstream.Upstream, release semver.Version) bool {
-	if up.Fault() == nil {
+	if fault := up.Fault(); fault == nil || errors.Is(fault, rpctypes.ErrNoLeader) {
 		c.refresh(func(ctx context.Context) (*semver.Version, error) { return askRelease(ctx, up) })
 	}
 	known := c.known.Load()

@@ -2,7 +2,6 @@ package backends
 
 import (
 	"bytes"
-	"encoding/json"
 	"errors"
 	"net"
 	"net/url"
@@ -18,32 +17,39 @@ const (
 )
 
 var (
-	errForm = errors.New("it is not host:port, an http(s) URL, or JSON with an Addr")
+	errForm = errors.New("it is not host:port, an http(s) URL, or the JSON of a known registry")
 	errSize = errors.New("it is over 64 KiB")
 	// hostText is stricter than netip, which takes any bytes for an IPv6 zone.
 	hostText    = regexp.MustCompile(`^[\w.:%-]+$`)
 	schemePorts = map[string]string{"http": "80", "h2c": "80", "https": "443"}
 )
 
-// parseAddress returns a registration's host:port, and never anything else:
-// Caddy would expand a placeholder in it, or dial a socket that it names. Its
-// errors do not repeat the value, which may hold a password.
-func parseAddress(value []byte) (string, error) {
+// parseAddresses returns the host:port of each backend in a value. Its errors do not
+// repeat the value, which may hold a password.
+func parseAddresses(value []byte) (addresses []string, _ error) {
 	if len(value) > maxValue {
-		return "", errSize
+		return nil, errSize
 	}
-	text := string(bytes.TrimSpace(value))
-	if strings.HasPrefix(text, "{") {
-		// This is what etcd's naming/endpoints package writes. Op 1 is a removal.
-		var update struct {
-			Op   int
-			Addr string
-		}
-		if json.Unmarshal(value, &update) != nil || update.Op != 0 {
-			return "", errForm
-		}
-		text = update.Addr
+	texts := []string{string(bytes.TrimSpace(value))}
+	if strings.HasPrefix(texts[0], "{") {
+		texts = registered(value)
 	}
+	for _, text := range texts {
+		address, err := parseAddress(text)
+		if err != nil {
+			return nil, err
+		}
+		addresses = append(addresses, address)
+	}
+	if len(addresses) == 0 {
+		return nil, errForm
+	}
+	return addresses, nil
+}
+
+// parseAddress returns a host:port, and never anything else: Caddy would expand a
+// placeholder in it, or dial a socket that it names.
+func parseAddress(text string) (string, error) {
 	if strings.Contains(text, "://") {
 		u, err := url.Parse(text)
 		if err != nil || schemePorts[u.Scheme] == "" {

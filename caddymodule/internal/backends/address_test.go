@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// registrations maps a value to its address, or to "" if it is bad.
+// registrations maps a value to its addresses, or to "" if it is bad.
 var registrations = map[string]string{
 	"10.0.0.1:80":                 "10.0.0.1:80",
 	" web-1.internal:8080\n":      "web-1.internal:8080",
@@ -21,6 +21,24 @@ var registrations = map[string]string{
 
 	`{"Op":0,"Addr":"web:80","Metadata":{"zone":"a"}}`: "web:80",
 	`{"addr":"http://web:81"}`:                         "web:81",
+
+	// Kratos
+	`{"id":"a","name":"shop","endpoints":["http://127.0.0.1:9000"]}`:                    "127.0.0.1:9000",
+	`{"endpoints":["grpc://web:9000?isSecure=false","http://web:8000?isSecure=false"]}`: "web:8000",
+	`{"endpoints":["grpc://web:9000"]}`:                                                 "web:9000",
+	`{"endpoints":["kafka://web:9000"]}`:                                                "",
+	// go-micro
+	`{"name":"shop","nodes":[{"id":"shop-a","address":"127.0.0.1:9000"}]}`:                       "127.0.0.1:9000",
+	`{"endpoints":[{"name":"Shop.Buy"}],"nodes":[{"address":"a:1"},{"address":"::1","port":2}]}`: "a:1 [::1]:2",
+	`{"name":"shop","nodes":[]}`: "",
+	// Kitex
+	`{"network":"tcp","address":"127.0.0.1:9000","weight":10}`: "127.0.0.1:9000",
+	`{"network":"udp","address":"127.0.0.1:9000"}`:             "",
+	// SkyDNS
+	`{"host":"127.0.0.1","port":9000,"ttl":30}`: "127.0.0.1:9000",
+	`{"host":"fd00::5","port":80}`:              "[fd00::5]:80",
+	`{"host":"127.0.0.1","ttl":30}`:             "",
+	`{"host":"{env.HOST}","port":80}`:           "",
 
 	`{"Op":1,"Addr":"web:80"}`: "",
 	`{"Addr":7}`:               "",
@@ -42,15 +60,15 @@ var registrations = map[string]string{
 	"[::1%a\nb]:80":            "",
 }
 
-func TestAValueIsOneTCPAddressOrIsBad(t *testing.T) {
+func TestAValueIsTCPAddressesOrIsBad(t *testing.T) {
 	for value, want := range registrations {
-		got, err := parseAddress([]byte(value))
-		require.Equal(t, want, got, value)
+		got, err := parseAddresses([]byte(value))
+		require.Equal(t, want, strings.Join(got, " "), value)
 		require.Equal(t, want == "", err != nil, value)
 	}
-	_, err := parseAddress([]byte("web:80" + strings.Repeat(" ", maxValue)))
+	_, err := parseAddresses([]byte("web:80" + strings.Repeat(" ", maxValue)))
 	require.Error(t, err)
-	_, err = parseAddress([]byte(strings.Repeat("w", maxHost+1) + ":80"))
+	_, err = parseAddresses([]byte(strings.Repeat("w", maxHost+1) + ":80"))
 	require.Error(t, err)
 }
 
@@ -59,20 +77,22 @@ func FuzzAnAddressMeansNothingElseToCaddy(f *testing.F) {
 		f.Add([]byte(value))
 	}
 	f.Fuzz(func(t *testing.T, value []byte) {
-		address, err := parseAddress(value)
+		addresses, err := parseAddresses(value)
 		if err != nil {
 			require.Contains(t, []error{errForm, errSize}, err, "an error must not repeat the value")
 			return
 		}
-		require.False(t, strings.ContainsAny(address, "{}/\\@ \r\n\x00"), address)
-		host, port, err := net.SplitHostPort(address)
-		require.NoError(t, err)
-		require.NotEmpty(t, host)
-		n, err := strconv.ParseUint(port, 10, 16)
-		require.NoError(t, err)
-		require.NotZero(t, n)
-		again, err := parseAddress([]byte(address))
-		require.NoError(t, err)
-		require.Equal(t, address, again)
+		for _, address := range addresses {
+			require.False(t, strings.ContainsAny(address, "{}/\\@ \r\n\x00"), address)
+			host, port, err := net.SplitHostPort(address)
+			require.NoError(t, err)
+			require.NotEmpty(t, host)
+			n, err := strconv.ParseUint(port, 10, 16)
+			require.NoError(t, err)
+			require.NotZero(t, n)
+			again, err := parseAddress(address)
+			require.NoError(t, err)
+			require.Equal(t, address, again)
+		}
 	})
 }

@@ -40,10 +40,10 @@ type Set struct {
 
 type backend struct {
 	key string
-	// address is empty for a bad value, whose digest keeps it from being logged
+	// addresses is empty for a bad value, whose digest keeps it from being logged
 	// again while it stays the same.
-	address string
-	digest  uint64
+	addresses []string
+	digest    uint64
 }
 
 func newTree() *btree.BTreeG[backend] {
@@ -83,8 +83,8 @@ func (s *Set) apply(u watchproxy.Update) {
 			continue
 		}
 		var err error
-		if b.address, err = parseAddress(item.Value); err != nil {
-			if before, _ := s.tree.Get(b); before != b {
+		if b.addresses, err = parseAddresses(item.Value); err != nil {
+			if before, _ := s.tree.Get(b); before.digest != b.digest {
 				s.log.Warn("skipping a backend with a bad value", zap.String("key", b.key[:min(len(b.key), maxLoggedKey)]), zap.Error(err))
 			}
 		}
@@ -112,11 +112,13 @@ func (s *Set) Each(ctx context.Context, prefix string, f func(address string)) e
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	s.tree.AscendGreaterOrEqual(backend{key: prefix}, func(b backend) bool {
-		under := strings.HasPrefix(b.key, prefix)
-		if under && b.address != "" {
-			f(b.address)
+		if !strings.HasPrefix(b.key, prefix) {
+			return false
 		}
-		return under
+		for _, address := range b.addresses {
+			f(address)
+		}
+		return true
 	})
 	return nil
 }

@@ -6,12 +6,15 @@ import (
 	"cmp"
 	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"reflect"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.uber.org/zap"
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/standby"
@@ -30,6 +33,8 @@ type Config struct {
 	// PeerTLS is then for asking its members.
 	Discovery discovery.Client
 	PeerTLS   upstream.TLS
+	// SRV has a domain if that says where the cluster is.
+	SRV SRV
 	// Storage keeps the members' addresses, for discovery and for a standby.
 	Storage standby.Storage
 
@@ -62,6 +67,11 @@ type Cluster struct {
 	// it. Calls of Configure do not overlap.
 	source       source
 	stopResolver func()
+
+	// records is empty unless the source is SRV. The resolver and Configure both configure
+	// the upstream, each under configuring.
+	records     atomic.Pointer[records]
+	configuring sync.Mutex
 }
 
 // A source is how a cluster's members are found.
@@ -70,6 +80,7 @@ type source struct {
 	endpoints []upstream.Endpoint
 	discovery discovery.Client
 	peerTLS   upstream.TLS
+	srv       SRV
 }
 
 // New returns a cluster that has no config yet.
@@ -79,24 +90,29 @@ func New(log *zap.Logger) *Cluster {
 	c.Watches = watchproxy.New(c.Upstream, c.Auth, log)
 	c.Leases = lease.NewService(c.Upstream, c.Watches, log)
 	c.config.Store(&Config{})
+	c.records.Store(&records{})
 	c.ctx, c.stop = context.WithCancel(context.Background())
 	return c
 }
 
 // Configure puts cfg into effect, without disturbing what it leaves unchanged.
 func (c *Cluster) Configure(cfg Config) {
-	src := source{cfg.Discovery.Token != "" || cfg.Standby != nil, cfg.Upstream.Endpoints, cfg.Discovery, cfg.PeerTLS}
+	src := source{cfg.Discovery.Token != "" || cfg.Standby != nil, cfg.Upstream.Endpoints, cfg.Discovery, cfg.PeerTLS, cfg.SRV}
 	moved := !reflect.DeepEqual(src, c.source)
 	if moved {
 		c.stopResolver()
+		c.records.Store(&records{})
 	}
 	if cfg.Discovery.Token != "" {
 		cfg.Upstream.TokenKey = src.key()
 	}
 	c.config.Store(&cfg)
-	c.Upstream.Configure(cfg.Upstream)
-	if c.source = src; moved && src.resolves {
-		c.resolve(src)
+	c.configureUpstream()
+	c.source = src
+	if moved && src.resolves {
+		c.startResolver(func(ctx context.Context) { c.resolve(ctx, src) })
+	} else if moved && src.srv.Domain != "" {
+		c.startResolver(func(ctx context.Context) { c.followRecords(ctx, src.srv) })
 	}
 	c.Watches.SetDir(cfg.MirrorDir)
 	c.Watches.SetMaxLag(cfg.MaxLag)
@@ -108,28 +124,43 @@ func (c *Cluster) Configure(cfg Config) {
 	})
 }
 
+func (c *Cluster) configureUpstream() {
+	c.configuring.Lock()
+	defer c.configuring.Unlock()
+	cfg := c.config.Load()
+	up := cfg.Upstream
+	if cfg.SRV.Domain != "" {
+		up.Endpoints, up.Resolvers = c.records.Load().endpoints, cfg.SRV.Resolvers
+	}
+	c.Upstream.Configure(up)
+}
+
 // key names the source in storage, without giving its token away.
 func (s source) key() string {
 	return fmt.Sprintf("%.16x.json", sha256.Sum256(fmt.Append(nil, s.discovery.Token, s.endpoints)))
 }
 
-func (c *Cluster) resolve(src source) {
+func (c *Cluster) startResolver(run func(context.Context)) {
 	ctx, cancel := context.WithCancel(c.ctx)
 	done := make(chan struct{})
 	c.stopResolver = func() { cancel(); <-done }
 	c.running.Go(func() {
 		defer close(done)
-		discovery.Resolver{
-			Client: src.discovery, PeerTLS: src.peerTLS, Upstream: c.Upstream, Log: c.log,
-			Memory: memory{c, "etcd/members/" + src.key()}, IDs: memory{c, "etcd/member-ids/" + src.key()},
-			Hosted: func() string {
-				if node := c.Standby(); node != nil {
-					return node.PeerURL(src.discovery.Token)
-				}
-				return ""
-			},
-		}.Run(ctx)
+		run(ctx)
 	})
+}
+
+func (c *Cluster) resolve(ctx context.Context, src source) {
+	discovery.Resolver{
+		Client: src.discovery, PeerTLS: src.peerTLS, Upstream: c.Upstream, Log: c.log,
+		Memory: memory{c, "etcd/members/" + src.key()}, IDs: memory{c, "etcd/member-ids/" + src.key()},
+		Hosted: func() string {
+			if node := c.Standby(); node != nil {
+				return node.PeerURL(src.discovery.Token)
+			}
+			return ""
+		},
+	}.Run(ctx)
 }
 
 // A memory is one key in the storage of whichever config is in effect.
@@ -155,13 +186,21 @@ func (c *Cluster) Close() {
 	c.running.Wait()
 }
 
-// Fault says why the proxy is not ready, or is nil.
+// Fault says why a client would not be served now, or is nil.
 func (c *Cluster) Fault() error {
-	if fault := cmp.Or(contain.Fault(), c.Upstream.Fault()); fault != nil {
+	if fault := cmp.Or(contain.Fault(), c.records.Load().fault, c.Upstream.Fault()); fault != nil {
 		return fault
 	}
 	if node := c.Standby(); node != nil {
 		return cmp.Or(c.Watches.Fault(), node.Fault())
 	}
 	return c.Watches.Fault()
+}
+
+// Corruption is the one alarm that makes etcd not ready, or nil.
+func (c *Cluster) Corruption() error {
+	if slices.ContainsFunc(c.Upstream.Alarms(), func(a upstream.Alarm) bool { return a.Type == pb.AlarmType_CORRUPT.String() }) {
+		return errors.New("alarm activated: CORRUPT")
+	}
+	return nil
 }

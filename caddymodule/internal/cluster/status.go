@@ -1,6 +1,19 @@
 package cluster
 
-import "strconv"
+import (
+	"cmp"
+	"context"
+	"slices"
+	"strconv"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
+)
+
+// inspectWait bounds the wait for members that do not answer.
+const inspectWait = 2 * time.Second
 
 // Status is a cluster's entry in GET /etcd/status.
 type Status struct {
@@ -11,6 +24,11 @@ type Status struct {
 	Role string `json:"role"`
 	// MemberRefused says why a standby's member is kept from serving.
 	MemberRefused string `json:"member_refused,omitempty"`
+
+	// Version is that of the member in use. Alarms names those that any member has raised.
+	Version string   `json:"version"`
+	Alarms  []string `json:"alarms"`
+	Auth    bool     `json:"auth"`
 
 	Revision         int64 `json:"revision"`
 	UpstreamRevision int64 `json:"upstream_revision"`
@@ -45,10 +63,63 @@ type Member struct {
 	Learner    bool     `json:"learner"`
 	// Current marks the member that the proxy is using.
 	Current bool `json:"current"`
+
+	// Healthy is whether it serves a linearizable read, and Reason why not.
+	Healthy bool   `json:"healthy"`
+	Reason  string `json:"reason,omitempty"`
+	// Leader is whether it says that it leads. That and the rest are zero if it does not answer.
+	Leader      bool   `json:"leader"`
+	Version     string `json:"version"`
+	DBSize      int64  `json:"db_size"`
+	DBSizeInUse int64  `json:"db_size_in_use"`
+	// Alarms names those that it has raised.
+	Alarms []string `json:"alarms"`
 }
 
-// Status returns the present state.
-func (c *Cluster) Status() Status {
+// Status returns what is known without asking etcd.
+func (c *Cluster) Status() Status { return c.status(c.Upstream.Members()) }
+
+// Inspect is Status with the version, auth and the members' conditions, for which it asks each member.
+func (c *Cluster) Inspect(ctx context.Context) Status {
+	ctx, cancel := context.WithTimeout(ctx, inspectWait)
+	defer cancel()
+	var auth bool
+	var asking contain.Group
+	asking.Go(func() { auth = c.Upstream.AuthEnabled(ctx) })
+	asking.Go(func() { c.Upstream.CheckAlarms(ctx) })
+	members := c.Upstream.Members()
+	conditions := c.Upstream.Survey(ctx, members)
+	asking.Wait()
+
+	s := c.status(members)
+	s.Auth = auth
+	for i, condition := range conditions {
+		m, own := &s.Members[i], condition.Status
+		m.Healthy = condition.Fault == nil
+		if !m.Healthy {
+			m.Reason = condition.Fault.Error()
+		}
+		m.Leader, m.Version, m.DBSize, m.DBSizeInUse = own.GetLeader() == members[i].ID, own.GetVersion(), own.GetDbSize(), own.GetDbSizeInUse()
+		if m.Current || s.Version == "" {
+			s.Version = m.Version
+		}
+	}
+	return s
+}
+
+// alarms returns the names of those that a member has raised, or any member if that is nil.
+func (c *Cluster) alarms(of *pb.Member) []string {
+	names := []string{}
+	for _, a := range c.Upstream.Alarms() {
+		if of == nil || a.Member == of.ID {
+			names = append(names, a.Type)
+		}
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
+}
+
+func (c *Cluster) status(members []*pb.Member) Status {
 	w, l := c.Watches.Stats(), c.Leases.Stats()
 	s := Status{
 		Ready: true, Role: c.role(), LagSeconds: w.Lag.Seconds(),
@@ -57,9 +128,9 @@ func (c *Cluster) Status() Status {
 		UpstreamWatches: w.UpstreamWatches, Reseeds: w.Reseeds, Cancels: w.Cancels,
 		Leases: l.Leases, StrictLeases: l.Owned, LeaseBacklog: l.Backlog,
 		LeasesRevoked: l.Revoked, LeaseTakeovers: l.Takeovers, KeepAliveStreams: l.UpstreamStreams,
-		Members: []Member{},
+		Members: []Member{}, Alarms: c.alarms(nil),
 	}
-	if fault := c.Fault(); fault != nil {
+	if fault := cmp.Or(c.Fault(), c.Corruption()); fault != nil {
 		s.Ready, s.Reason = false, fault.Error()
 	}
 	if node := c.Standby(); node != nil {
@@ -67,10 +138,10 @@ func (c *Cluster) Status() Status {
 			s.MemberRefused = refusal.Error()
 		}
 	}
-	for _, m := range c.Upstream.Members() {
+	for _, m := range members {
 		s.Members = append(s.Members, Member{
 			ID: strconv.FormatUint(m.ID, 16), Name: m.Name, ClientURLs: m.ClientURLs, PeerURLs: m.PeerURLs,
-			Learner: m.IsLearner, Current: m.ID == c.Upstream.Origin().Member,
+			Learner: m.IsLearner, Current: m.ID == c.Upstream.Origin().Member, Alarms: c.alarms(m),
 		})
 	}
 	return s

@@ -50,11 +50,10 @@ func (s *session) writeEvent(w io.Writer, u watchproxy.Update, cursor int64) (er
 		if _, err = fmt.Fprintf(w, "event: %s\nid: %d\ndata: ", typeOf(u), u.Revision); err == nil {
 			err = s.writeMessage(w, u)
 		}
-	case u.Revision > cursor:
-		// This moves a quiet client's cursor ahead of compaction, with no event.
-		_, err = fmt.Fprintf(w, ": heartbeat\nid: %d\n", u.Revision)
 	default:
-		_, err = io.WriteString(w, ": heartbeat\n")
+		// This moves a quiet client's cursor ahead of compaction, with no event. It is never left out:
+		// at the start of a stream, a blank line with no id may clear the cursor.
+		_, err = fmt.Fprintf(w, ": heartbeat\nid: %d\n", max(cursor, u.Revision))
 	}
 	if err == nil {
 		_, err = io.WriteString(w, "\n")

@@ -42,6 +42,8 @@ type Member struct {
 	socket string
 	// tempDir holds the socket, if the data directory's path is too long for it.
 	tempDir string
+	// withdrawMetrics is set with etcd.
+	withdrawMetrics func()
 
 	// failed ends when etcd meets an error at which it would exit.
 	failed context.Context
@@ -102,6 +104,7 @@ func (m *Member) filterPorts(ec *embed.Config, options tokens.Options, log *zap.
 }
 
 func (m *Member) launch(ctx context.Context, ec *embed.Config) error {
+	correctDefaultGatherer()
 	started := make(chan *embed.Etcd, 1)
 	m.isolate(func() {
 		if etcd, err := embed.StartEtcd(ec); err != nil {
@@ -113,6 +116,7 @@ func (m *Member) launch(ctx context.Context, ec *embed.Config) error {
 	select {
 	case m.etcd = <-started:
 		m.gate.Attach(m.etcd.Server)
+		m.withdrawMetrics = publishMetrics(m.etcd.Server)
 		if m.peers != nil {
 			m.peers.serve(m.etcd)
 		}
@@ -192,6 +196,7 @@ func (m *Member) Fault() error {
 // Close stops the member. One that has failed may never stop, and is left.
 func (m *Member) Close() {
 	if m.etcd != nil {
+		m.withdrawMetrics()
 		m.await(stopTimeout, func() { stop(m.etcd) })
 	}
 	if m.peers != nil {

@@ -2,6 +2,7 @@ package site
 
 import (
 	"context"
+	"net/http"
 	"slices"
 
 	"github.com/caddyserver/caddy/v2"
@@ -19,6 +20,12 @@ var (
 
 // Exiting returns a context that ends when Caddy starts to exit.
 func Exiting() context.Context { return exiting }
+
+// Draining reports whether r came to a server that is in its shutdown_delay.
+func Draining(r *http.Request) bool {
+	shuttingDown, _ := r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer).Get("http.shutting_down")
+	return shuttingDown == true
+}
 
 // hookExit has an exit end the plugin's streams, and wait for the connections of the listener
 // wrapper, of which net/http knows nothing. Those may be left from an earlier config.

@@ -21,8 +21,8 @@ var unguardingTLSFields = []string{"match", "certificate_selection", "alpn", "de
 // A tlsGuard is what one connection policy asks of the clients that it matches.
 type tlsGuard struct {
 	Match, Demands object
-	// LeafFiles is the contents of the files that list the accepted certificates.
-	LeafFiles [][]byte
+	// Lists is the contents of the files that list accepted or revoked certificates.
+	Lists [][]byte
 }
 
 // tlsGuards returns the connection policies that may apply to the clients of host,
@@ -52,7 +52,7 @@ func (c *serverConfig) tlsGuards(host string, otherSites []string) (policies []t
 		if len(p.Match) == 0 {
 			p.Match = nil
 		}
-		if p.LeafFiles, err = readLeafFiles(clientAuth); err != nil {
+		if p.Lists, err = readLists(clientAuth); err != nil {
 			return nil, nil, err
 		}
 		policies = append(policies, p)
@@ -85,9 +85,9 @@ func (s *Site) TrustsPublicAuthorities() bool {
 	})
 }
 
-// readLeafFiles reads what the loaders of a "leaf" verifier read. The verifier does
-// not show what it loaded.
-func readLeafFiles(clientAuth any) (contents [][]byte, err error) {
+// readLists reads what an "etcd_crl" verifier and the loaders of a "leaf" verifier read.
+// Verifiers do not show what they loaded.
+func readLists(clientAuth any) (contents [][]byte, err error) {
 	read := func(path string, _ fs.DirEntry, err error) error {
 		if err != nil {
 			return err
@@ -100,6 +100,9 @@ func readLeafFiles(clientAuth any) (contents [][]byte, err error) {
 		return err
 	}
 	eachObject(clientAuth, func(fields object) {
+		if path, ok := fields["file"].(string); ok && fields["verifier"] == "etcd_crl" {
+			err = errors.Join(err, read(caddy.NewReplacer().ReplaceKnown(path, ""), nil, nil))
+		}
 		switch loader := fields["loader"]; loader {
 		case nil, "pem":
 		case "file", "folder":

@@ -39,7 +39,7 @@ func readTerms(appJSON []byte, server *caddyhttp.Server) (t terms, err error) {
 		if err := decode(text, &p.Demands); err != nil {
 			return terms{}, err
 		}
-		if p.LeafFiles, err = readLeafFiles(p.Demands["client_authentication"]); err != nil {
+		if p.Lists, err = readLists(p.Demands["client_authentication"]); err != nil {
 			return terms{}, err
 		}
 		policies = append(policies, p)

@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"regexp"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
@@ -51,7 +52,7 @@ func (s *Site) ServeGRPC(log *zap.Logger) {
 
 // tokenHeaders are where a caller may put a token, apart from Authorization,
 // which Caddy redacts itself.
-var tokenHeaders = []string{"Token", "Grpc-Metadata-Token", "Grpc-Metadata-Authorization"}
+var tokenHeaders = []string{"Token", "Grpc-Metadata-Token", "Grpc-Metadata-Authorization", "Sec-Websocket-Protocol"}
 
 type hiddenTokenKey struct{}
 
@@ -76,10 +77,21 @@ func (s *Site) HideTokens() {
 // gatewayRoute finds the JSON gateway under a prefix that a route will strip.
 var gatewayRoute = regexp.MustCompile(`/v3(beta)?/(watch$|(kv|lease|auth|cluster|maintenance|lock|election)/)`)
 
+// holdsToken rules out the other uses of two of tokenHeaders.
+func holdsToken(r *http.Request, header string) bool {
+	switch header {
+	case "Token":
+		return rpc.IsGRPC(r)
+	case "Sec-Websocket-Protocol":
+		return strings.Contains(r.Header.Get(header), "Bearer,")
+	}
+	return true
+}
+
 // tokensOf returns the headers of r that hold an etcd token, or nil.
 func tokensOf(r *http.Request) (tokens http.Header) {
 	for _, name := range tokenHeaders {
-		if values := r.Header[name]; len(values) > 0 && (name != "Token" || rpc.IsGRPC(r)) {
+		if values := r.Header[name]; len(values) > 0 && holdsToken(r, name) {
 			if tokens == nil {
 				tokens = http.Header{}
 			}
@@ -100,4 +112,15 @@ func RestoreTokens(r *http.Request) *http.Request {
 	hidden, _ := r.Context().Value(hiddenTokenKey{}).(http.Header)
 	maps.Copy(r.Header, hidden)
 	return r
+}
+
+// TakeUnhandled reports whether r has run past the last handler, which leaves the response
+// empty. The caller must then answer.
+func TakeUnhandled(r *http.Request) bool {
+	const mark = "unhandled"
+	if caddyhttp.GetVar(r.Context(), mark) != true {
+		return false
+	}
+	caddyhttp.SetVar(r.Context(), mark, false)
+	return true
 }

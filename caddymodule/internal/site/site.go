@@ -64,6 +64,8 @@ type Site struct {
 	// sooner. Both are before the old config leaves its tenures.
 	join   func() joined
 	closed atomic.Bool
+	// onStart is set while the handler is provisioned.
+	onStart []func()
 }
 
 type connKey struct{}
@@ -116,8 +118,14 @@ func (s *Site) Handle(context.Context, caddy.Event) error {
 	if err := s.join().err; err != nil {
 		s.log.Warn("every reload will end this handler's streams, because its guards cannot be compared", zap.Error(err))
 	}
+	for _, f := range s.onStart {
+		f()
+	}
 	return nil
 }
+
+// OnStart has f called once the handler's config has started, which one that fails never does.
+func (s *Site) OnStart(f func()) { s.onStart = append(s.onStart, f) }
 
 // Close may be called on a nil site, and more than once.
 func (s *Site) Close() error {

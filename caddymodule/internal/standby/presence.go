@@ -62,7 +62,7 @@ func (n *Node) announce(ctx context.Context, v *view) error {
 	switch {
 	case m.Leader() == 0:
 	case v.present[id] && n.lease != 0:
-		err = n.renewPresence(ctx)
+		_, err = n.Upstream.Renew(ctx, n.lease)
 	default:
 		var grant *pb.LeaseGrantResponse
 		if grant, err = pb.NewLeaseClient(n.Upstream.Own()).LeaseGrant(ctx, &pb.LeaseGrantRequest{TTL: presenceTTL}); err == nil {
@@ -75,18 +75,4 @@ func (n *Node) announce(ctx context.Context, v *view) error {
 		err = errors.Join(err, failed)
 	}
 	return advise(err)
-}
-
-// renewPresence leaves its stream to end with ctx.
-func (n *Node) renewPresence(ctx context.Context) error {
-	link, err := n.Upstream.Link(ctx)
-	if err != nil {
-		return err
-	}
-	stream, err := pb.NewLeaseClient(link.Own()).LeaseKeepAlive(ctx)
-	if err == nil {
-		_ = stream.Send(&pb.LeaseKeepAliveRequest{ID: n.lease})
-		_, err = stream.Recv()
-	}
-	return err
 }

@@ -1,0 +1,205 @@
+package api
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"go.etcd.io/etcd/api/v3/version"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cluster"
+	"github.com/caddyetcd/caddy-etcd/internal/rpc"
+	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+)
+
+const statusWait = 2 * time.Second
+
+type page func(*Handler, http.ResponseWriter, *http.Request)
+
+// A check is one line of /readyz or /livez, under etcd's name for it.
+type check struct {
+	name  string
+	fault func(*cluster.Cluster) error
+}
+
+var (
+	readyChecks = []check{
+		{"data_corruption", (*cluster.Cluster).Corruption},
+		{"serializable_read", serializableFault},
+		{"linearizable_read", (*cluster.Cluster).Fault},
+		{"non_learner", learnerFault},
+	}
+	// No restart of the proxy would mend etcd, so it is alive for as long as it answers.
+	liveChecks = []check{{"serializable_read", func(*cluster.Cluster) error { return nil }}}
+)
+
+var pages = func() map[string]page {
+	all := map[string]page{"/health": (*Handler).serveHealth, "/version": (*Handler).serveVersion}
+	add := func(root string, serve func(*Handler, http.ResponseWriter, *http.Request, []check), checks []check) {
+		all[root] = func(h *Handler, w http.ResponseWriter, r *http.Request) {
+			excluded := r.URL.Query()["exclude"]
+			serve(h, w, r, slices.DeleteFunc(slices.Clone(checks), func(c check) bool { return slices.Contains(excluded, c.name) }))
+		}
+		for _, c := range checks {
+			all[root+"/"+c.name] = func(h *Handler, w http.ResponseWriter, r *http.Request) { serve(h, w, r, []check{c}) }
+		}
+	}
+	add("/readyz", (*Handler).serveReady, readyChecks)
+	add("/livez", (*Handler).serveChecks, liveChecks)
+	return all
+}()
+
+func (h *Handler) servePage(w http.ResponseWriter, r *http.Request, serve page) {
+	if r.Method != http.MethodGet && r.Method != http.MethodHead {
+		w.Header().Set("Allow", "GET, HEAD")
+		http.Error(w, "Method Not Allowed", http.StatusMethodNotAllowed)
+		return
+	}
+	serve(h, w, r)
+}
+
+// serializableFault excuses the faults under which a member still reads its own store.
+func serializableFault(c *cluster.Cluster) error {
+	if fault := c.Fault(); !errors.Is(fault, rpctypes.ErrNoLeader) && learnerFault(c) == nil {
+		return fault
+	}
+	return nil
+}
+
+func learnerFault(c *cluster.Cluster) error {
+	if upstream.Is(c.Upstream.Fault(), rpctypes.ErrGRPCNotSupportedForLearner) {
+		return errors.New("not supported for learner")
+	}
+	return nil
+}
+
+// ErrDraining is why a proxy is not ready once its listener is about to close.
+var ErrDraining = errors.New("the proxy is shutting down")
+
+func (h *Handler) drainingFault(r *http.Request) error {
+	if h.opts.Draining(r) {
+		return ErrDraining
+	}
+	return nil
+}
+
+func (h *Handler) serveReady(w http.ResponseWriter, r *http.Request, checks []check) {
+	h.cluster.Upstream.CheckAlarms(r.Context())
+	if fault := h.drainingFault(r); fault != nil {
+		checks = append(checks, check{"shutdown", func(*cluster.Cluster) error { return fault }})
+	}
+	h.serveChecks(w, r, checks)
+}
+
+func (h *Handler) serveChecks(w http.ResponseWriter, r *http.Request, checks []check) {
+	var lines strings.Builder
+	failed := false
+	for _, c := range checks {
+		if fault := c.fault(h.cluster); fault != nil {
+			failed = true
+			fmt.Fprintf(&lines, "[-]%s failed: %v\n", c.name, fault)
+		} else {
+			fmt.Fprintf(&lines, "[+]%s ok\n", c.name)
+		}
+	}
+	switch {
+	case failed:
+		http.Error(w, lines.String(), http.StatusServiceUnavailable)
+	case r.URL.Query().Has("verbose"):
+		http.Error(w, lines.String()+"ok", http.StatusOK)
+	default:
+		http.Error(w, "ok", http.StatusOK)
+	}
+}
+
+// serveHealth answers in etcd's format, which has a string for a boolean.
+func (h *Handler) serveHealth(w http.ResponseWriter, r *http.Request) {
+	reason := h.unhealthy(r)
+	body, _ := json.Marshal(struct { // Strings cannot fail.
+		Health string `json:"health"`
+		Reason string `json:"reason"`
+	}{strconv.FormatBool(reason == ""), reason})
+	w.Header().Set("Content-Type", "application/json")
+	if reason != "" {
+		w.WriteHeader(http.StatusServiceUnavailable)
+		body = append(body, '\n')
+	}
+	_, _ = w.Write(body)
+}
+
+// unhealthy returns the reason for /health to give, in etcd's words where it has any.
+func (h *Handler) unhealthy(r *http.Request) string {
+	query := r.URL.Query()
+	h.cluster.Upstream.CheckAlarms(r.Context())
+	for _, alarm := range h.cluster.Upstream.Alarms() {
+		if !slices.Contains(query["exclude"], alarm.Type) {
+			return "ALARM " + alarm.Type
+		}
+	}
+	switch fault := cmp.Or(h.drainingFault(r), h.cluster.Fault()); {
+	case fault == nil, query.Get("serializable") == "true": // That is a liveness probe.
+		return ""
+	case errors.Is(fault, rpctypes.ErrNoLeader):
+		return "RAFT NO LEADER"
+	default:
+		return fault.Error()
+	}
+}
+
+func (h *Handler) serveVersion(w http.ResponseWriter, r *http.Request) {
+	via := r.Header.Values(upstream.ViaKey)
+	if h.cluster.Upstream.Looped(via) {
+		http.Error(w, status.Convert(errLoop).Message(), http.StatusLoopDetected)
+		return
+	}
+	body, err := h.cluster.Upstream.Version(r.Context(), via)
+	if err != nil && h.cluster.Upstream.Fault() == nil {
+		body, err = h.versionFromStatus(r.Context())
+	}
+	if err != nil {
+		http.Error(w, fmt.Sprintf("etcd_proxy: cannot get etcd's version: %s", status.Convert(err).Message()), http.StatusServiceUnavailable)
+		return
+	}
+	w.Header().Set("Content-Type", "application/json")
+	_, _ = w.Write(body)
+}
+
+// versionFromStatus is for an upstream with no /version, such as grpc-proxy.
+// Vault and Patroni do not start without one.
+func (h *Handler) versionFromStatus(ctx context.Context) ([]byte, error) {
+	ctx, cancel := context.WithTimeout(ctx, statusWait)
+	defer cancel()
+	resp, err := pb.NewMaintenanceClient(h.cluster.Upstream.Own()).Status(ctx, &pb.StatusRequest{})
+	if err != nil {
+		return nil, err
+	}
+	// Before 3.6, etcd has no storage version, and its page no such field.
+	return json.Marshal(struct {
+		Server  string `json:"etcdserver"`
+		Cluster string `json:"etcdcluster"`
+		Storage string `json:"storage,omitempty"`
+	}{resp.Version, version.Cluster(resp.Version) + ".0", resp.StorageVersion})
+}
+
+// NotFound answers a request that no handler has taken, as etcd does. Caddy would answer 200.
+func NotFound(w http.ResponseWriter, r *http.Request) {
+	if !rpc.IsGRPC(r) {
+		http.NotFound(w, r)
+		return
+	}
+	rpc.Serve(w, r, 0, func(*rpc.Stream) error {
+		service, _, _ := strings.Cut(strings.TrimPrefix(r.URL.Path, "/"), "/")
+		return status.Errorf(codes.Unimplemented, "unknown service %s", service)
+	})
+}

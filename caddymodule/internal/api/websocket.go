@@ -1,0 +1,131 @@
+package api
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"io"
+	"net"
+	"net/http"
+	"net/url"
+	"strings"
+	"time"
+
+	"github.com/gorilla/websocket"
+
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
+)
+
+const (
+	// socketPatience is how long a call that takes one request waits for it, and for its client to
+	// read a reply.
+	socketPatience = time.Minute
+	// socketGrace is how long a call that has ended may take to say why.
+	socketGrace = time.Second
+	// bearer is the subprotocol after which a browser, which cannot set headers, puts its token.
+	bearer = "Bearer"
+)
+
+var upgrader = websocket.Upgrader{ReadBufferSize: 1 << 10, WriteBufferSize: 1 << 10, Subprotocols: []string{bearer}, CheckOrigin: mayUpgrade}
+
+// mayUpgrade lets in any origin, as etcd does, unless the request has a credential that a browser
+// adds by itself. Another site's page could then act as the browser's user.
+func mayUpgrade(r *http.Request) bool {
+	origin, err := url.Parse(r.Header.Get("Origin"))
+	if r.Header.Get("Origin") == "" || err == nil && strings.EqualFold(origin.Host, r.Host) {
+		return true
+	}
+	return r.Header.Get("Cookie") == "" && r.Header.Get("Authorization") == "" && (r.TLS == nil || len(r.TLS.PeerCertificates) == 0)
+}
+
+// serveWebSocket serves one call of the gateway, with a message for each request and each reply.
+// etcd's library for this reads messages of any size, and would let a panic end Caddy.
+func (h *Handler) serveWebSocket(w http.ResponseWriter, r *http.Request) {
+	conn, err := upgrader.Upgrade(hijackable{w}, r, nil)
+	if err != nil {
+		return // It has answered.
+	}
+	path, _ := gatewayPath(r.URL.Path)
+	socket := &socket{conn: conn, header: http.Header{}, duplex: streamsBothWays(path)}
+	ctx, cancel := context.WithCancel(r.Context())
+	defer cancel()
+	contain.OnDone(ctx, func() { contain.After(socketGrace, func() { _ = conn.Close() }) })
+
+	body, requests := io.Pipe()
+	var reading contain.Group
+	reading.Go(func() { defer cancel(); socket.readInto(requests) })
+	defer reading.Wait()
+	defer conn.Close()
+	defer body.Close()
+
+	call := r.Clone(ctx)
+	// As in HTTP/2, the body can be closed at no cost to the connection.
+	call.Method, call.Body, call.ProtoMajor = http.MethodPost, body, 2
+	if token := socketToken(r); token != "" {
+		call.Header.Set("Authorization", token)
+	}
+	h.serveGateway(socket, call)
+	_ = conn.WriteControl(websocket.CloseMessage, websocket.FormatCloseMessage(websocket.CloseNormalClosure, ""), time.Now().Add(socketGrace))
+}
+
+// socketToken returns the Authorization that etcd would make of an upgrade's cookie or subprotocols.
+func socketToken(r *http.Request) string {
+	if cookie, err := r.Cookie("token"); err == nil {
+		return bearer + " " + cookie.Value
+	}
+	if _, token, ok := strings.Cut(r.Header.Get("Sec-WebSocket-Protocol"), bearer+","); ok {
+		return bearer + " " + strings.TrimSpace(token)
+	}
+	return ""
+}
+
+// A socket is the two directions of a WebSocket, as the gateway's request and response.
+type socket struct {
+	conn   *websocket.Conn
+	header http.Header
+	duplex bool
+}
+
+// readInto passes messages on as they arrive, and returns when the client has gone.
+func (s *socket) readInto(requests *io.PipeWriter) {
+	defer requests.Close()
+	if !s.duplex {
+		_ = s.conn.SetReadDeadline(time.Now().Add(socketPatience))
+	}
+	for {
+		_, message, err := s.conn.NextReader()
+		if err != nil {
+			return
+		}
+		// If the gateway has stopped reading, the next message takes this one's place.
+		_, _ = io.CopyBuffer(requests, message, make([]byte, 4<<10))
+		_, _ = io.WriteString(requests, "\n")
+		if !s.duplex {
+			_ = requests.Close()
+			_ = s.conn.SetReadDeadline(time.Time{})
+		}
+	}
+}
+
+func (s *socket) Header() http.Header { return s.header }
+func (*socket) WriteHeader(int)       {}
+func (*socket) Flush()                {}
+
+// Write sends one message, as the gateway writes each reply whole.
+func (s *socket) Write(p []byte) (int, error) {
+	message := bytes.TrimSpace(p)
+	if len(message) == 0 {
+		return len(p), nil
+	}
+	if !s.duplex {
+		_ = s.conn.SetWriteDeadline(time.Now().Add(socketPatience))
+	}
+	return len(p), s.conn.WriteMessage(websocket.TextMessage, message)
+}
+
+// hijackable reaches the connection through the writers that Caddy's handlers have added.
+type hijackable struct{ http.ResponseWriter }
+
+func (w hijackable) Hijack() (net.Conn, *bufio.ReadWriter, error) {
+	return http.NewResponseController(w.ResponseWriter).Hijack()
+}
