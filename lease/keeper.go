@@ -102,6 +102,8 @@ func (k *keeper) confirm(ctx context.Context, id int64, ttl time.Duration, term 
 		case errors.Is(err, upstream.ErrCredential):
 			k.log.Error("cannot take over a lease", zap.Error(err))
 			return false, status.Errorf(codes.Unavailable, "etcd_proxy: %v", err)
+		case errors.Is(err, upstream.ErrStopped):
+			return false, upstream.ErrUnreachable
 		case err != nil && !retry.Sleep(ctx):
 			return false, context.Cause(ctx)
 		}

@@ -3,6 +3,7 @@ package lease
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"strconv"
 	"strings"
@@ -51,7 +52,9 @@ func (l etcdLedger) reachable() bool { return l.up.Fault() == nil }
 
 func (l etcdLedger) read(ctx context.Context, id int64) (record, error) {
 	resp, err := l.mirror.Read(ctx, &pb.RangeRequest{Key: []byte(ownerKey(id))})
-	if err != nil {
+	if err != nil && errors.Is(l.up.Fault(), upstream.ErrStopped) {
+		return record{}, upstream.ErrStopped
+	} else if err != nil {
 		return record{}, needs(err, `read on --prefix ""`)
 	}
 	rec := record{term: resp.Header.GetRaftTerm()}
