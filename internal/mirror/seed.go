@@ -70,7 +70,7 @@ func (s *session) seed() (*Store, error) {
 	// The feed is opened during the download. Afterwards it would start far behind, and a
 	// cluster that compacts often might never let it catch up.
 	began := time.Now()
-	openFeed := func() error { return s.openFeed(s.start.rev) }
+	openFeed := func() error { return s.openFeed(resumeFrom(s.start.rev, s.start.compacted)) }
 	if err = fill.fromSnapshot(s.ctx, openFeed); errors.Is(err, errNoSnapshot) {
 		s.log.Info("seeding from a range and a replay", zap.NamedError("reason", err))
 		if fill.oneWatch, err = fill.mergesWatches(s.ctx); err == nil && !fill.oneWatch {

@@ -164,13 +164,19 @@ func (s *session) prepare() (err error) {
 		return err
 	}
 
-	// The feed repeats the last revision, to show that it is the same history.
-	// A compacted revision may have lost its deletes, and so proves nothing.
-	from := s.last.rev
-	if s.verified = from <= max(1, s.compactTo, s.store.Compacted()); s.verified {
-		from++
-	}
+	from := resumeFrom(s.last.rev, max(s.compactTo, s.store.Compacted()))
+	s.verified = from > s.last.rev
 	return s.openFeed(from)
+}
+
+// resumeFrom is where a feed starts for a store that ends at last. It repeats that revision, to
+// show that it is the same history. A compacted revision may have lost its deletes, and so proves
+// nothing. It is not asked for, as etcd would serve the feed from history for a moment.
+func resumeFrom(last, compacted int64) int64 {
+	if last <= max(1, compacted) {
+		return last + 1
+	}
+	return last
 }
 
 // checkSample must follow each write to the store, before the sink hears of it.

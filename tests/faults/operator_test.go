@@ -91,7 +91,7 @@ func TestStatusMetricsAndCommandReportTheSameState(t *testing.T) {
 	_, page := proxy.Get("/metrics")
 	require.Contains(t, page, `caddy_etcd_lag_revisions{cluster="default"} 0`)
 	table := run(t, "caddy", "etcd", "status", "--address", proxy.Admin)
-	require.Regexp(t, `(?m)^default +true +proxy +10 +0 +5 +4 +0 +2 +0$`, table)
-	require.Regexp(t, `(?m)^default +m0 .* true$`, table)
+	require.Regexp(t, `(?m)^default +true +proxy +10 +0 +5 +4 +0 +2 +0 +false +-$`, table)
+	require.Regexp(t, `(?m)^default +m0 .* false +true +true +true `, table)
 	require.Contains(t, proxy.Log(), "the mirror is ready")
 }
