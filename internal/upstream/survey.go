@@ -15,6 +15,13 @@ import (
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 )
 
+// ProxiedKey is in the header of a member list in which one proxy gives another its own address
+// for every member. Calls that take turns then do so there.
+const ProxiedKey = "caddy-etcd-proxied"
+
+// triesPerMember bounds the connections with which a member is sought at one address.
+const triesPerMember = 8
+
 // A Condition is how one member is doing.
 type Condition struct {
 	// Fault says why it would not serve a read now, or is nil.
@@ -64,13 +71,15 @@ func (u *Upstream) AuthEnabled(ctx context.Context) bool {
 	return Denied(err)
 }
 
-// Started returns the members that have client URLs, as the list is now if it can be read.
-func (u *Upstream) Started(ctx context.Context) []*pb.Member {
-	members := u.Members()
-	if list, err := pb.NewClusterClient(u.Own()).MemberList(withoutLeader(ctx), &pb.MemberListRequest{}); err == nil {
+// Started returns the members that have client URLs, as the list is now if it can be read, and
+// whether that came with ProxiedKey.
+func (u *Upstream) Started(ctx context.Context) (members []*pb.Member, proxied bool) {
+	var header metadata.MD
+	members = u.Members()
+	if list, err := pb.NewClusterClient(u.Own()).MemberList(withoutLeader(ctx), &pb.MemberListRequest{}, grpc.Header(&header)); err == nil {
 		members = list.Members
 	}
-	return slices.DeleteFunc(slices.Clone(members), func(m *pb.Member) bool { return len(m.ClientURLs) == 0 })
+	return slices.DeleteFunc(slices.Clone(members), func(m *pb.Member) bool { return len(m.ClientURLs) == 0 }), len(header[ProxiedKey]) > 0
 }
 
 // InvokeAt makes a unary call as Callers would, but at m, on a connection of its own.
@@ -95,8 +104,9 @@ func (u *Upstream) reach(ctx context.Context, m *pb.Member, signFor Identity) (*
 	ctx = metadata.NewOutgoingContext(ctx, nil)
 	var failure error
 	for _, way := range u.waysTo(m) {
-		// A balancer gives each connection another member, so try until one comes twice.
-		for met := []uint64{0}; ; {
+		// A balancer may give each connection any member, so each that is met there earns more tries.
+		met := map[uint64]bool{}
+		for tries := 1; ; tries++ {
 			v, member, err := u.try(ctx, way, m, signFor)
 			if err == nil {
 				return v, nil
@@ -104,10 +114,9 @@ func (u *Upstream) reach(ctx context.Context, m *pb.Member, signFor Identity) (*
 			if failure == nil {
 				failure = fmt.Errorf("%s: %w", way.endpoint, err)
 			}
-			if slices.Contains(met, member) || ctx.Err() != nil {
+			if met[member] = true; member == 0 || tries >= triesPerMember*len(met) || ctx.Err() != nil {
 				break
 			}
-			met = append(met, member)
 		}
 	}
 	if failure == nil {

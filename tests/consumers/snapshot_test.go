@@ -128,7 +128,7 @@ func TestClientsThatStallOnChangesCannotHoldMoreThanTheBudget(t *testing.T) {
 	require.Len(t, w.poll("/?key=small").Items, 1)
 	_, events := w.get(after(1), "Accept", "text/event-stream")
 	require.Contains(t, events, "too many large replies")
-	require.NotContains(t, events, "id:")
+	require.NotRegexp(t, `id: [^1]`, events, "the cursor must stay where it was")
 	require.NoError(t, stalled[0].body.Close())
 	rig.Eventually(t, "a large reply to fit again", func() bool { return w.open(after(1)).status == http.StatusOK })
 }

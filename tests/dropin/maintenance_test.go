@@ -62,6 +62,24 @@ func TestMaintenanceOfTheClusterReachesEveryMember(t *testing.T) {
 	}
 }
 
+func TestMembersThatAllAdvertiseAnUnevenBalancerGetTheirTurns(t *testing.T) {
+	t.Parallel()
+	cluster := rig.NewCluster(t, 3, quick)
+	own := cluster.Endpoints()
+	balancer := rig.NewLink(t, own[0])
+	balancer.Balance(own[0], own[0], own[1], own[0], own[1], own[2])
+	for _, m := range cluster.Members {
+		m.Flags = []string{"--advertise-client-urls=http://" + balancer.Addr}
+	}
+	cluster.Start()
+	proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{balancer.Addr}})
+	for range 3 {
+		run(t, "etcdctl", "--endpoints", proxy.Addr, "defrag")
+		require.NoError(t, proxy.Reconfigure(proxy.Options), "a reload does not start the round again")
+	}
+	require.Equal(t, []float64{1, 1, 1}, defragmentations(cluster))
+}
+
 func TestADeadMembersTurnFailsWithItsName(t *testing.T) {
 	cluster := newCluster(t, 3)
 	proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: cluster.Endpoints()})

@@ -69,6 +69,15 @@ func TestMetadataThatOnlyGRPCsClientMindsIsServed(t *testing.T) {
 func TestADrainingProxyIsNotReadyAndStillServes(t *testing.T) {
 	etcd := newCluster(t, 1).Members[0]
 	proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{etcd.Addr}, Global: "shutdown_delay 5s"})
+	changes, err := healthpb.NewHealthClient(rig.Conn(t, proxy.Addr)).Watch(bounded(t), &healthpb.HealthCheckRequest{})
+	require.NoError(t, err)
+	requireNext := func(want healthpb.HealthCheckResponse_ServingStatus) {
+		change, err := changes.Recv()
+		require.NoError(t, err)
+		require.Equal(t, want, change.Status)
+	}
+	requireNext(healthpb.HealthCheckResponse_SERVING)
+	require.NoError(t, proxy.Reconfigure(proxy.Options))
 	stopped := make(chan error, 1)
 	go func() { stopped <- proxy.Stop() }()
 
@@ -77,9 +86,7 @@ func TestADrainingProxyIsNotReadyAndStillServes(t *testing.T) {
 		code, _ := proxy.GetSite(path)
 		require.Equal(t, want, code, path)
 	}
-	check, err := healthpb.NewHealthClient(rig.Conn(t, proxy.Addr)).Check(bounded(t), &healthpb.HealthCheckRequest{})
-	require.NoError(t, err)
-	require.Equal(t, healthpb.HealthCheckResponse_NOT_SERVING, check.Status)
+	requireNext(healthpb.HealthCheckResponse_NOT_SERVING)
 	put(t, rig.Client(t, proxy.Addr), "a", "1")
 	require.NoError(t, <-stopped)
 }

@@ -46,9 +46,11 @@ func TestARevokedCertificateIsRefused(t *testing.T) {
 	require.NoError(t, proxy.Reconfigure(proxy.Options))
 	rig.Eventually(t, "the reload to end the revoked client's watch", func() bool { return proxy.Metric("caddy_etcd_watches") == 0 })
 
+	replaceFile(t, list, slices.Concat(inPEM(ca.Revoke()), inPEM(ca.Revoke(bob))[:100]))
+	require.False(t, admitted(bob), "the second list is cut short")
+	require.Contains(t, proxy.Log(), "every client certificate is refused")
 	replaceFile(t, list, []byte("not a list"))
 	require.False(t, admitted(bob))
-	require.Contains(t, proxy.Log(), "every client certificate is refused")
 	require.ErrorContains(t, proxy.Reconfigure(proxy.Options), "does not hold revocation lists")
 	require.NoError(t, os.Remove(list))
 	require.False(t, admitted(bob))

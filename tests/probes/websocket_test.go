@@ -87,12 +87,9 @@ func TestAWebSocketCarriesWhatEtcdsDoes(t *testing.T) {
 	require.Contains(t, want[1], `"value":"MQ=="`)
 	require.Equal(t, want, converse(p.proxy.Addr))
 
-	// etcd 3.7 waits for the end of a unary call's body, which a WebSocket never has.
-	for _, request := range []string{`{"key":"YQ=="}`, `{}`} {
-		s := dial(t, p.proxy.Addr, "/v3/kv/range", nil)
-		require.Equal(t, ask(p.etcd.Addr, "POST /v3/kv/range "+request).Body, s.ask(request))
-		s.requireEnd()
-	}
+	// A guard on POST must still cover every write.
+	code, _ := tryDial(t, p.proxy.Addr, "/v3/kv/put", nil)
+	require.Equal(t, ask(p.etcd.Addr, "GET /v3/kv/put").Code, code)
 }
 
 func TestAWebSocketWatchOutlivesAReloadAndEndsWithItsClient(t *testing.T) {
@@ -130,28 +127,35 @@ func TestAWebSocketMessageIsBounded(t *testing.T) {
 	p := newPair(t, 1)
 	p.proxy.Options.Handler = "max_request_size 4KiB"
 	require.NoError(t, p.proxy.Reconfigure(p.proxy.Options))
-	large := strings.Repeat("YWFh", 16<<10)
-	for path, request := range map[string]string{"/v3/watch": `{"create_request":{"key":"%s"}}`, "/v3/kv/put": `{"key":"%s"}`} {
-		s := dial(t, p.proxy.Addr, path, nil)
-		require.Contains(t, s.ask(fmt.Sprintf(request, large)), "larger than max", path)
-		s.requireEnd()
-	}
+	s := dial(t, p.proxy.Addr, "/v3/watch", nil)
+	require.Contains(t, s.ask(fmt.Sprintf(`{"create_request":{"key":"%s"}}`, strings.Repeat("YWFh", 16<<10))), "larger than max")
+	s.requireEnd()
 }
 
-func TestAnotherSitesPageCannotUseABrowsersCredentials(t *testing.T) {
+func TestAnotherSitesPageGetsAWebSocketOnlyIfTheOperatorAllowsIt(t *testing.T) {
 	p := newPair(t, 1)
-	const other = "http://other.test"
+	const other, served, refused = "http://other.test", http.StatusSwitchingProtocols, http.StatusForbidden
 	for _, c := range []struct {
-		header http.Header
-		want   int
+		allowed string
+		header  http.Header
+		want    int
 	}{
-		{http.Header{"Origin": {other}}, http.StatusSwitchingProtocols},
-		{http.Header{"Origin": {"http://" + p.proxy.Addr}, "Cookie": {"session=1"}}, http.StatusSwitchingProtocols},
-		{http.Header{"Origin": {other}, "Cookie": {"session=1"}}, http.StatusForbidden},
-		{http.Header{"Origin": {other}, "Authorization": {"Basic YTpi"}}, http.StatusForbidden},
+		{"", http.Header{"Origin": {other}}, refused},
+		{"", http.Header{"Origin": {"null"}}, refused},
+		{"", http.Header{"Origin": {"http://localhost/"}}, served},
+		{"", http.Header{"Origin": {"http://localhost/"}, "Cookie": {"session=1"}}, refused},
+		{"", http.Header{"Origin": {"http://" + p.proxy.Addr}, "Cookie": {"session=1"}}, served},
+		{"*", http.Header{"Origin": {other}}, served},
+		{"*", http.Header{"Origin": {other}, "Authorization": {"Basic YTpi"}}, refused},
+		{other, http.Header{"Origin": {other}, "Cookie": {"session=1"}}, served},
+		{other, http.Header{"Origin": {"http://third.test"}}, refused},
 	} {
+		if c.allowed != "" {
+			p.proxy.Options.Site = "header Access-Control-Allow-Origin " + c.allowed
+			require.NoError(t, p.proxy.Reconfigure(p.proxy.Options))
+		}
 		code, _ := tryDial(t, p.proxy.Addr, "/v3/watch", c.header)
-		require.Equal(t, c.want, code, c.header)
+		require.Equal(t, c.want, code, "%+v", c)
 	}
 }
 
@@ -164,6 +168,11 @@ func TestAWebSocketTakesItsTokenWhereEtcdsDoes(t *testing.T) {
 	login, err := clientv3.NewAuth(p.etcd.Client()).Authenticate(t.Context(), "root", "secret")
 	require.NoError(t, err)
 
+	watch := func(addr string, header http.Header) string {
+		s := dial(t, addr, "/v3/watch", header)
+		defer s.Close()
+		return s.ask(watchA)
+	}
 	headers := []http.Header{
 		{"Cookie": {"token=" + login.Token}},
 		{"Sec-Websocket-Protocol": {"Bearer, " + login.Token}},
@@ -171,13 +180,10 @@ func TestAWebSocketTakesItsTokenWhereEtcdsDoes(t *testing.T) {
 		nil,
 	}
 	for _, header := range headers {
-		watch := func(addr string) string { return dial(t, addr, "/v3/watch", header).ask(watchA) }
-		require.Equal(t, watch(p.etcd.Addr), watch(p.proxy.Addr), header)
-		dial(t, p.proxy.Addr, "/v3/kv/range", header).ask(`{"key":"YQ=="}`)
+		require.Equal(t, watch(p.etcd.Addr, header), watch(p.proxy.Addr, header), header)
 	}
 	// etcd drops this header of a WebSocket.
-	authorization := http.Header{"Authorization": {login.Token}}
-	require.Contains(t, dial(t, p.proxy.Addr, "/v3/kv/range", authorization).ask(`{"key":"YQ=="}`), `"value":"MQ=="`)
-	rig.Eventually(t, "the calls to be logged", func() bool { return strings.Count(p.proxy.Log(), `"uri":"/v3/kv/range"`) > len(headers) })
+	require.NotContains(t, watch(p.proxy.Addr, http.Header{"Authorization": {login.Token}}), "canceled")
+	rig.Eventually(t, "the calls to be logged", func() bool { return strings.Count(p.proxy.Log(), `"uri":"/v3/watch"`) > len(headers) })
 	require.NotContains(t, p.proxy.Log(), login.Token)
 }

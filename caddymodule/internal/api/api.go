@@ -11,7 +11,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/gorilla/websocket"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"go.uber.org/zap"
 	"google.golang.org/grpc/codes"
@@ -61,7 +60,6 @@ type Handler struct {
 	inFlight *budget.Budget
 	gateway  func() (http.Handler, error)
 	release  releaseCache
-	turns    turns
 	// countEnd tells Finished of a call. It is by short name, so that a stream keeps no function of its own.
 	countEnd map[string]func(*status.Status)
 }
@@ -85,7 +83,7 @@ func Classify(r *http.Request) (Shape, bool) {
 		return m.shape, ok
 	}
 	if path, ok := gatewayPath(r.URL.Path); ok {
-		if streamsBothWays(path) || websocket.IsWebSocketUpgrade(r) {
+		if streamsBothWays(path) {
 			return Duplex, true
 		}
 		return Unary, true
@@ -99,7 +97,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		rpc.Serve(w, r, h.opts.MaxRequestSize, func(call *rpc.Stream) error { return h.serve(call, r) })
 	} else if page, ok := pages[r.URL.Path]; ok {
 		h.servePage(w, r, page)
-	} else if websocket.IsWebSocketUpgrade(r) {
+	} else if opensWebSocket(r) {
 		h.serveWebSocket(w, r)
 	} else {
 		h.serveGateway(w, r)

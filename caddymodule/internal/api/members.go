@@ -6,9 +6,11 @@ import (
 	"strings"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
+	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
 // memberList gives every member the proxy's client URLs, so that a client that
@@ -22,6 +24,9 @@ func (h *Handler) memberList(call *rpc.Stream, r *http.Request) error {
 		var list pb.MemberListResponse
 		if err := proto.Unmarshal(msg, &list); err != nil {
 			return nil, err
+		}
+		if len(call.Metadata()[upstream.ViaKey]) > 0 {
+			call.Header = metadata.Join(call.Header, metadata.Pairs(upstream.ProxiedKey, "true"))
 		}
 		for _, m := range list.Members {
 			// No client URL is how a member that has not started is known.

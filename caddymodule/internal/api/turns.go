@@ -3,7 +3,6 @@ package api
 import (
 	"net"
 	"net/http"
-	"slices"
 	"sync"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -34,7 +33,13 @@ func takesTurns(method string) bool {
 	return method == pb.Maintenance_Defragment_FullMethodName || method == pb.Maintenance_Hash_FullMethodName || method == pb.Maintenance_HashKV_FullMethodName
 }
 
-type turnHolder struct{ host, method string }
+type turnHolder struct {
+	cluster      uint64
+	host, method string
+}
+
+// allTurns belongs to the process, so that a reload does not start a round again.
+var allTurns turns
 
 // turns counts the calls of each holder. The zero value is ready.
 type turns struct {
@@ -72,20 +77,19 @@ func (h *Handler) forwardInTurn(call *rpc.Stream, m method, r *http.Request) err
 	if err != nil {
 		return err
 	}
-	members := h.cluster.Upstream.Started(call.Context())
-	// Members that all have one address are behind another proxy, where they take turns.
-	if !slices.ContainsFunc(members, func(other *pb.Member) bool { return !slices.Equal(other.ClientURLs, members[0].ClientURLs) }) {
+	members, proxied := h.cluster.Upstream.Started(call.Context())
+	if proxied || len(members) < 2 {
 		return h.forwardRequest(call, m, h.filterFor(call, m), request)
 	}
 
 	host, _, _ := net.SplitHostPort(r.RemoteAddr)
-	holder := turnHolder{host, m.name}
-	turn, ok := h.turns.take(holder)
+	holder := turnHolder{h.cluster.Upstream.Origin().Cluster, host, m.name}
+	turn, ok := allTurns.take(holder)
 	if !ok {
 		return errTooManyTurns
 	}
 	// A client whose token has expired logs in and asks again.
-	defer func() { h.turns.finish(holder, !upstream.Denied(err)) }()
+	defer func() { allTurns.finish(holder, !upstream.Denied(err)) }()
 
 	member := members[turn%uint(len(members))]
 	var response mem.BufferSlice

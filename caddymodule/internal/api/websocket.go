@@ -17,36 +17,50 @@ import (
 )
 
 const (
-	// socketPatience is how long a call that takes one request waits for it, and for its client to
-	// read a reply.
-	socketPatience = time.Minute
 	// socketGrace is how long a call that has ended may take to say why.
 	socketGrace = time.Second
 	// bearer is the subprotocol after which a browser, which cannot set headers, puts its token.
 	bearer = "Bearer"
 )
 
-var upgrader = websocket.Upgrader{ReadBufferSize: 1 << 10, WriteBufferSize: 1 << 10, Subprotocols: []string{bearer}, CheckOrigin: mayUpgrade}
+// opensWebSocket is true only of the calls that etcd can answer that way. It waits for the end of
+// any other's request, which never comes.
+func opensWebSocket(r *http.Request) bool {
+	path, _ := gatewayPath(r.URL.Path)
+	return streamsBothWays(path) && websocket.IsWebSocketUpgrade(r)
+}
 
-// mayUpgrade lets in any origin, as etcd does, unless the request has a credential that a browser
-// adds by itself. Another site's page could then act as the browser's user.
-func mayUpgrade(r *http.Request) bool {
-	origin, err := url.Parse(r.Header.Get("Origin"))
-	if r.Header.Get("Origin") == "" || err == nil && strings.EqualFold(origin.Host, r.Host) {
+// mayUpgrade keeps other sites' pages from reading keys through their visitors' browsers, which
+// do not apply CORS to a WebSocket. allowed is the operator's Access-Control-Allow-Origin.
+func mayUpgrade(r *http.Request, allowed string) bool {
+	text := r.Header.Get("Origin")
+	origin, err := url.Parse(text)
+	switch {
+	case text == "", text == allowed:
 		return true
+	case err != nil:
+		return false
+	case strings.EqualFold(origin.Host, r.Host):
+		return true
+	case r.Header.Get("Cookie") != "", r.Header.Get("Authorization") != "", r.TLS != nil && len(r.TLS.PeerCertificates) > 0:
+		return false // A browser adds these by itself.
 	}
-	return r.Header.Get("Cookie") == "" && r.Header.Get("Authorization") == "" && (r.TLS == nil || len(r.TLS.PeerCertificates) == 0)
+	// Some libraries must send an origin, and make this one up.
+	return allowed == "*" || origin.Hostname() == "localhost" || net.ParseIP(origin.Hostname()).IsLoopback()
 }
 
 // serveWebSocket serves one call of the gateway, with a message for each request and each reply.
 // etcd's library for this reads messages of any size, and would let a panic end Caddy.
 func (h *Handler) serveWebSocket(w http.ResponseWriter, r *http.Request) {
+	upgrader := websocket.Upgrader{
+		ReadBufferSize: 1 << 10, WriteBufferSize: 1 << 10, Subprotocols: []string{bearer},
+		CheckOrigin: func(r *http.Request) bool { return mayUpgrade(r, w.Header().Get("Access-Control-Allow-Origin")) },
+	}
 	conn, err := upgrader.Upgrade(hijackable{w}, r, nil)
 	if err != nil {
 		return // It has answered.
 	}
-	path, _ := gatewayPath(r.URL.Path)
-	socket := &socket{conn: conn, header: http.Header{}, duplex: streamsBothWays(path)}
+	socket := &socket{conn: conn, header: http.Header{}}
 	ctx, cancel := context.WithCancel(r.Context())
 	defer cancel()
 	contain.OnDone(ctx, func() { contain.After(socketGrace, func() { _ = conn.Close() }) })
@@ -83,15 +97,11 @@ func socketToken(r *http.Request) string {
 type socket struct {
 	conn   *websocket.Conn
 	header http.Header
-	duplex bool
 }
 
 // readInto passes messages on as they arrive, and returns when the client has gone.
 func (s *socket) readInto(requests *io.PipeWriter) {
 	defer requests.Close()
-	if !s.duplex {
-		_ = s.conn.SetReadDeadline(time.Now().Add(socketPatience))
-	}
 	for {
 		_, message, err := s.conn.NextReader()
 		if err != nil {
@@ -100,10 +110,6 @@ func (s *socket) readInto(requests *io.PipeWriter) {
 		// If the gateway has stopped reading, the next message takes this one's place.
 		_, _ = io.CopyBuffer(requests, message, make([]byte, 4<<10))
 		_, _ = io.WriteString(requests, "\n")
-		if !s.duplex {
-			_ = requests.Close()
-			_ = s.conn.SetReadDeadline(time.Time{})
-		}
 	}
 }
 
@@ -116,9 +122,6 @@ func (s *socket) Write(p []byte) (int, error) {
 	message := bytes.TrimSpace(p)
 	if len(message) == 0 {
 		return len(p), nil
-	}
-	if !s.duplex {
-		_ = s.conn.SetWriteDeadline(time.Now().Add(socketPatience))
 	}
 	return len(p), s.conn.WriteMessage(websocket.TextMessage, message)
 }

@@ -21,6 +21,7 @@ var registrations = map[string]string{
 
 	`{"Op":0,"Addr":"web:80","Metadata":{"zone":"a"}}`: "web:80",
 	`{"addr":"http://web:81"}`:                         "web:81",
+	`{"Addr":"web:80","port":"80","nodes":3}`:          "web:80",
 
 	// Kratos
 	`{"id":"a","name":"shop","endpoints":["http://127.0.0.1:9000"]}`:                    "127.0.0.1:9000",

@@ -8,12 +8,9 @@ import (
 	"strings"
 )
 
-// A registration has the fields in which the known registries put an address. No two use one
-// field for it.
+// A registration has the fields in which the frameworks put an address. No two use one field
+// for it.
 type registration struct {
-	// etcd's naming/endpoints package. Op 1 is a removal.
-	Op   int
-	Addr string
 	// Kitex and Hertz.
 	Network, Address string
 	// SkyDNS.
@@ -30,12 +27,19 @@ type registration struct {
 
 // registered returns the addresses in a JSON value, unchecked.
 func registered(value []byte) (addresses []string) {
+	// This is what etcd's naming/endpoints package writes, whatever else the value has. Op 1 is a removal.
+	var update struct {
+		Op   int
+		Addr string
+	}
 	var r registration
 	switch {
-	case json.Unmarshal(value, &r) != nil, r.Op != 0:
+	case json.Unmarshal(value, &update) != nil, update.Op != 0:
 		return nil
-	case r.Addr != "":
-		return []string{r.Addr}
+	case update.Addr != "":
+		return []string{update.Addr}
+	case json.Unmarshal(value, &r) != nil:
+		return nil
 	case r.Address != "" && strings.HasPrefix(cmp.Or(r.Network, "tcp"), "tcp"):
 		return []string{r.Address}
 	case r.Host != "":

@@ -5,6 +5,7 @@
 package crl
 
 import (
+	"bytes"
 	"crypto/x509"
 	"encoding/pem"
 	"fmt"
@@ -64,6 +65,10 @@ func read(path string) (map[string]bool, error) {
 	var lists [][]byte
 	for block, rest := pem.Decode(content); block != nil; block, rest = pem.Decode(rest) {
 		lists = append(lists, block.Bytes)
+	}
+	// Decode passes over a block that is damaged.
+	if len(lists) != bytes.Count(content, []byte("-----BEGIN")) {
+		return nil, fmt.Errorf("%s has a PEM block that is damaged or cut short", path)
 	}
 	if lists == nil {
 		lists = [][]byte{content}

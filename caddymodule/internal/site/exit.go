@@ -21,10 +21,11 @@ var (
 // Exiting returns a context that ends when Caddy starts to exit.
 func Exiting() context.Context { return exiting }
 
-// Draining reports whether r came to a server that is in its shutdown_delay.
+// Draining reports whether r came to a server that is in its shutdown_delay. The server of a call
+// that has outlived a reload is not told of an exit.
 func Draining(r *http.Request) bool {
 	shuttingDown, _ := r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer).Get("http.shutting_down")
-	return shuttingDown == true
+	return shuttingDown == true || caddy.Exiting()
 }
 
 // hookExit has an exit end the plugin's streams, and wait for the connections of the listener
