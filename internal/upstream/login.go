@@ -10,11 +10,16 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
+
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 )
 
 // refusalLife is how long a refused password is not sent again to that address. Each
 // try costs etcd a bcrypt.
 const refusalLife = time.Second
+
+// loginTimeout is for an etcd that is short of CPU.
+const loginTimeout = 30 * time.Second
 
 // A login is the proxy's own credential, and the token that it has bought.
 type login struct {
@@ -98,13 +103,30 @@ func asProxy(ctx context.Context, token *string) context.Context {
 	return metadata.NewOutgoingContext(context.WithValue(ctx, ownCallKey{}, true), md)
 }
 
+// renew leaves its login running if ctx ends. etcd would finish the bcrypt anyway, and one that is
+// overloaded would only get further behind with each new try.
 func (c *ownConn) renew(ctx context.Context, expired *string) error {
 	select {
 	case c.renewing <- struct{}{}:
-		defer func() { <-c.renewing }()
 	case <-ctx.Done():
 		return status.FromContextError(ctx.Err()).Err()
 	}
+	done := make(chan error, 1)
+	contain.Go(func() {
+		defer func() { <-c.renewing }()
+		lasting, cancel := context.WithTimeout(context.WithoutCancel(ctx), loginTimeout)
+		defer cancel()
+		done <- contain.Do(func() error { return c.replaceToken(lasting, expired) })
+	})
+	select {
+	case err := <-done:
+		return err
+	case <-ctx.Done():
+		return status.FromContextError(ctx.Err()).Err()
+	}
+}
+
+func (c *ownConn) replaceToken(ctx context.Context, expired *string) error {
 	if c.token.Load() != expired {
 		return nil
 	}
