@@ -283,7 +283,17 @@ func TestLoginsAndConnectionsAreShared(t *testing.T) {
 // It is not parallel, as a thousand connections keep both cores busy.
 func TestConnectionsForNamesAreBoundedAndDropped(t *testing.T) {
 	const names, most, slack = 1200, 1024, 64
-	ctx, n := bounded(t), startTenancy(t, identityKinds["issuer"])
+	n := startTenancy(t, identityKinds["issuer"])
+	// An etcd that is short of CPU is too slow for a new connection, and a client then asks again.
+	ask := func(conn *grpc.ClientConn) (verdict string) {
+		for range 10 {
+			if verdict = readVerdict(bounded(t), conn, "tenant-a/key", ""); !strings.Contains(verdict, "Unavailable") {
+				break
+			}
+			time.Sleep(time.Second)
+		}
+		return verdict
+	}
 	before := n.etcd.Metric("process_open_fds")
 	conns := make([]*grpc.ClientConn, names)
 	for i := range conns {
@@ -293,7 +303,7 @@ func TestConnectionsForNamesAreBoundedAndDropped(t *testing.T) {
 	callers.SetLimit(50)
 	for _, conn := range conns {
 		callers.Go(func() error {
-			if verdict := readVerdict(ctx, conn, "tenant-a/key", ""); verdict != denied {
+			if verdict := ask(conn); verdict != denied {
 				return errors.New(verdict)
 			}
 			return nil
@@ -301,7 +311,7 @@ func TestConnectionsForNamesAreBoundedAndDropped(t *testing.T) {
 	}
 	require.NoError(t, callers.Wait())
 	require.Less(t, n.etcd.Metric("process_open_fds"), before+most+slack)
-	require.Equal(t, allowed, readVerdict(ctx, n.conn("tenant-a"), "tenant-a/key", ""))
+	require.Equal(t, allowed, ask(n.conn("tenant-a")))
 	rig.Eventually(t, "the connections to close", func() bool { return n.etcd.Metric("process_open_fds") < before+5 })
 }
 

@@ -3,6 +3,7 @@ package faults
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -61,6 +62,14 @@ func TestADefragmentationOutlastsTheMoveThatItCauses(t *testing.T) {
 	proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: n.addrs(n.Members...)})
 	busy := inUse(t, proxy, n.EtcdCluster)
 	w := write(t, rig.Client(t, proxy.Addr))
+	// The members before it in the list have their turns first.
+	client := rig.Client(t, proxy.Addr)
+	list, err := client.MemberList(bounded(t))
+	require.NoError(t, err)
+	for range slices.IndexFunc(list.Members, func(m *pb.Member) bool { return m.Name == busy.Name }) {
+		_, err := client.Defragment(bounded(t), proxy.Addr)
+		require.NoError(t, err)
+	}
 	finish := defragment(t, busy, proxy.Addr)
 	rig.Eventually(t, "other calls to leave the member", func() bool { return strings.Contains(proxy.Log(), "giving up a connection") })
 	w.advance()
