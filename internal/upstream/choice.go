@@ -235,9 +235,9 @@ func (u *Upstream) reasonToClose(c *conn, now time.Time) error {
 		return context.Cause(c.ctx)
 	}
 	if c.pool == nil {
-		// A slow member may yet prove itself.
+		// A slow member may yet prove itself, or finish the login that the others wait for.
 		waiting := c.health == untried || c.health == silent || c.health == slow && c.compared != u.history
-		if waiting && !c.retired && now.Sub(c.dialedAt) < trialLife {
+		if !c.retired && (waiting && now.Sub(c.dialedAt) < trialLife || c.own.loggingIn.Load()) {
 			return nil
 		}
 		return errUnneeded

@@ -2,6 +2,7 @@ package upstream
 
 import (
 	"context"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -21,10 +22,53 @@ const refusalLife = time.Second
 // loginTimeout is for an etcd that is short of CPU.
 const loginTimeout = 30 * time.Second
 
+// A turn is full while a login is under way.
+type turn chan struct{}
+
+// take waits for the turn and runs logIn, which it leaves running if ctx ends. etcd would finish
+// the bcrypt anyway, and one that is overloaded would only get further behind with each new try.
+func (t turn) take(ctx context.Context, logIn func(context.Context) error) error {
+	select {
+	case t <- struct{}{}:
+	case <-ctx.Done():
+		return status.FromContextError(ctx.Err()).Err()
+	}
+	done := make(chan error, 1)
+	contain.Go(func() {
+		defer func() { <-t }()
+		lasting, cancel := context.WithTimeout(context.WithoutCancel(ctx), loginTimeout)
+		defer cancel()
+		done <- contain.Do(func() error { return logIn(lasting) })
+	})
+	select {
+	case err := <-done:
+		return err
+	case <-ctx.Done():
+		return status.FromContextError(ctx.Err()).Err()
+	}
+}
+
 // A login is the proxy's own credential, and the token that it has bought.
 type login struct {
 	user, password string
 	token          atomic.Pointer[string]
+
+	mu sync.Mutex
+	// turns is by member ID. All the connections to a member share one, since a slow member is
+	// dialled again and again. With one for all members, a frozen one could hold up the others.
+	turns map[uint64]turn
+}
+
+func (l *login) turnAt(member uint64) turn {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.turns == nil {
+		l.turns = map[uint64]turn{}
+	}
+	if l.turns[member] == nil {
+		l.turns[member] = make(turn, 1)
+	}
+	return l.turns[member]
 }
 
 // forgetToken has new connections and identities log in again, when the cluster may have been
@@ -42,16 +86,21 @@ type ownConn struct {
 	refusedAt *atomic.Pointer[time.Time]
 	// allowed is whether the password and the token may go on this connection.
 	allowed atomic.Bool
-	// renewing is full while the token is renewed. It is not the login's, or a frozen
-	// member could keep the others from it.
-	renewing chan struct{}
+	// member is the ID of the member that answers on it.
+	member atomic.Uint64
+	// loggingIn is whether closing it would lose a login that etcd is working on.
+	loggingIn atomic.Bool
 }
 
 func newOwnConn(client *grpc.ClientConn, l *login, a *address) *ownConn {
-	return &ownConn{login: l, client: client, refusedAt: &a.refusedAt, renewing: make(chan struct{}, 1)}
+	return &ownConn{login: l, client: client, refusedAt: &a.refusedAt}
 }
 
-func (c *ownConn) allow(yes bool) { c.allowed.Store(yes) }
+// answeredBy says which member is at the other end, and whether it may have the credential.
+func (c *ownConn) answeredBy(member uint64, allowed bool) {
+	c.member.Store(member)
+	c.allowed.Store(allowed)
+}
 
 func (c *ownConn) currentToken() *string {
 	if !c.allowed.Load() {
@@ -103,27 +152,8 @@ func asProxy(ctx context.Context, token *string) context.Context {
 	return metadata.NewOutgoingContext(context.WithValue(ctx, ownCallKey{}, true), md)
 }
 
-// renew leaves its login running if ctx ends. etcd would finish the bcrypt anyway, and one that is
-// overloaded would only get further behind with each new try.
 func (c *ownConn) renew(ctx context.Context, expired *string) error {
-	select {
-	case c.renewing <- struct{}{}:
-	case <-ctx.Done():
-		return status.FromContextError(ctx.Err()).Err()
-	}
-	done := make(chan error, 1)
-	contain.Go(func() {
-		defer func() { <-c.renewing }()
-		lasting, cancel := context.WithTimeout(context.WithoutCancel(ctx), loginTimeout)
-		defer cancel()
-		done <- contain.Do(func() error { return c.replaceToken(lasting, expired) })
-	})
-	select {
-	case err := <-done:
-		return err
-	case <-ctx.Done():
-		return status.FromContextError(ctx.Err()).Err()
-	}
+	return c.turnAt(c.member.Load()).take(ctx, func(ctx context.Context) error { return c.replaceToken(ctx, expired) })
 }
 
 func (c *ownConn) replaceToken(ctx context.Context, expired *string) error {
@@ -151,6 +181,8 @@ func (c *ownConn) logIn(ctx context.Context) (token string, err error) {
 	if !c.allowed.Load() {
 		return "", ErrUnreachable
 	}
+	c.loggingIn.Store(true)
+	defer c.loggingIn.Store(false)
 	resp, err := pb.NewAuthClient(c.client).Authenticate(asProxy(ctx, nil), &pb.AuthenticateRequest{Name: c.user, Password: c.password})
 	return resp.GetToken(), err
 }

@@ -192,7 +192,7 @@ func (c *conn) probe(ctx context.Context) error {
 	}
 	c.locked(func() {
 		c.proof = shown
-		c.own.allow(c.address.trusts(shown.who, h) && !c.retired)
+		c.own.answeredBy(shown.who.Member, c.address.trusts(shown.who, h) && !c.retired)
 	})
 
 	kv := pb.NewKVClient(c.own)

@@ -11,7 +11,6 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/status"
 
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 )
@@ -31,8 +30,8 @@ type session struct {
 	id Identity
 	// current is nil until the first login, and after its token has gone stale.
 	current atomic.Pointer[ticket]
-	// loggingIn is full during a login, and guards refusedAt.
-	loggingIn chan struct{}
+	// loggingIn guards refusedAt.
+	loggingIn turn
 	refusedAt time.Time
 	// usedAt is guarded by Upstream.mu.
 	usedAt time.Time
@@ -63,7 +62,7 @@ func (u *Upstream) sessionOf(id Identity) *session {
 	defer u.mu.Unlock()
 	s := u.sessions[id]
 	if s == nil {
-		s = &session{id: id, loggingIn: make(chan struct{}, 1)}
+		s = &session{id: id, loggingIn: make(turn, 1)}
 		u.sessions[id] = s
 	}
 	s.usedAt = time.Now()
@@ -81,12 +80,19 @@ func (u *Upstream) ticketOf(ctx context.Context, s *session) (*ticket, error) {
 	if known != nil && (!known.due() || len(s.loggingIn) > 0) {
 		return known, nil
 	}
-	select {
-	case s.loggingIn <- struct{}{}:
-		defer func() { <-s.loggingIn }()
-	case <-ctx.Done():
-		return nil, status.FromContextError(ctx.Err()).Err()
+	var next *ticket
+	err := s.loggingIn.take(ctx, func(ctx context.Context) (err error) {
+		next, err = u.replaceTicket(ctx, s, known)
+		return err
+	})
+	if err != nil {
+		return nil, err
 	}
+	return next, nil
+}
+
+// replaceTicket needs the session's turn.
+func (u *Upstream) replaceTicket(ctx context.Context, s *session, known *ticket) (*ticket, error) {
 	if latest := s.current.Load(); latest != nil && latest != known {
 		return latest, nil
 	}
