@@ -1,12 +1,15 @@
 package standby
 
 import (
+	"encoding/base64"
 	"os"
 	"path/filepath"
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"golang.org/x/crypto/bcrypt"
 
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
@@ -61,7 +64,12 @@ func enableAuth(t *testing.T, client *clientv3.Client) {
 	t.Helper()
 	check := func(_ any, err error) { t.Helper(); require.NoError(t, err) }
 	for _, user := range []string{"root", "writer"} {
-		check(client.UserAdd(t.Context(), user, user+"-secret"))
+		check(client.UserAdd(t.Context(), user, "replaced"))
+		// A hosted member has no --bcrypt-cost, and under -race its default makes a login take seconds.
+		hash, err := bcrypt.GenerateFromPassword([]byte(user+"-secret"), bcrypt.MinCost)
+		require.NoError(t, err)
+		cheap := &pb.AuthUserChangePasswordRequest{Name: user, HashedPassword: base64.StdEncoding.EncodeToString(hash)}
+		check(pb.NewAuthClient(client.ActiveConnection()).UserChangePassword(t.Context(), cheap))
 		check(client.RoleAdd(t.Context(), user))
 		check(client.UserGrantRole(t.Context(), user, user))
 	}
