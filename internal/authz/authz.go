@@ -46,7 +46,7 @@ type Authorizer struct {
 	up *upstream.Upstream
 
 	// mu guards memory, and the readers and grants in it.
-	mu     sync.Mutex
+	mu     sync.RWMutex
 	memory memory
 }
 
@@ -66,8 +66,8 @@ func (a *Authorizer) locked(f func()) {
 
 // Known reports, without asking, whether who is known to be allowed the range.
 func (a *Authorizer) Known(who upstream.Credential, key, end []byte) bool {
-	a.mu.Lock()
-	defer a.mu.Unlock()
+	a.mu.RLock()
+	defer a.mu.RUnlock()
 	r := a.memory.find(who)
 	return r != nil && r.covering(key, end).fresh()
 }
