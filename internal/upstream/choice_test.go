@@ -48,6 +48,7 @@ func newScene(t *testing.T, given ...string) *scene {
 func (s *scene) meet(url string, cluster, member uint64, state health) *conn {
 	a := s.addresses[endpoint(s.t, url)]
 	c := &conn{target: target{endpoint: a.endpoint}, up: s.Upstream, address: a, dialedAt: s.now, health: state, trouble: errSlow}
+	c.own = newOwnConn(nil, s.login, a)
 	c.proof = proof{asked: true, who: Origin{Cluster: cluster, Member: member}, compared: s.history}
 	c.ctx, c.giveUp = context.WithCancelCause(s.t.Context())
 	s.conns = append(s.conns, c)
