@@ -20,7 +20,7 @@ const (
 	searchWait = time.Second
 	// A new connection that has not answered in dialPatience is left to try, and
 	// another is dialled: a balancer may pick a better member for that one. An address
-	// has at most maxTrials of them, each for at most trialLife.
+	// has at most maxTrials of them, each for at most trialLife or until its login ends.
 	dialPatience = time.Second
 	maxTrials    = 8
 	trialLife    = 15 * time.Second

@@ -20,12 +20,17 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m, goleak.IgnoreTopFunction(contain.Spare)) }
 
-func running(t *testing.T, addr string) *Upstream {
+func start(t *testing.T, cfg Config) *Upstream {
 	u := New(zap.NewNop())
-	u.Configure(Config{Endpoints: []Endpoint{endpoint(t, addr)}})
+	u.Configure(cfg)
 	var run sync.WaitGroup
 	run.Go(func() { u.Run(t.Context()) })
 	t.Cleanup(run.Wait)
+	return u
+}
+
+func running(t *testing.T, addr string) *Upstream {
+	u := start(t, Config{Endpoints: []Endpoint{endpoint(t, addr)}})
 	rig.Eventually(t, "etcd to be reached", func() bool { return u.Fault() == nil })
 	return u
 }
