@@ -37,10 +37,10 @@ func (*adminAPI) Provision(ctx caddy.Context) error { return registerMetrics(ctx
 
 // Routes returns the admin routes.
 func (*adminAPI) Routes() []caddy.AdminRoute {
-	return []caddy.AdminRoute{
+	return append(clientRoutes(),
 		adminRoute(http.MethodGet, "/etcd/status", serveStatus),
 		adminRoute(http.MethodPost, "/etcd/promote", servePromote),
-	}
+	)
 }
 
 func adminRoute(method, path string, serve caddy.AdminHandlerFunc) caddy.AdminRoute {

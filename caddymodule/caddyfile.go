@@ -121,6 +121,14 @@ func (t *TLS) syntax() options {
 //			password <secret>
 //			issuer <cert> <key>
 //		}
+//		limit [<client...>] {
+//			calls <n>
+//			writes <n>
+//			read_rate <size>
+//			watches <n>
+//		}
+//		quota <size>
+//		audit [writes|all]
 //	}
 func (p *Proxy) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 	d.Next()
@@ -138,6 +146,9 @@ func (p *Proxy) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 		"max_request_size":       size(&p.MaxRequestSize),
 		"max_in_flight_size":     size(&p.MaxInFlightSize),
 		"identity":               identities(&p.Identity),
+		"limit":                  limits(&p.Limit),
+		"quota":                  size(&p.Quota),
+		"audit":                  auditOption(&p.Audit),
 	}.parseBlock(d)
 	if err != nil {
 		return err

@@ -1,12 +1,16 @@
 package caddymodule
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net/http"
 	"net/url"
 	"os"
+	"strconv"
+	"unicode/utf16"
 
 	"github.com/caddyserver/caddy/v2"
 	caddycmd "github.com/caddyserver/caddy/v2/cmd"
@@ -22,16 +26,27 @@ func init() {
 			status.Flags().Bool("check", false, "Exit with 1 unless every cluster that is shown is ready")
 			promote := adminCommand("promote [--replace <member>]", "Makes this standby a voter, and waits until it is one", runPromote)
 			promote.Flags().String("replace", "", "The name or ID of a dead member to remove first")
-			cmd.AddCommand(status, promote, grpcProxyCommand())
+			cmd.AddCommand(status, promote, topCommand(), versionCommand(), grpcProxyCommand())
+			cmd.AddCommand(clientCommands()...)
 		},
 	})
 }
 
+// An adminClient is a command's way to a running Caddy.
+type adminClient struct {
+	caddycmd.Flags
+	address string
+}
+
 // adminCommand returns a command that talks to a running Caddy.
-func adminCommand(use, short string, run func(caddycmd.Flags) error) *cobra.Command {
+func adminCommand(use, short string, run func(adminClient) error) *cobra.Command {
 	cmd := &cobra.Command{Use: use, Short: short, Args: cobra.NoArgs}
 	cmd.RunE = caddycmd.WrapCommandFuncForCobra(func(flags caddycmd.Flags) (int, error) {
-		if err := run(flags); err != nil {
+		address, err := caddycmd.DetermineAdminAPIAddress(flags.String("address"), nil, flags.String("config"), flags.String("adapter"))
+		if err == nil {
+			err = run(adminClient{flags, address})
+		}
+		if err != nil {
 			return caddy.ExitCodeFailedStartup, err
 		}
 		return caddy.ExitCodeSuccess, nil
@@ -44,9 +59,70 @@ func adminCommand(use, short string, run func(caddycmd.Flags) error) *cobra.Comm
 	return cmd
 }
 
-func runStatus(flags caddycmd.Flags) error {
-	report, err := showReport(flags, http.MethodGet, "/etcd/status", "cluster")
-	if err != nil || !flags.Bool("check") {
+// query has --cluster and the named flags as parameters, if they were given.
+func (c adminClient) query(flags ...string) url.Values {
+	query := url.Values{}
+	for _, name := range append(flags, "cluster") {
+		if c.Changed(name) {
+			query.Set(name, c.String(name))
+		}
+	}
+	return query
+}
+
+// ask makes a request, and decodes its answer.
+func ask[T any](c adminClient, method, path string, query url.Values) (answer T, _ error) {
+	uri := path + "?" + query.Encode()
+	resp, err := caddycmd.AdminAPIRequest(c.address, method, uri, nil, nil)
+	// A promotion goes on, and asking again waits for the same one.
+	for err == nil && resp.StatusCode == http.StatusAccepted {
+		_ = resp.Body.Close()
+		fmt.Fprintln(os.Stderr, "still catching up")
+		resp, err = caddycmd.AdminAPIRequest(c.address, method, uri, nil, nil)
+	}
+	if err != nil {
+		return answer, err
+	}
+	defer resp.Body.Close()
+	return answer, json.NewDecoder(resp.Body).Decode(&answer)
+}
+
+// askAndShow is ask and show.
+func askAndShow[T any](c adminClient, method, path string, query url.Values, table func(T, io.Writer) error) (T, error) {
+	answer, err := ask[T](c, method, path, query)
+	if err != nil {
+		return answer, err
+	}
+	return answer, show(c, answer, table)
+}
+
+// show prints an answer as a table, or with --json as JSON.
+func show[T any](c adminClient, answer T, table func(T, io.Writer) error) error {
+	if !c.Bool("json") {
+		return table(answer, os.Stdout)
+	}
+	text, err := json.MarshalIndent(answer, "", "  ")
+	if err != nil {
+		return err
+	}
+	// JSON leaves some characters as they are that a terminal would obey.
+	var out bytes.Buffer
+	for _, r := range string(text) + "\n" {
+		if r == '\n' || strconv.IsPrint(r) {
+			out.WriteRune(r)
+			continue
+		}
+		for _, unit := range utf16.AppendRune(nil, r) {
+			fmt.Fprintf(&out, `\u%04x`, unit)
+		}
+	}
+	_, err = out.WriteTo(os.Stdout)
+	return err
+}
+
+func runStatus(c adminClient) error {
+	report, err := askAndShow(c, http.MethodGet, "/etcd/status", c.query(), statusReport.print)
+	if err != nil || !c.Bool("check") {
 		return err
 	}
 	if len(report.Clusters) == 0 {
@@ -60,43 +136,7 @@ func runStatus(flags caddycmd.Flags) error {
 	return nil
 }
 
-func runPromote(flags caddycmd.Flags) error {
-	_, err := showReport(flags, http.MethodPost, "/etcd/promote", "cluster", "replace")
+func runPromote(c adminClient) error {
+	_, err := askAndShow(c, http.MethodPost, "/etcd/promote", c.query("replace"), statusReport.print)
 	return err
-}
-
-// showReport makes a request whose answer is a status report, and prints that. The named flags
-// become its parameters.
-func showReport(flags caddycmd.Flags, method, path string, parameters ...string) (report statusReport, _ error) {
-	address, err := caddycmd.DetermineAdminAPIAddress(flags.String("address"), nil, flags.String("config"), flags.String("adapter"))
-	if err != nil {
-		return report, err
-	}
-	query := url.Values{}
-	for _, name := range parameters {
-		if flags.Changed(name) {
-			query.Set(name, flags.String(name))
-		}
-	}
-	uri := path + "?" + query.Encode()
-	resp, err := caddycmd.AdminAPIRequest(address, method, uri, nil, nil)
-	// The promotion goes on, and asking again waits for the same one.
-	for err == nil && resp.StatusCode == http.StatusAccepted {
-		_ = resp.Body.Close()
-		fmt.Fprintln(os.Stderr, "still catching up")
-		resp, err = caddycmd.AdminAPIRequest(address, method, uri, nil, nil)
-	}
-	if err != nil {
-		return report, err
-	}
-	defer resp.Body.Close()
-	if err := json.NewDecoder(resp.Body).Decode(&report); err != nil {
-		return report, err
-	}
-	if flags.Bool("json") {
-		out := json.NewEncoder(os.Stdout)
-		out.SetIndent("", "  ")
-		return report, out.Encode(report)
-	}
-	return report, report.print(os.Stdout)
 }

@@ -37,7 +37,8 @@ func registerMetrics(ctx caddy.Context) error {
 	if _, again := errors.AsType[prometheus.AlreadyRegisteredError](err); again {
 		return nil
 	}
-	return errors.Join(err, registry.Register(listenerCollector{}), registry.Register(member.Metrics{}), registry.Register(rpcs), registry.Register(discoveries))
+	return errors.Join(err, registry.Register(latencyCollector{}), registry.Register(listenerCollector{}),
+		registry.Register(member.Metrics{}), registry.Register(rpcs), registry.Register(discoveries))
 }
 
 func describe(name, help string, labels ...string) *prometheus.Desc {
@@ -74,6 +75,10 @@ var statusMetrics = []struct {
 		func(s cluster.Status) int64 { return s.UpstreamWatches }},
 	{describe("members", "Members of the cluster."), prometheus.GaugeValue,
 		func(s cluster.Status) int64 { return int64(len(s.Members)) }},
+	{describe("watch_events_total", "Events queued, once for each watch."), prometheus.CounterValue,
+		func(s cluster.Status) int64 { return s.Events }},
+	{describe("clients", "Clients that have an account."), prometheus.GaugeValue,
+		func(s cluster.Status) int64 { return s.Clients }},
 	{describe("reseeds_total", "Times that the mirror was given up and seeded again."), prometheus.CounterValue,
 		func(s cluster.Status) int64 { return s.Reseeds }},
 	{describe("leases", "Leases granted or renewed here within their TTL."), prometheus.GaugeValue,
@@ -91,9 +96,10 @@ var statusMetrics = []struct {
 }
 
 var (
-	cancelsMetric = describe("watch_cancels_total", "Watches that ended or were refused.", "reason")
-	lagMetric     = describe("lag_seconds", "The age of the oldest write that the mirror lacks.")
-	roleMetric    = describe("role", "1 for this node's role in the cluster.", "role")
+	cancelsMetric  = describe("watch_cancels_total", "Watches that ended or were refused.", "reason")
+	refusalsMetric = describe("refusals_total", "Calls and watches that limit or quota has refused.", "reason")
+	lagMetric      = describe("lag_seconds", "The age of the oldest write that the mirror lacks.")
+	roleMetric     = describe("role", "1 for this node's role in the cluster.", "role")
 )
 
 // A statusCollector reports each cluster's status as it is when scraped.
@@ -104,6 +110,7 @@ func (statusCollector) Describe(out chan<- *prometheus.Desc) {
 		out <- m.desc
 	}
 	out <- cancelsMetric
+	out <- refusalsMetric
 	out <- lagMetric
 	out <- roleMetric
 }
@@ -118,9 +125,24 @@ func (statusCollector) Collect(out chan<- prometheus.Metric) {
 		for reason, n := range status.Cancels {
 			out <- prometheus.MustNewConstMetric(cancelsMetric, prometheus.CounterValue, float64(n), name, reason)
 		}
+		for reason, n := range status.Refusals {
+			out <- prometheus.MustNewConstMetric(refusalsMetric, prometheus.CounterValue, float64(n), name, reason)
+		}
 		for _, role := range []string{"proxy", "learner", "voter"} {
 			out <- prometheus.MustNewConstMetric(roleMetric, prometheus.GaugeValue, float64(oneIf(role == status.Role)), name, role)
 		}
+	}
+}
+
+// A latencyCollector reports each cluster's histograms. It describes none beforehand, as they come
+// and go with their clusters.
+type latencyCollector struct{}
+
+func (latencyCollector) Describe(chan<- *prometheus.Desc) {}
+
+func (latencyCollector) Collect(out chan<- prometheus.Metric) {
+	for _, c := range runningClusters() {
+		c.Meters.Collect(out)
 	}
 }
 

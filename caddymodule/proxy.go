@@ -15,6 +15,7 @@ import (
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/api"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/identity"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/site"
+	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/watchproxy"
@@ -92,6 +93,16 @@ type Proxy struct {
 	// Default: none, so such callers are anonymous.
 	Identity []*Identity `json:"identity,omitempty"`
 
+	// Limit says what each client may use. Default: no limits.
+	Limit []*Limit `json:"limit,omitempty"`
+
+	// Quota bounds the live keys and values in Namespace. Past it, a write that would add
+	// gets etcd's "database space exceeded". Default: none.
+	Quota Size `json:"quota,omitempty"`
+
+	// Audit has calls logged on the logger etcd.audit: "writes" or "all". Default: none.
+	Audit string `json:"audit,omitempty"`
+
 	rules *identity.Rules
 	site  *site.Site
 	group *sharedGroup
@@ -113,11 +124,13 @@ func (p *Proxy) check() error {
 		return errors.New("advertise takes either URLs or the word members")
 	case p.AdvertiseGroup != "" && (len(p.Advertise) == 0 || slices.Contains(p.Advertise, advertiseMembers)):
 		return errors.New("advertise_group needs advertise, with the URL at which clients reach this proxy")
+	case p.Quota > 0 && p.Namespace == "":
+		return errors.New("quota needs a namespace; for the whole keyspace, use etcd's --quota-backend-bytes")
 	}
 	return notNegative(map[string]int64{
 		"max_watches": p.MaxWatches, "max_watches_per_stream": p.MaxWatchesPerStream,
 		"max_streams": p.MaxStreams, "max_request_size": int64(p.MaxRequestSize),
-		"max_in_flight_size": int64(p.MaxInFlightSize),
+		"max_in_flight_size": int64(p.MaxInFlightSize), "quota": int64(p.Quota),
 	})
 }
 
@@ -125,7 +138,8 @@ func (p *Proxy) check() error {
 func (p *Proxy) Provision(ctx caddy.Context) error {
 	err := errors.Join(
 		expand("namespace", &p.Namespace), expandChoice("reads", &p.Reads, readsMirror, readsUpstream),
-		expandAll("advertise", p.Advertise), expand("advertise_group", &p.AdvertiseGroup), p.check(),
+		expandAll("advertise", p.Advertise), expand("advertise_group", &p.AdvertiseGroup),
+		expandChoice("audit", &p.Audit, auditWrites, auditAll), p.check(),
 	)
 	if err != nil {
 		return err
@@ -142,6 +156,13 @@ func (p *Proxy) Provision(ctx caddy.Context) error {
 	}
 	if len(p.Identity) > 0 && p.site.TrustsPublicAuthorities() {
 		return errors.New("identity: a client_auth on this listener has no trust_pool, so any public authority could name a user; give it one")
+	}
+	limits, err := limitRules(p.Limit)
+	if err == nil {
+		err = p.site.Limit(limits)
+	}
+	if err != nil {
+		return fmt.Errorf("limit: %w", err)
 	}
 	p.site.ServeGRPC(ctx.Logger())
 	p.site.HideTokens()
@@ -163,6 +184,11 @@ func (p *Proxy) Provision(ctx caddy.Context) error {
 		MaxInFlight:      int64(cmp.Or(p.MaxInFlightSize, defaultMaxInFlightSize)),
 		MaxStreams:       cmp.Or(p.MaxStreams, defaultMaxStreams),
 		Streams:          &p.site.Usage().Streams,
+		Quota:            int64(p.Quota),
+		Audit:            auditLevels[p.Audit],
+		AuditLog:         cluster.log.Named("audit"),
+		Origin:           p.site.OriginOf,
+		Named:            publishClient,
 		Finished:         countRPCs(cluster.name),
 		Draining:         site.Draining,
 		Log:              ctx.Logger(),
@@ -174,6 +200,13 @@ func (p *Proxy) Provision(ctx caddy.Context) error {
 	}
 	p.api = api.New(cluster.Cluster, opts)
 	return nil
+}
+
+// clientPlaceholder is the client's name, for Caddy's logs.
+const clientPlaceholder = "http.etcd.client"
+
+func publishClient(r *http.Request, name account.Name) {
+	r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer).Set(clientPlaceholder, string(name))
 }
 
 // advertised returns a function that gives the URLs for MemberList.

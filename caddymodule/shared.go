@@ -31,7 +31,7 @@ type sharedCluster struct {
 func shareCluster(name string, log *zap.Logger) (*sharedCluster, error) {
 	value, _, err := clusters.LoadOrNew(name, func() (caddy.Destructor, error) {
 		s := &sharedCluster{name: name, log: newMovableLog(log)}
-		s.Cluster = cluster.New(s.log.Logger)
+		s.Cluster = cluster.New(name, s.log.Logger)
 		return s, nil
 	})
 	if err != nil {

@@ -5,6 +5,8 @@ import (
 	"math"
 	"sync"
 	"time"
+
+	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
 
 // A claim is this proxy's ownership of a lease's deadline.
@@ -201,15 +203,13 @@ func (t *table) remaining(id, rev int64, term uint64, etcds int64) int64 {
 
 // count returns how many leases are listed, and how many of them are overdue.
 func (t *table) count() (listed, overdue int64) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
 	now := time.Now()
-	for _, e := range t.entries {
-		if !e.deadline.After(now) {
+	for passed := range wake.Walk(&t.mu, &t.entries, func(_ int64, e *entry) (bool, bool) { return !e.deadline.After(now), true }) {
+		if listed++; passed {
 			overdue++
 		}
 	}
-	return int64(len(t.entries)), overdue
+	return listed, overdue
 }
 
 // A schedule is a heap of entries by due time.

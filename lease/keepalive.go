@@ -8,6 +8,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
+	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
@@ -59,6 +60,9 @@ func (k *keepAliveCall) Receive(msg []byte) error {
 	o := new(outcome)
 	k.update(func() { k.awaited = append(k.awaited, o) })
 	k.service.renew(k.call.Context(), k.who, req.ID, func(resp *pb.LeaseKeepAliveResponse, err error) {
+		if err == nil {
+			k.service.census.note(resp.ID, resp.TTL, account.Of(k.call).Name())
+		}
 		k.update(func() { *o = outcome{resp, err, true} })
 	})
 	return k.await(k.call.Context(), func() bool { return len(k.awaited) <= maxInFlight })
@@ -147,9 +151,6 @@ func (s *Service) renew(ctx context.Context, who upstream.Credential, id int64, 
 	attempt := s.keeper.table.begin(id)
 	settle := func(resp *pb.LeaseKeepAliveResponse, err error) {
 		s.keeper.table.end(attempt, err != nil && refusal(err) == nil)
-		if err == nil {
-			s.census.note(id, resp.TTL)
-		}
 		finish(resp, err)
 	}
 	s.ask(ctx, who, id, func(resp *pb.LeaseKeepAliveResponse, err error) {

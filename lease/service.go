@@ -7,9 +7,7 @@ package lease
 import (
 	"context"
 	"crypto/rand"
-	"maps"
 	"os"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -19,6 +17,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
@@ -93,7 +92,7 @@ func (s *Service) Run(ctx context.Context) {
 	defer wg.Wait()
 	wg.Go(func() { s.keeper.run(ctx, s.strict.Load) })
 	for wait := sweepInterval; s.sweepNow.Wait(ctx, wait); {
-		s.census.count()
+		s.countHoldings()
 		if wait = sweepInterval; s.strict.Load() && s.sweep(ctx) != nil {
 			wait = sweepInterval / 10
 		}
@@ -114,7 +113,12 @@ func (s *Service) sweep(ctx context.Context) error {
 // client chose the ID: then the lease is left to etcd, since an ID that can be
 // used again could be revoked for its predecessor.
 func (s *Service) Granted(ctx context.Context, resp *pb.LeaseGrantResponse, chosen bool) error {
-	s.census.note(resp.ID, resp.TTL)
+	return s.GrantedTo(ctx, "", resp, chosen)
+}
+
+// GrantedTo is Granted for a client that is known.
+func (s *Service) GrantedTo(ctx context.Context, client account.Name, resp *pb.LeaseGrantResponse, chosen bool) error {
+	s.census.note(resp.ID, resp.TTL, client)
 	if !s.strict.Load() {
 		return nil
 	}
@@ -131,7 +135,7 @@ func (s *Service) Granted(ctx context.Context, resp *pb.LeaseGrantResponse, chos
 
 // Revoked is told of a lease that a client has revoked.
 func (s *Service) Revoked(id int64) {
-	if s.census.note(id, 0); s.strict.Load() {
+	if s.census.note(id, 0, ""); s.strict.Load() {
 		s.keeper.table.inspect(id)
 	}
 }
@@ -169,39 +173,9 @@ type Stats struct {
 // Stats returns the current state.
 func (s *Service) Stats() Stats {
 	stats := Stats{
-		Leases: s.census.count(), UpstreamStreams: s.pool.streams.Load(),
+		Leases: s.countHoldings(), UpstreamStreams: s.pool.streams.Load(),
 		Revoked: s.keeper.revoked.Load(), Takeovers: s.keeper.takeovers.Load(),
 	}
 	stats.Owned, stats.Backlog = s.keeper.table.count()
 	return stats
-}
-
-// maxCensus bounds the memory spent on a figure for the status.
-const maxCensus = 1 << 21
-
-// A census counts the leases in use.
-type census struct {
-	mu sync.Mutex
-	// until is in Unix seconds.
-	until map[int64]int64
-}
-
-func (c *census) note(id, ttl int64) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if delete(c.until, id); ttl > 0 && len(c.until) < maxCensus {
-		if c.until == nil {
-			c.until = map[int64]int64{}
-		}
-		c.until[id] = time.Now().Unix() + ttl
-	}
-}
-
-// count also forgets the leases that have run out.
-func (c *census) count() int64 {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	now := time.Now().Unix()
-	maps.DeleteFunc(c.until, func(_, until int64) bool { return until < now })
-	return int64(len(c.until))
 }

@@ -36,13 +36,15 @@ type Proxy struct {
 	hub         *hub.Hub
 	connections *connections
 	followers   followers
+	stopwatch   stopwatch
 }
 
 // New returns a Proxy that does nothing until Run.
 func New(up *upstream.Upstream, auth *authz.Authorizer, log *zap.Logger) *Proxy {
 	p := &Proxy{up: up, auth: auth, connections: &connections{open: map[uint64]*connection{}}}
 	p.hub = hub.New(min(maxShards, max(2, runtime.GOMAXPROCS(0))), func() int64 { return p.mirror.Floor() })
-	p.mirror = mirror.New(up, p.hub, log)
+	p.stopwatch.Sink = p.hub
+	p.mirror = mirror.New(up, &p.stopwatch, log)
 	return p
 }
 
@@ -90,6 +92,8 @@ type Stats struct {
 	UpstreamWatches              int64
 	// Reseeds and the rest count since the start.
 	Reseeds int64
+	// Events counts those queued, once for each watch.
+	Events int64
 	// Cancels counts ended and refused watches by reason.
 	Cancels map[string]int64
 }
@@ -99,7 +103,7 @@ func (p *Proxy) Stats() Stats {
 	h := p.hub.Stats()
 	return Stats{
 		Revision: h.Revision, UpstreamRevision: max(h.Revision, p.mirror.Floor()), CompactRevision: h.CompactRevision,
-		Watches: h.Watches, CatchingUp: h.CatchingUp, Streams: h.Streams, Cancels: h.Cancels,
+		Watches: h.Watches, CatchingUp: h.CatchingUp, Streams: h.Streams, Cancels: h.Cancels, Events: h.Events,
 		UpstreamWatches: p.mirror.Watches(), Reseeds: p.mirror.Reseeds(), Lag: p.mirror.Lag(),
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/authz"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
@@ -32,7 +33,12 @@ type WatchOptions struct {
 	// ProgressInterval is between notifications to a quiet watch that wants them.
 	ProgressInterval time.Duration
 	Limits           Limits
+	// Audit, unless nil, is told the range of each create, as stored. It must not keep the slices.
+	Audit Auditor
 }
+
+// An Auditor records what a stream asks to watch.
+type Auditor interface{ Watch(key, end []byte) }
 
 // A watchCall is one call of the Watch service. It consumes the call's requests, and its
 // connection's writer sends the responses.
@@ -43,6 +49,7 @@ type watchCall struct {
 	stream    *hub.Stream
 	namespace keyspace.Namespace
 	who       upstream.Credential
+	audit     Auditor
 	// inquiries is nil unless a create waits for its permission.
 	inquiries *inquiries
 	// failed is set by the first write that fails, after which nothing may be sent: a
@@ -52,7 +59,7 @@ type watchCall struct {
 
 // Watch takes over one stream of etcd's Watch service, as its consumer.
 func (p *Proxy) Watch(call *rpc.Stream, opts WatchOptions) (err error) {
-	c := &watchCall{Proxy: p, call: call, namespace: opts.Namespace, who: upstream.CredentialOf(call.Context(), call.Metadata())}
+	c := &watchCall{Proxy: p, call: call, namespace: opts.Namespace, audit: opts.Audit, who: upstream.CredentialOf(call.Context(), call.Metadata())}
 	c.conn = p.connections.join(p.hub, call.Connection())
 	c.stream, err = c.conn.Open(c, hub.Options{Strip: len(opts.Namespace), Limits: hub.Limits(opts.Limits), ProgressInterval: opts.ProgressInterval, Joins: true})
 	if err != nil {
@@ -102,6 +109,8 @@ func (c *watchCall) Close(cause error) {
 }
 
 func (c *watchCall) Abort(cause error) { c.call.Abort(cause) }
+func (c *watchCall) AddWatch() string  { return account.Of(c.call).AddWatch() }
+func (c *watchCall) RemoveWatch()      { account.Of(c.call).RemoveWatch() }
 
 func (c *watchCall) Send(entries []wire.Entry, othersWait bool) {
 	if c.failed {
@@ -131,6 +140,9 @@ func (c *watchCall) create(req *wire.Create) error {
 		req.Key = []byte(keyspace.Lowest)
 	}
 	req.Key, req.End = c.namespace.Range(req.Key, req.End)
+	if c.audit != nil {
+		c.audit.Watch(req.Key, req.End)
+	}
 	known := req.Start < 0 || c.auth.Known(c.who, req.Key, req.End)
 	if !known && c.inquire(*req) {
 		return nil

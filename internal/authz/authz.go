@@ -43,7 +43,8 @@ const (
 
 // An Authorizer is safe for concurrent use.
 type Authorizer struct {
-	up *upstream.Upstream
+	up       *upstream.Upstream
+	vouching vouching
 
 	// mu guards memory, and the readers and grants in it.
 	mu     sync.RWMutex

@@ -61,3 +61,11 @@ func (m *Mirror) Barrier(ctx context.Context) (*Store, error) {
 	}
 	return s.readable.Load(), err
 }
+
+// Await returns when the mirror has reached rev, when it is not following, or when ctx ends.
+func (m *Mirror) Await(ctx context.Context, rev int64) {
+	_ = m.changed.Until(ctx, func() bool {
+		s := m.live.Load()
+		return s == nil || s.applied.Load() >= rev
+	})
+}

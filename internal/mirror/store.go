@@ -56,6 +56,7 @@ type Store struct {
 
 	rev, compacted atomic.Int64
 	continues      bool
+	catalogs       catalogs
 
 	uncommitted int
 	committedAt time.Time
@@ -185,6 +186,7 @@ func (s *Store) Apply(events []*mvccpb.Event) ([]Change, error) {
 	for _, ev := range events {
 		s.uncommitted += len(ev.Kv.Key) + len(ev.Kv.Value)
 	}
+	s.catalogs.apply(events)
 	s.rev.Store(rev)
 	return changesOf(events)
 }

@@ -90,11 +90,7 @@ func (d *detached) Read(p []byte) (int, error) {
 	return n, err
 }
 
-func (d *detached) Stalled() {
-	if d.call.OnStall != nil {
-		d.call.OnStall()
-	}
-}
+func (d *detached) Stalled() { d.call.stall() }
 
 func (d *detached) Run() {
 	s := d.call

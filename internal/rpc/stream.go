@@ -41,9 +41,21 @@ type Stream struct {
 
 	// Header is sent before the first message, and Trailer with the status.
 	Header, Trailer metadata.MD
-	// OnStall, unless nil, is called before a write to a detached call waits for its client
-	// to read. It must not block.
+	// OnStall, unless nil, is called before a write waits for the Meter or, if the call is
+	// detached, for its client to read. It must not block.
 	OnStall func()
+	// Meter may be set before the first message is received or sent.
+	Meter Meter
+}
+
+// A Meter counts the bytes of a call's messages, and may slow its replies.
+type Meter interface {
+	Received(bytes int)
+	// Grant returns how many of the bytes may be sent now. If that is none, Await follows.
+	Grant(bytes int) int
+	Await(context.Context)
+	// Close comes when the call has ended, after all that was deferred.
+	Close()
 }
 
 type sink interface {
@@ -87,6 +99,9 @@ func (s *Stream) conclude(st *status.Status) {
 	for _, f := range slices.Backward(s.deferred) {
 		f(st)
 	}
+	if s.Meter != nil {
+		s.Meter.Close()
+	}
 }
 
 // Detached reports whether the call is one of ServeDetached's.
@@ -114,6 +129,9 @@ func (s *Stream) Recv() ([]byte, error) {
 	if s.ctx.Err() != nil {
 		return nil, context.Cause(s.ctx)
 	}
+	if err == nil && s.Meter != nil {
+		s.Meter.Received(prefixSize + len(msg))
+	}
 	return msg, err
 }
 
@@ -137,7 +155,28 @@ func (s *Stream) RecvOnlyInto(m proto.Message) error {
 
 // Write sends bytes that are already framed; see AppendPrefix. They may wait
 // for Flush, or for the end of the call.
-func (s *Stream) Write(framed []byte) (int, error) { return s.out.Write(framed) }
+func (s *Stream) Write(framed []byte) (written int, err error) {
+	if s.Meter == nil {
+		return s.out.Write(framed)
+	}
+	for written < len(framed) && err == nil {
+		n := s.Meter.Grant(len(framed) - written)
+		if n > 0 {
+			n, err = s.out.Write(framed[written : written+n])
+			written += n
+		} else if err = s.Flush(); err == nil {
+			s.stall()
+			s.Meter.Await(s.ctx)
+		}
+	}
+	return written, err
+}
+
+func (s *Stream) stall() {
+	if s.OnStall != nil {
+		s.OnStall()
+	}
+}
 
 // Flush sends all that has been written.
 func (s *Stream) Flush() error { return s.out.Flush() }

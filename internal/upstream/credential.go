@@ -64,6 +64,17 @@ func ByToken(token string) Credential { return Credential{token: token} }
 
 func (c Credential) hasIdentity() bool { return c.identity != unique.Handle[Identity]{} }
 
+// Token is empty unless the credential is one.
+func (c Credential) Token() string { return c.token }
+
+// User is empty unless the credential is an Identity.
+func (c Credential) User() string {
+	if !c.hasIdentity() {
+		return ""
+	}
+	return c.identity.Value().User
+}
+
 // LogsIn reports whether the proxy gets its tokens, so that a call refused as Stale can be made again.
 func (c Credential) LogsIn() bool { return c.hasIdentity() && c.identity.Value().Password != "" }
 

@@ -6,12 +6,9 @@ import (
 	"maps"
 	"net/http"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
-	"time"
 
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"go.uber.org/zap"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -19,11 +16,10 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cluster"
+	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/budget"
-	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
-	"github.com/caddyetcd/caddy-etcd/internal/wake"
 	"github.com/caddyetcd/caddy-etcd/watchproxy"
 )
 
@@ -45,6 +41,14 @@ type Options struct {
 	MaxStreams int64
 	Streams    *atomic.Int64
 
+	// Quota bounds the keys and values in the namespace, unless it is 0.
+	Quota    int64
+	Audit    AuditLevel
+	AuditLog *zap.Logger
+
+	// Origin says where a request comes from, and Named is told who its client is.
+	Origin func(*http.Request) Origin
+	Named  func(*http.Request, account.Name)
 	// Draining reports whether the listener that a request came to is about to close.
 	Draining func(*http.Request) bool
 	// Finished is told of every call. Methods that etcd lacks are "other".
@@ -60,6 +64,8 @@ type Handler struct {
 	inFlight *budget.Budget
 	gateway  func() (http.Handler, error)
 	release  releaseCache
+	// quota is nil if there is none.
+	quota *quota
 	// countEnd tells Finished of a call. It is by short name, so that a stream keeps no function of its own.
 	countEnd map[string]func(*status.Status)
 }
@@ -72,6 +78,9 @@ func New(c *cluster.Cluster, opts Options) *Handler {
 	}
 	h.inFlight = budget.New(opts.MaxInFlight, status.Errorf(codes.ResourceExhausted,
 		"etcd_proxy: large messages in flight have reached max_in_flight_size (%d bytes)", opts.MaxInFlight))
+	if opts.Quota > 0 {
+		h.quota = &quota{watches: c.Watches, prefix: string(opts.Namespace), limit: opts.Quota}
+	}
 	h.gateway = sync.OnceValues(h.newGateway)
 	return h
 }
@@ -113,83 +122,4 @@ func Detaches(r *http.Request) bool {
 func (h *Handler) ServeDetached(w http.ResponseWriter, r *http.Request, d rpc.Detachment) {
 	d.Values = upstream.KeepIdentity(r.Context())
 	rpc.ServeDetached(w, r, h.opts.MaxRequestSize, d, func(call *rpc.Stream) error { return h.serve(call, r) })
-}
-
-// keepAliveHearing is how long a keep-alive stream is read before it is refused
-// for want of a leader, so that strict leases learn which holders are trying.
-const keepAliveHearing = 200 * time.Millisecond
-
-var errLoop = status.Error(codes.FailedPrecondition, "etcd_proxy: the request came from this proxy; one of its endpoints is its own address")
-
-// serve answers a call, whichever protocol r brought it in.
-func (h *Handler) serve(call *rpc.Stream, r *http.Request) error {
-	m, _ := lookup(call.Method())
-	call.Defer(h.countEnd[m.name])
-
-	if h.cluster.Upstream.Looped(call.Metadata()[upstream.ViaKey]) {
-		return errLoop
-	}
-	if err := h.permit(call.Method()); err != nil {
-		return err
-	}
-	call.LimitRequests(h.inFlight)
-	if m.shape == Duplex {
-		if err := h.admitStream(call); err != nil {
-			return err
-		}
-	}
-	return h.route(call, m, r)
-}
-
-// admitStream counts a stream against the limit, and ties it to the leader if it asks for that.
-func (h *Handler) admitStream(call *rpc.Stream) error {
-	// A learner refuses every stream, and this proxy has nobody else.
-	if learnerFault(h.cluster) != nil {
-		return rpctypes.ErrGRPCNotSupportedForLearner
-	}
-	var tie *wake.Place
-	if upstream.RequiresLeader(call.Metadata()) {
-		leader := h.cluster.Upstream.RequireLeader(call.Context())
-		refuse := func() { call.Abort(rpctypes.ErrGRPCNoLeader) }
-		switch {
-		case leader.Err() == nil:
-			tie = wake.OnDone(leader, refuse)
-		case call.Method() == pb.Lease_LeaseKeepAlive_FullMethodName:
-			contain.After(keepAliveHearing, refuse)
-		default:
-			return rpctypes.ErrGRPCNoLeader
-		}
-	}
-	streams := h.opts.Streams
-	call.Defer(func(*status.Status) { tie.Leave(); streams.Add(-1) })
-	if streams.Add(1) > h.opts.MaxStreams {
-		return status.Errorf(codes.ResourceExhausted, "etcd_proxy: the proxy has reached max_streams (%d)", h.opts.MaxStreams)
-	}
-	return nil
-}
-
-func (h *Handler) route(call *rpc.Stream, m method, r *http.Request) error {
-	switch name := call.Method(); {
-	case name == pb.Watch_Watch_FullMethodName:
-		return h.cluster.Watches.Watch(call, h.opts.WatchOptions)
-	case name == pb.Lease_LeaseKeepAlive_FullMethodName:
-		return h.cluster.Leases.KeepAlive(call)
-	case name == pb.KV_Range_FullMethodName && h.opts.MirrorReads:
-		return h.rangeFromMirror(call, m)
-	case name == pb.Cluster_MemberList_FullMethodName && !h.opts.AdvertiseMembers:
-		return h.memberList(call, r)
-	case strings.HasPrefix(name, healthService):
-		return h.health(call, r)
-	case takesTurns(name):
-		return h.forwardInTurn(call, m, r)
-	}
-	return h.forward(call, m, h.filterFor(call, m))
-}
-
-// filterFor returns what the handler's options and the lease service do to a forwarded call.
-func (h *Handler) filterFor(call *rpc.Stream, m method) filter {
-	if h.opts.Namespace != "" || h.opts.ReadOnly {
-		return h.confine(call, m).around(h.leaseFilter(call))
-	}
-	return h.leaseFilter(call)
 }

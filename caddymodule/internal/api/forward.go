@@ -27,49 +27,25 @@ const (
 	maxHeaderSize = 64
 )
 
-// A filter changes the messages of a forwarded call. Either half may be nil.
-type filter struct {
-	request, response func([]byte) ([]byte, error)
-}
-
 // A forwarding is a call on its way through to etcd.
 type forwarding struct {
-	call   *rpc.Stream
-	method method
+	*operation
 	filter filter
-	// request is as etcd gets it, and nil for a Duplex call.
-	request []byte
-	room    replyRoom
+	room   replyRoom
 }
 
 // forward passes a call to etcd as bytes, with the caller's metadata.
-func (h *Handler) forward(call *rpc.Stream, m method, f filter) error {
-	if m.shape == Duplex {
-		return h.forwardRequest(call, m, f, nil)
-	}
-	request, err := call.RecvOnly()
-	if err != nil {
-		return err
-	}
-	return h.forwardRequest(call, m, f, request)
-}
-
-// forwardRequest is forward for a call whose request has been read.
-func (h *Handler) forwardRequest(call *rpc.Stream, m method, f filter, request []byte) (err error) {
-	if m.shape != Duplex && f.request != nil {
-		if request, err = f.request(request); err != nil {
-			return err
-		}
-	}
-	fw := &forwarding{call: call, method: m, filter: f, request: request, room: h.roomFor(call, m)}
+func (h *Handler) forward(op *operation, f filter) error {
+	call := op.call
+	fw := &forwarding{operation: op, filter: f, room: h.roomFor(op)}
 	defer fw.room.leave()
 	ctx := upstream.OnBehalf(call.Context(), call.Metadata())
-	if m.shape != Unary {
+	if op.method.shape != Unary {
 		return h.forwardStream(ctx, fw)
 	}
 
 	var response mem.BufferSlice
-	err = h.cluster.Upstream.Callers().Invoke(ctx, call.Method(), request, &response,
+	err := h.cluster.Upstream.Callers().Invoke(ctx, call.Method(), op.request, &response,
 		asBytes, fw.gate(), grpc.Header(&call.Header), grpc.Trailer(&call.Trailer))
 	if err != nil {
 		return err
@@ -94,23 +70,14 @@ func (fw *forwarding) awaitRoom(ctx context.Context, size int) error {
 	if size <= budget.Small {
 		return nil
 	}
-	if fw.filter.response != nil {
+	if fw.filter != nil {
 		size *= filterCopies
 	}
-	if fw.writes() {
+	// The client of a write could not simply ask again.
+	if fw.writes {
 		return fw.room.waitUrgently(ctx, size)
 	}
 	return fw.room.wait(ctx, size)
-}
-
-// writes reports whether the call may have changed something, so that its client could not
-// simply ask again.
-func (fw *forwarding) writes() bool {
-	if fw.call.Method() != pb.KV_Txn_FullMethodName {
-		return rules[fw.call.Method()]&reads == 0
-	}
-	var txn pb.TxnRequest
-	return rpc.Unmarshal(fw.request, &txn) != nil || writes(&txn)
 }
 
 // afterwards makes the proxy agree with a change before its author hears of it.
@@ -186,16 +153,18 @@ func (h *Handler) relay(fw *forwarding, msg mem.BufferSlice) error {
 	if fw.call.Method() == pb.KV_RangeStream_FullMethodName {
 		header = field(header, 1)
 	}
-	h.cluster.Watches.Observe(readHeader(header))
+	cluster, rev, term := readHeader(header)
+	h.cluster.Watches.Observe(cluster, rev, term)
+	fw.revision = max(fw.revision, rev)
 	// A reply that has passed a gate has its room already.
 	if err := fw.awaitRoom(fw.call.Context(), msg.Len()); err != nil {
 		msg.Free()
 		return err
 	}
-	if fw.filter.response != nil {
+	if fw.filter != nil {
 		whole := msg.Materialize()
 		msg.Free()
-		filtered, err := fw.filter.response(whole)
+		filtered, err := fw.filter(whole)
 		if err != nil {
 			return err
 		}

@@ -36,6 +36,8 @@ type listing struct {
 	room replyRoom
 	// estimate is the room to wait for. It at least doubles each time that it proves too low.
 	estimate int
+	// revision is that of the reply.
+	revision int64
 }
 
 // read returns the encoded reply, which l.room then covers.
@@ -133,6 +135,7 @@ func (l *listing) scan(ctx context.Context, view watchproxy.View, req *pb.RangeR
 
 // encode returns a response, or a part of one, as the client is to see it.
 func (l *listing) encode(resp *pb.RangeResponse) mem.Buffer {
+	l.revision = max(l.revision, resp.Header.GetRevision())
 	l.ns.leave(resp)
 	if l.dropValues {
 		for _, kv := range resp.Kvs {

@@ -7,25 +7,19 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc/metadata"
-	"google.golang.org/protobuf/proto"
 
-	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
 // memberList gives every member the proxy's client URLs, so that a client that
 // follows the list stays here.
-func (h *Handler) memberList(call *rpc.Stream, r *http.Request) error {
+func (h *Handler) memberList(op *operation, r *http.Request) error {
 	urls := h.opts.Advertise()
 	if len(urls) == 0 {
 		urls = []string{addressUsed(r)}
 	}
-	return h.forward(call, methods[call.Method()], filter{response: func(msg []byte) ([]byte, error) {
-		var list pb.MemberListResponse
-		if err := proto.Unmarshal(msg, &list); err != nil {
-			return nil, err
-		}
-		if len(call.Metadata()[upstream.ViaKey]) > 0 {
+	return h.forward(op, editing(new(pb.MemberListResponse), func(list *pb.MemberListResponse) error {
+		if call := op.call; len(call.Metadata()[upstream.ViaKey]) > 0 {
 			call.Header = metadata.Join(call.Header, metadata.Pairs(upstream.ProxiedKey, "true"))
 		}
 		for _, m := range list.Members {
@@ -34,8 +28,8 @@ func (h *Handler) memberList(call *rpc.Stream, r *http.Request) error {
 				m.ClientURLs = urls
 			}
 		}
-		return proto.Marshal(&list)
-	}})
+		return nil
+	}))
 }
 
 // addressUsed is the URL by which r's client reached the proxy.

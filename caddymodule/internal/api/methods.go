@@ -23,6 +23,7 @@ const (
 )
 
 const (
+	kvService     = "/etcdserverpb.KV/"
 	authService   = "/etcdserverpb.Auth/"
 	healthService = "/grpc.health.v1.Health/"
 )

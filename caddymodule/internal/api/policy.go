@@ -1,8 +1,6 @@
 package api
 
 import (
-	"slices"
-
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3election/v3electionpb"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb"
@@ -11,7 +9,6 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/watchproxy"
 )
 
@@ -71,76 +68,48 @@ var (
 	errUnconfined = status.Error(codes.PermissionDenied, "etcd_proxy: this request cannot be confined to a namespace")
 )
 
-func (h *Handler) permit(method string) error {
-	switch {
+// restricted reports whether the handler has a namespace or is read-only.
+func (h *Handler) restricted() bool { return h.opts.Namespace != "" || h.opts.ReadOnly }
+
+// permit refuses what a restricted handler does not offer. Behind one, etcd gets the
+// request as it was decoded and checked here, never the caller's own bytes.
+func (h *Handler) permit(op *operation) (err error) {
+	switch method := op.call.Method(); {
 	case h.opts.Namespace != "" && method == pb.Maintenance_Snapshot_FullMethodName:
 		return watchproxy.ErrNamespaced
 	case h.opts.Namespace != "" && rules[method]&confined == 0:
 		return errUnconfined
-	case h.opts.ReadOnly && rules[method]&reads == 0:
+	case h.opts.ReadOnly && (rules[method]&reads == 0 || op.writes):
 		return errReadOnly
+	case !h.restricted() || op.method.shape == Duplex:
+		return nil
 	}
-	return nil
-}
-
-// confine filters a permitted call of a restricted handler. etcd gets the
-// request as it was decoded and checked here, never the caller's own bytes.
-func (h *Handler) confine(call *rpc.Stream, m method) filter {
-	ns := namespace{h.opts.Namespace}
-	f := filter{request: func(msg []byte) ([]byte, error) {
-		req := m.request.New().Interface()
-		if err := rpc.Unmarshal(msg, req); err != nil {
-			return nil, err
-		}
-		if err := h.check(call, req); err != nil {
-			return nil, err
-		}
-		ns.enter(req)
-		return proto.Marshal(req)
-	}}
-	if h.opts.Namespace != "" {
-		f.response = func(msg []byte) ([]byte, error) {
-			resp := m.response.New().Interface()
-			if err := proto.Unmarshal(msg, resp); err != nil {
-				return nil, err
-			}
-			if list, ok := resp.(*pb.LeaseLeasesResponse); ok {
-				if err := h.hideForeignLeases(call, list); err != nil {
-					return nil, err
-				}
-			}
-			ns.leave(resp)
-			return proto.Marshal(resp)
-		}
-	}
-	return f
-}
-
-// check refuses the requests whose method alone does not tell.
-func (h *Handler) check(call *rpc.Stream, req proto.Message) error {
-	switch req := req.(type) {
-	case *pb.TxnRequest:
-		if h.opts.ReadOnly && writes(req) {
-			return errReadOnly
-		}
+	switch req := op.message.(type) {
 	case *pb.AlarmRequest:
-		if req.Action != pb.AlarmRequest_GET && h.opts.ReadOnly {
-			return errReadOnly
-		} else if req.Action != pb.AlarmRequest_GET {
+		if op.writes {
 			return errUnconfined
 		}
 	case *pb.LeaseRevokeRequest:
-		return h.checkRevoke(call, req.ID)
+		if err := h.checkRevoke(op.call, req.ID); err != nil {
+			return err
+		}
 	}
-	return nil
+	op.request, err = proto.Marshal(op.message)
+	return err
 }
 
-// writes reports whether either branch could write.
-func writes(txn *pb.TxnRequest) bool {
-	return slices.ContainsFunc(slices.Concat(txn.Success, txn.Failure), func(op *pb.RequestOp) bool {
-		if nested := op.GetRequestTxn(); nested != nil {
-			return writes(nested)
+// leaveNamespace returns the filter that keeps a client's replies to its namespace, if it has one.
+func (h *Handler) leaveNamespace(op *operation) filter {
+	if h.opts.Namespace == "" {
+		return nil
+	}
+	return editing(op.method.response.New().Interface(), func(resp proto.Message) error {
+		if list, ok := resp.(*pb.LeaseLeasesResponse); ok {
+			if err := h.hideForeignLeases(op.call, list); err != nil {
+				return err
+			}
 		}
-		return op.GetRequestPut() != nil || op.GetRequestDeleteRange() != nil
+		namespace{h.opts.Namespace}.leave(resp)
+		return nil
 	})
 }

@@ -26,24 +26,17 @@ const (
 // rangeFromMirror answers Range from the mirror. Whatever is in doubt goes to
 // etcd, whose answer or refusal is right by definition: an invalid request, a
 // caller who may not be allowed, a mirror that is not following.
-func (h *Handler) rangeFromMirror(call *rpc.Stream, m method) error {
-	request, err := call.RecvOnly()
-	if err != nil {
+func (h *Handler) rangeFromMirror(op *operation) error {
+	if err := h.tryMirror(op); !errors.Is(err, watchproxy.ErrNoAnswer) {
 		return err
 	}
-	if err := h.tryMirror(call, m, request); !errors.Is(err, watchproxy.ErrNoAnswer) {
-		return err
-	}
-	return h.forwardRequest(call, m, h.filterFor(call, m), request)
+	return h.forward(op, h.filterFor(op))
 }
 
-func (h *Handler) tryMirror(call *rpc.Stream, m method, request []byte) error {
-	l := &listing{req: new(pb.RangeRequest), ns: namespace{h.opts.Namespace}, room: h.roomFor(call, m)}
+func (h *Handler) tryMirror(op *operation) error {
+	call := op.call
+	l := &listing{req: op.message.(*pb.RangeRequest), ns: namespace{h.opts.Namespace}, room: h.roomFor(op)}
 	defer l.room.leave()
-	if err := rpc.Unmarshal(request, l.req); err != nil {
-		return err
-	}
-	l.ns.enter(l.req)
 	_, knownOrder := pb.RangeRequest_SortOrder_name[int32(l.req.SortOrder)]
 	_, knownTarget := pb.RangeRequest_SortTarget_name[int32(l.req.SortTarget)]
 	if len(l.req.Key) == 0 || !knownOrder || !knownTarget {
@@ -60,6 +53,7 @@ func (h *Handler) tryMirror(call *rpc.Stream, m method, request []byte) error {
 		l.room.shrink(0)
 		return err
 	}
+	op.revision = l.revision
 	return call.SendPieces(reply)
 }
 

@@ -28,8 +28,8 @@ type replyRoom struct {
 	gateway *http.Request
 }
 
-func (h *Handler) roomFor(call *rpc.Stream, m method) replyRoom {
-	return replyRoom{claim: h.inFlight.Claim(), call: call, unary: m.shape == Unary}
+func (h *Handler) roomFor(op *operation) replyRoom {
+	return replyRoom{claim: h.inFlight.Claim(), call: op.call, unary: op.method.shape == Unary}
 }
 
 func (r *replyRoom) cost(size int) int {

@@ -12,7 +12,6 @@ import (
 	"google.golang.org/grpc/mem"
 	"google.golang.org/grpc/status"
 
-	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
@@ -72,14 +71,11 @@ func (t *turns) finish(holder turnHolder, counts bool) {
 	}
 }
 
-func (h *Handler) forwardInTurn(call *rpc.Stream, m method, r *http.Request) error {
-	request, err := call.RecvOnly()
-	if err != nil {
-		return err
-	}
+func (h *Handler) forwardInTurn(op *operation, r *http.Request) error {
+	call, m := op.call, op.method
 	members, proxied := h.cluster.Upstream.Started(call.Context())
 	if proxied || len(members) < 2 {
-		return h.forwardRequest(call, m, h.filterFor(call, m), request)
+		return h.forward(op, nil)
 	}
 
 	host, _, _ := net.SplitHostPort(r.RemoteAddr)
@@ -88,12 +84,13 @@ func (h *Handler) forwardInTurn(call *rpc.Stream, m method, r *http.Request) err
 	if !ok {
 		return errTooManyTurns
 	}
+	var err error
 	// A client whose token has expired logs in and asks again.
 	defer func() { allTurns.finish(holder, !upstream.Denied(err)) }()
 
 	member := members[turn%uint(len(members))]
 	var response mem.BufferSlice
-	err = h.cluster.Upstream.InvokeAt(upstream.OnBehalf(call.Context(), call.Metadata()), member, call.Method(), request, &response,
+	err = h.cluster.Upstream.InvokeAt(upstream.OnBehalf(call.Context(), call.Metadata()), member, call.Method(), op.request, &response,
 		asBytes, grpc.Header(&call.Header), grpc.Trailer(&call.Trailer))
 	if st, fromEtcd := status.FromError(err); !fromEtcd || st.Code() == codes.Unavailable {
 		// After Unavailable, clientv3 would try again, and report the next member's success as this one's.
@@ -102,7 +99,7 @@ func (h *Handler) forwardInTurn(call *rpc.Stream, m method, r *http.Request) err
 		return err
 	}
 	h.opts.Log.Info("a member has had its turn", zap.String("method", m.name), zap.String("member", member.Name))
-	fw := &forwarding{call: call, method: m, room: h.roomFor(call, m)}
+	fw := &forwarding{operation: op, room: h.roomFor(op)}
 	defer fw.room.leave()
 	return h.relay(fw, response)
 }

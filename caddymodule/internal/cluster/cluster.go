@@ -19,6 +19,7 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/standby"
 	"github.com/caddyetcd/caddy-etcd/discovery"
+	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/authz"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
@@ -54,6 +55,8 @@ type Cluster struct {
 	Auth     *authz.Authorizer
 	Watches  *watchproxy.Proxy
 	Leases   *lease.Service
+	Clients  account.Book
+	Meters   Meters
 
 	log    *zap.Logger
 	config atomic.Pointer[Config]
@@ -84,10 +87,11 @@ type source struct {
 }
 
 // New returns a cluster that has no config yet.
-func New(log *zap.Logger) *Cluster {
-	c := &Cluster{Upstream: upstream.New(log), log: log, stopResolver: func() {}}
+func New(name string, log *zap.Logger) *Cluster {
+	c := &Cluster{Upstream: upstream.New(log), Meters: newMeters(name), log: log, stopResolver: func() {}}
 	c.Auth = authz.New(c.Upstream)
 	c.Watches = watchproxy.New(c.Upstream, c.Auth, log)
+	c.Watches.OnEventQueued(c.Meters.noteEvent)
 	c.Leases = lease.NewService(c.Upstream, c.Watches, log)
 	c.config.Store(&Config{})
 	c.records.Store(&records{})

@@ -42,6 +42,12 @@ type Status struct {
 	UpstreamWatches int64            `json:"upstream_watches"`
 	Reseeds         int64            `json:"reseeds"`
 	Cancels         map[string]int64 `json:"cancels"`
+	// Events counts those queued since the start, once for each watch.
+	Events int64 `json:"events"`
+
+	// Clients counts the accounts, and Refusals what limit and quota have refused, by reason.
+	Clients  int64            `json:"clients"`
+	Refusals map[string]int64 `json:"refusals"`
 
 	Leases           int64 `json:"leases"`
 	StrictLeases     int64 `json:"strict_leases"`
@@ -120,12 +126,13 @@ func (c *Cluster) alarms(of *pb.Member) []string {
 }
 
 func (c *Cluster) status(members []*pb.Member) Status {
-	w, l := c.Watches.Stats(), c.Leases.Stats()
+	w, l, clients := c.Watches.Stats(), c.Leases.Stats(), c.Clients.Totals()
 	s := Status{
 		Ready: true, Role: c.role(), LagSeconds: w.Lag.Seconds(),
 		Revision: w.Revision, UpstreamRevision: w.UpstreamRevision, CompactRevision: w.CompactRevision,
 		Watches: w.Watches, CatchingUp: w.CatchingUp, Streams: w.Streams,
-		UpstreamWatches: w.UpstreamWatches, Reseeds: w.Reseeds, Cancels: w.Cancels,
+		UpstreamWatches: w.UpstreamWatches, Reseeds: w.Reseeds, Cancels: w.Cancels, Events: w.Events,
+		Clients: clients.Accounts, Refusals: clients.Refused.ByReason(),
 		Leases: l.Leases, StrictLeases: l.Owned, LeaseBacklog: l.Backlog,
 		LeasesRevoked: l.Revoked, LeaseTakeovers: l.Takeovers, KeepAliveStreams: l.UpstreamStreams,
 		Members: []Member{}, Alarms: c.alarms(nil),

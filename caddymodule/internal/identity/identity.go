@@ -5,12 +5,12 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"net/http"
-	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+	"github.com/caddyetcd/caddy-etcd/internal/wildcard"
 )
 
 // root can be reached only by a rule that names it.
@@ -42,7 +42,7 @@ const (
 
 type match struct {
 	name    string
-	pattern *regexp.Regexp
+	matches func(name string) bool
 	as      upstream.Identity
 	variant int
 }
@@ -72,7 +72,7 @@ func NewRules(rules []Rule) (*Rules, error) {
 	slices.Sort(names)
 	rs.variants[unlisted] = fmt.Sprintf("none of %q", names)
 	for i, m := range rs.wildcards {
-		taken := slices.DeleteFunc(slices.Clone(names), func(name string) bool { return rs.exact[name].name == "" || !m.pattern.MatchString(name) })
+		taken := slices.DeleteFunc(slices.Clone(names), func(name string) bool { return rs.exact[name].name == "" || !m.matches(name) })
 		for _, earlier := range rs.wildcards[:i] {
 			if mayOverlap(earlier.name, m.name) {
 				taken = append(taken, earlier.name)
@@ -86,11 +86,11 @@ func NewRules(rules []Rule) (*Rules, error) {
 func (rs *Rules) add(name string, as upstream.Identity, description string) {
 	m := match{name: name, as: as, variant: len(rs.variants)}
 	rs.variants = append(rs.variants, description)
-	if !strings.Contains(name, "*") {
+	if !wildcard.In(name) {
 		rs.exact[name] = m
 		return
 	}
-	m.pattern = regexp.MustCompile(`(?s)^` + strings.ReplaceAll(regexp.QuoteMeta(strings.ToValidUTF8(name, "?")), `\*`, `.*`) + `$`)
+	m.matches = wildcard.Compile(name)
 	rs.wildcards = append(rs.wildcards, m)
 }
 
@@ -129,7 +129,7 @@ func (rs *Rules) lookup(name string) (match, bool) {
 		return m, ok
 	}
 	for _, m := range rs.wildcards {
-		if m.pattern.MatchString(name) {
+		if m.matches(name) {
 			return m, true
 		}
 	}

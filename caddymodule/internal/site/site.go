@@ -21,6 +21,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
@@ -43,7 +44,10 @@ var (
 )
 
 // A Usage is a handler's counts, which outlive it so that limits hold across reloads.
-type Usage struct{ Watches, Streams atomic.Int64 }
+type Usage struct {
+	Watches, Streams atomic.Int64
+	allowances       account.Scope
+}
 
 type usageKey struct{ policy, listen, host, matchers string }
 
@@ -64,11 +68,10 @@ type Site struct {
 	// sooner. Both are before the old config leaves its tenures.
 	join   func() joined
 	closed atomic.Bool
-	// onStart is set while the handler is provisioned.
+	// onStart and limits are set while the handler is provisioned.
 	onStart []func()
+	limits  *account.Rules
 }
-
-type connKey struct{}
 
 // New returns the site of a handler that is being provisioned. The policy is
 // those of its own settings that decide what a client may do. Each variant describes further
@@ -97,7 +100,10 @@ func New(ctx caddy.Context, policy string, variants ...string) (*Site, error) {
 	s.usageKey = usageKey{policy, listen[0], s.hosts[0], strings.Join(s.matchers, "\n")}
 	counts, _ := usages.LoadOrStore(s.usageKey, new(Usage))
 	s.counts = counts.(*Usage)
-	read := shareConfig(ctx, server)
+	read, first := shareConfig(ctx, server)
+	if first {
+		trackConnections(server)
+	}
 	s.join = sync.OnceValue(func() joined {
 		if s.closed.Load() {
 			return joined{tenures: []*tenure{endedTenure()}} // The config never started.
@@ -105,9 +111,6 @@ func New(ctx caddy.Context, policy string, variants ...string) (*Site, error) {
 		j := joinTenures(read, ctx.Module(), policy, listen)
 		j.joinVariants(variants)
 		return j
-	})
-	server.RegisterConnContext(func(ctx context.Context, conn net.Conn) context.Context {
-		return context.WithValue(ctx, connKey{}, conn)
 	})
 	hookExit(server)
 	return s, nil
@@ -166,12 +169,18 @@ func hostOf(r *http.Request, patterns []string) int {
 	return slices.IndexFunc(patterns, func(pattern string) bool { return matchesHost(pattern, host) })
 }
 
-func (s *Site) tenureOf(r *http.Request, variant int) *tenure {
-	j, i := s.join(), 0
-	if len(j.tenures) > 1 {
-		local, _ := r.Context().Value(http.LocalAddrContextKey).(net.Addr)
-		i = listenIndex(s.listen, local)*len(j.hosts) + max(0, hostOf(r, j.hosts))
+// tenureIndex returns which of the handler's tenures r belongs to.
+func (s *Site) tenureIndex(r *http.Request) int {
+	j := s.join()
+	if len(j.tenures) == 1 {
+		return 0
 	}
+	local, _ := r.Context().Value(http.LocalAddrContextKey).(net.Addr)
+	return listenIndex(s.listen, local)*len(j.hosts) + max(0, hostOf(r, j.hosts))
+}
+
+func (s *Site) tenureOf(r *http.Request, variant int) *tenure {
+	j, i := s.join(), s.tenureIndex(r)
 	if j.variants == nil {
 		return j.tenures[i]
 	}
@@ -224,7 +233,7 @@ func (s *Site) AdmitVariant(r *http.Request, variant int, stream bool) (_ *http.
 			grace = 0
 		}
 		contain.After(grace, func() { cancel(context.Cause(t.ctx)) })
-		if conn, ok := ctx.Value(connKey{}).(net.Conn); ok {
+		if conn, ok := ctx.Value(connKey{}).(*connection); ok {
 			contain.After(connectionGrace, func() {
 				if !finished.Load() || caddy.Exiting() {
 					_ = conn.Close()

@@ -10,6 +10,8 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/caddyetcd/caddy-etcd/internal/account"
 )
 
 var (
@@ -27,6 +29,8 @@ var (
 type tenure struct {
 	ctx context.Context
 	end context.CancelCauseFunc
+	// policy has the limits of the handler that holds it now.
+	policy account.Policy
 }
 
 func newTenure(within context.Context) *tenure {
@@ -135,12 +139,12 @@ func incomparableGuards() guards {
 // A configReader may be called only once Caddy has finished provisioning.
 type configReader func() (*serverConfig, error)
 
-// shareConfig returns the reader for a server that ctx is provisioning. The caller
-// deletes the server from serverConfigs when done.
-func shareConfig(ctx caddy.Context, server *caddyhttp.Server) configReader {
+// shareConfig returns the reader for a server that ctx is provisioning, and whether
+// nobody has asked before. The caller deletes the server from serverConfigs when done.
+func shareConfig(ctx caddy.Context, server *caddyhttp.Server) (_ configReader, first bool) {
 	appJSON := httpAppJSON(ctx)
-	reader, _ := serverConfigs.LoadOrStore(server, configReader(sync.OnceValues(func() (*serverConfig, error) {
+	reader, shared := serverConfigs.LoadOrStore(server, configReader(sync.OnceValues(func() (*serverConfig, error) {
 		return readServerConfig(appJSON, server)
 	})))
-	return reader.(configReader)
+	return reader.(configReader), !shared
 }

@@ -19,7 +19,9 @@ type drain struct{ *Conn }
 
 func newDrain(w *world) drain { return drain{w.hub.Connect(func() {})} }
 
-func (drain) Abort(error) {}
+func (drain) Abort(error)      {}
+func (drain) AddWatch() string { return "" }
+func (drain) RemoveWatch()     {}
 func (drain) Send(entries []wire.Entry, _ bool) {
 	_ = wire.Write(io.Discard, upstream.Origin{}, entries)
 }

@@ -80,7 +80,11 @@ func (sh *shard) visit(p *pass, ref index.Ref) errand {
 	w, rev := sh.index.At(ref), p.changes[0].Rev
 	s, runs := sh.streamOf(w), p.hits[p.served].runs
 	view := wire.View{Flags: wire.Flags(w.Flags) & viewFlags, Strip: s.options.Value().Strip}
-	if w.Next > rev || s.closed || !sh.revisionOf(p).Shows(runs, view) {
+	shown := 0
+	if w.Next <= rev && !s.closed {
+		shown = sh.revisionOf(p).Count(runs, view)
+	}
+	if shown == 0 {
 		sh.index.Advance(p.lane)
 		return nil
 	}
@@ -105,6 +109,7 @@ func (sh *shard) visit(p *pass, ref index.Ref) errand {
 
 	sh.index.Advance(p.lane)
 	events := p.payload(runs, view, &sh.budget)
+	sh.events += int64(shown)
 	w.Flags &^= uint8(flagQuiet)
 	s.advance(w, rev+1)
 	s.taking[p.lane], s.progress.floor = p.serial, max(s.progress.floor, rev)

@@ -36,6 +36,8 @@ type feedClient struct{ *Feed }
 
 func (c feedClient) Send(entries []wire.Entry, _ bool) { c.unread = entries }
 func (c feedClient) Abort(error)                       { c.bell.Ring() }
+func (feedClient) AddWatch() string                    { return "" }
+func (feedClient) RemoveWatch()                        {}
 
 // A State is what a Feed's shard has.
 type State struct {
@@ -104,14 +106,8 @@ func (f *Feed) Position() (rev int64, current bool) {
 			return 0, false
 		}
 	}
-	switch w := sh.index.At(sh.index.Find(&s.set, followID)); w.Lane() {
-	case index.Live:
-		return sh.rev, true
-	case index.Aside:
-		return w.Next - 1, false
-	default:
-		return max(w.Next, sh.ride(w.Lane()).at) - 1, false
-	}
+	w := sh.index.At(sh.index.Find(&s.set, followID))
+	return sh.positionOf(w), w.Lane() == index.Live
 }
 
 // Close ends the watch.

@@ -145,6 +145,8 @@ type Stats struct {
 	Revision, CompactRevision int64
 	// CatchingUp counts those of Watches that are not live.
 	Watches, CatchingUp, Streams int64
+	// Events counts those queued since the start, once for each watch.
+	Events int64
 	// Cancels counts ended and refused watches by reason.
 	Cancels map[string]int64
 }
@@ -158,6 +160,7 @@ func (h *Hub) Stats() Stats {
 			stats.Revision, stats.CompactRevision = sh.rev, sh.compacted
 		}
 		stats.Watches += int64(sh.index.Count(index.Live) + sh.behind())
+		stats.Events += sh.events
 		stats.CatchingUp += int64(sh.behind())
 		stats.Streams += int64(len(sh.streams) - len(sh.spare))
 		for reason, name := range reasonNames {

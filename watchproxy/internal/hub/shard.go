@@ -72,6 +72,8 @@ type shard struct {
 	created *wire.Payload
 	backlog
 
+	// events counts those queued, once for each watch.
+	events  int64
 	cancels [len(reasonNames)]int64
 }
 
@@ -145,11 +147,16 @@ func (sh *shard) spend() bool {
 
 // eachWatch visits, in steps, the watches that are not retired.
 func (sh *shard) eachWatch(visit func(index.Ref, *index.Watch)) {
+	sh.eachWatchWhile(func(ref index.Ref, w *index.Watch) bool { visit(ref, w); return true })
+}
+
+// eachWatchWhile is eachWatch until visit returns false.
+func (sh *shard) eachWatchWhile(visit func(index.Ref, *index.Watch) bool) {
 	var ref index.Ref
 	sh.inSteps(func() (errand, bool) {
 		for ; ref < sh.index.Limit() && sh.spend(); ref++ {
-			if w := sh.index.Active(ref); w != nil {
-				visit(ref, w)
+			if w := sh.index.Active(ref); w != nil && !visit(ref, w) {
+				return nil, true
 			}
 		}
 		return nil, ref >= sh.index.Limit()

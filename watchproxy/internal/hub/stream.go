@@ -18,6 +18,10 @@ type Client interface {
 	Send(entries []wire.Entry, othersWait bool)
 	// Abort ends the stream from outside. It is called under a lock, and must not block.
 	Abort(error)
+	// AddWatch counts a watch until RemoveWatch, or says why the client may not have it. They
+	// too are called under a lock.
+	AddWatch() (refusal string)
+	RemoveWatch()
 }
 
 // Options are a stream's settings.

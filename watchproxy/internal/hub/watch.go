@@ -51,9 +51,11 @@ func (s *Stream) admit(n int64) (refusal string) {
 	case l.Watches > 0 && used > l.Watches:
 		refusal = fmt.Sprintf("etcd_proxy: the proxy has reached max_watches (%d)", l.Watches)
 	default:
-		return ""
+		refusal = s.client.AddWatch()
 	}
-	s.charge(-n)
+	if refusal != "" {
+		s.charge(-n)
+	}
 	return refusal
 }
 
@@ -149,4 +151,5 @@ func (s *Stream) deactivate(ref index.Ref) {
 	}
 	ix.Retire(ref)
 	s.active--
+	s.client.RemoveWatch()
 }

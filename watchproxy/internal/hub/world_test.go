@@ -82,6 +82,8 @@ type puppet struct {
 	writing *Batch
 	got     []*pb.WatchResponse
 	aborted error
+	// counted is the watches that the hub has told it of.
+	counted int64
 }
 
 func (w *world) connect() *puppet {
@@ -93,6 +95,9 @@ func (w *world) connect() *puppet {
 }
 
 func (p *puppet) Abort(err error) { p.aborted = err }
+
+func (p *puppet) AddWatch() string { p.counted++; return "" }
+func (p *puppet) RemoveWatch()     { p.counted-- }
 
 func (p *puppet) Send(entries []wire.Entry, _ bool) {
 	var out bytes.Buffer

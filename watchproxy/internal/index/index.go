@@ -137,6 +137,22 @@ func (ix *Index) Key(ref Ref) []byte {
 	return ix.arena.at(p.at, int(p.size))
 }
 
+// noEnd is a range end as on the wire.
+var noEnd = []byte{0}
+
+// Range returns the key and end, as on the wire, of a watch that is not retired. They are valid
+// until the index changes.
+func (ix *Index) Range(ref Ref) (key, end []byte) {
+	t := ix.At(ref).target
+	if t&isSpan == 0 {
+		return ix.Key(ref), nil
+	}
+	if key, end = ix.bounds(uint32(t &^ isSpan)); len(end) == 0 {
+		end = noEnd
+	}
+	return key, end
+}
+
 // Find returns the watch of a set that has this ID.
 func (ix *Index) Find(set *Set, id int64) Ref {
 	n := set.byID.first(hashID(id))

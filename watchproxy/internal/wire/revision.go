@@ -66,16 +66,24 @@ func NewRevision(changes []mirror.Change) *Revision {
 	return r
 }
 
-// Shows reports whether a view's filters let any of some changes through.
-func (r *Revision) Shows(runs []Run, v View) bool {
+// Count is how many of some changes a view's filters let through.
+func (r *Revision) Count(runs []Run, v View) (shown int) {
 	if r.deletes == nil {
-		return !v.hides(&r.changes[0])
+		if v.hides(&r.changes[0]) {
+			return 0
+		}
+		return 1
 	}
-	return slices.ContainsFunc(runs, func(run Run) bool {
+	for _, run := range runs {
 		deletes := int(r.deletes[run.To] - r.deletes[run.From])
-		puts := run.To - run.From - deletes
-		return deletes > 0 && v.Flags&NoDelete == 0 || puts > 0 && v.Flags&NoPut == 0
-	})
+		if v.Flags&NoDelete == 0 {
+			shown += deletes
+		}
+		if v.Flags&NoPut == 0 {
+			shown += run.To - run.From - deletes
+		}
+	}
+	return shown
 }
 
 // SizeOf is the memory that changes take.
@@ -131,7 +139,7 @@ func (r *Revision) event(i int, v View) event {
 // Single reports whether runs are just one change.
 func Single(runs []Run) bool { return len(runs) == 1 && runs[0].To-runs[0].From == 1 }
 
-// Payload returns some changes as a view that Shows them does. With PrevKV they must have
+// Payload returns some changes as a view shows them, which must Count some. With PrevKV they must have
 // been resolved.
 //
 // One change, or a few small ones, are encoded at once. More become an excerpt, which

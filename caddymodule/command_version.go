@@ -1,0 +1,67 @@
+package caddymodule
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"maps"
+	"net/http"
+	"path"
+	"reflect"
+	"runtime/debug"
+	"slices"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/spf13/cobra"
+	"go.etcd.io/etcd/api/v3/version"
+)
+
+// versions are those of this binary, and of the clusters behind the Caddy that is running.
+type versions struct {
+	Plugin   string            `json:"plugin"`
+	Caddy    string            `json:"caddy"`
+	Etcd     string            `json:"etcd"`
+	Clusters map[string]string `json:"clusters,omitempty"`
+}
+
+func versionCommand() *cobra.Command {
+	cmd := adminCommand("version", "Prints the versions of the plugin, Caddy and etcd in this binary", runVersion)
+	cmd.Long = cmd.Short + ".\n\nWith --address, --config or --cluster, it also asks a running Caddy for those of its clusters."
+	return cmd
+}
+
+func runVersion(c adminClient) error {
+	v := versions{Plugin: pluginVersion(), Etcd: version.Version, Clusters: map[string]string{}}
+	v.Caddy, _ = caddy.Version()
+	if c.Changed("address") || c.Changed("config") || c.Changed("cluster") {
+		report, err := ask[statusReport](c, http.MethodGet, "/etcd/status", c.query())
+		if err != nil {
+			return err
+		}
+		for name, s := range report.Clusters {
+			v.Clusters[name] = s.Version
+		}
+	}
+	return show(c, v, versions.print)
+}
+
+func (v versions) print(out io.Writer) error {
+	rows := [][2]string{{"caddy-etcd", v.Plugin}, {"caddy", v.Caddy}, {"etcd", v.Etcd}}
+	for _, name := range slices.Sorted(maps.Keys(v.Clusters)) {
+		rows = append(rows, [2]string{fmt.Sprintf("cluster %q", name), v.Clusters[name]})
+	}
+	return writeTable(out, "PART\tVERSION", rows, false, func(row [2]string) string { return row[0] + "\t" + cell(row[1]) })
+}
+
+// pluginVersion is that of the module, as Go has recorded it.
+func pluginVersion() string {
+	own := path.Dir(reflect.TypeFor[App]().PkgPath())
+	if build, ok := debug.ReadBuildInfo(); ok {
+		for _, module := range append(build.Deps, &build.Main) {
+			if module.Path == own {
+				return cmp.Or(module.Replace, module).Version
+			}
+		}
+	}
+	return "unknown"
+}

@@ -1,0 +1,258 @@
+package api
+
+import (
+	"context"
+	"strconv"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
+	"github.com/caddyetcd/caddy-etcd/internal/mirror"
+)
+
+// An AuditLevel says which calls are logged.
+type AuditLevel uint8
+
+// The levels.
+const (
+	AuditNothing AuditLevel = iota
+	AuditWrites
+	AuditAll
+)
+
+// A record becomes one entry of the audit log when its call ends. It is given keys, and never a
+// value, a password or a token.
+type record struct {
+	remoteIP string
+	// floor is the highest revision known before the call. Any that it makes is higher.
+	floor int64
+	// reply is set for the methods whose request alone does not say what they did.
+	reply proto.Message
+
+	keys, deleted keyList
+	ranges        rangeList
+	// incomplete says that keys were deleted which could not be looked up.
+	incomplete bool
+}
+
+// Watch is told of each watch on a stream.
+func (r *record) Watch(key, end []byte) { r.name(touch{key: key, end: end}) }
+
+func (r *record) name(t touch) {
+	if r.keys.add(t.key) && len(t.end) > 0 {
+		r.ranges.add(t.key, t.end)
+	}
+}
+
+// keepReply is the filter that gives a record its reply, or nil if it needs none.
+func keepReply(op *operation) filter {
+	switch op.message.(type) {
+	case *pb.TxnRequest, *pb.DeleteRangeRequest, *pb.LeaseGrantRequest:
+		if op.record == nil || !op.writes {
+			return nil
+		}
+		return func(msg []byte) ([]byte, error) {
+			op.record.reply = op.method.response.New().Interface()
+			return msg, proto.Unmarshal(msg, op.record.reply)
+		}
+	}
+	return nil
+}
+
+// audit writes the entry of a call that has ended.
+func (h *Handler) audit(op *operation, st *status.Status) {
+	if !op.writes && h.opts.Audit != AuditAll {
+		return
+	}
+	r, took := op.record, time.Since(op.began)
+	if st.Code() == codes.OK && op.writes {
+		h.describeWrite(op)
+	} else {
+		for t := range touches(op.message) {
+			r.name(t)
+		}
+	}
+	fields := []zap.Field{
+		zap.String("client", string(op.client.Name())), zap.String("remote_ip", r.remoteIP), zap.String("method", op.method.name),
+		zap.Array("keys", &r.keys), zap.Stringer("code", st.Code()), zap.Int64("revision", op.revision), zap.Duration("duration", took),
+	}
+	if len(r.ranges) > 0 {
+		fields = append(fields, zap.Array("ranges", r.ranges))
+	}
+	if len(r.deleted.keys) > 0 {
+		fields = append(fields, zap.Array("deleted", &r.deleted))
+	}
+	if r.incomplete || r.keys.cut || r.deleted.cut {
+		fields = append(fields, zap.Bool("truncated", true))
+	}
+	h.opts.AuditLog.Info("call", append(fields, subjects(op, st)...)...)
+}
+
+// subjects returns the lease, user and role that a call was about.
+func subjects(op *operation, st *status.Status) (fields []zap.Field) {
+	text := func(name, value string) { fields = append(fields, zap.String(name, cutKey([]byte(value)))) }
+	lease := func(id int64) { text("lease", strconv.FormatUint(uint64(id), 16)) }
+	switch req := op.message.(type) {
+	case *pb.LeaseGrantRequest:
+		if granted, ok := op.record.reply.(*pb.LeaseGrantResponse); ok {
+			lease(granted.ID)
+		}
+	case *pb.LeaseRevokeRequest:
+		lease(req.ID)
+	case *pb.AuthenticateRequest:
+		// The name in a login that failed may be a password in the wrong box.
+		if st.Code() == codes.OK {
+			text("user", req.Name)
+		}
+	case *pb.AuthUserAddRequest, *pb.AuthUserDeleteRequest, *pb.AuthUserChangePasswordRequest:
+		text("user", req.(interface{ GetName() string }).GetName())
+	case *pb.AuthUserGrantRoleRequest:
+		text("user", req.User)
+		text("role", req.Role)
+	case *pb.AuthUserRevokeRoleRequest:
+		text("user", req.Name)
+		text("role", req.Role)
+	case *pb.AuthRoleAddRequest, *pb.AuthRoleGrantPermissionRequest:
+		text("role", req.(interface{ GetName() string }).GetName())
+	case *pb.AuthRoleDeleteRequest, *pb.AuthRoleRevokePermissionRequest:
+		text("role", req.(interface{ GetRole() string }).GetRole())
+	}
+	return fields
+}
+
+// describeWrite gives the record the keys of a write that etcd has made. Which keys were in a
+// range or on a lease is in no message, but the mirror has them in the write's revision.
+func (h *Handler) describeWrite(op *operation) {
+	r := op.record
+	revoke, revokes := op.message.(*pb.LeaseRevokeRequest)
+	if unnamed := r.describe(op.message, r.reply); !unnamed && (!revokes || op.revision <= r.floor) {
+		return
+	}
+	// The client may have gone, and the entry is still wanted.
+	store, err := h.cluster.Watches.Latest(context.Background())
+	var page mirror.Page
+	if err == nil {
+		err = store.ReadPage(&page, op.revision, op.revision+1)
+	}
+	if r.incomplete = err != nil || len(page.Changes) == 0; r.incomplete {
+		return
+	}
+	// A lease without keys makes no revision, and its reply has somebody else's.
+	if revokes && !endsLease(store, page.Changes[0], revoke.ID) {
+		return
+	}
+	for _, change := range page.Changes {
+		if change.Deleted && r.deleted.add(change.Key) {
+			r.keys.add(change.Key)
+		}
+	}
+}
+
+// describe notes the steps of a request that have run. It reports whether they have deleted keys
+// that they do not name.
+func (r *record) describe(req, reply proto.Message) (unnamed bool) {
+	if txn, ok := req.(*pb.TxnRequest); ok {
+		done, _ := reply.(*pb.TxnResponse)
+		branch := txn.Failure
+		if done.GetSucceeded() {
+			branch = txn.Success
+		}
+		for i, result := range done.GetResponses()[:min(len(branch), len(done.GetResponses()))] {
+			unnamed = r.describe(chosen(branch[i]), chosen(result)) || unnamed
+		}
+		return unnamed
+	}
+	t, ok := touchOf(req)
+	if ok {
+		r.name(t)
+	}
+	if result, _ := reply.(*pb.DeleteRangeResponse); result.GetDeleted() == 0 {
+		return false
+	}
+	if len(t.end) == 0 {
+		r.deleted.add(t.key)
+	}
+	return len(t.end) > 0
+}
+
+// endsLease reports whether a change deletes a key of a lease.
+func endsLease(store *mirror.Store, change mirror.Change, lease int64) bool {
+	var before mvccpb.KeyValue
+	rows, err := store.Previous([]mirror.Change{change})
+	return change.Deleted && err == nil && proto.Unmarshal(rows[0], &before) == nil && before.Lease == lease
+}
+
+// An entry lists at most maxAuditKeys keys, of up to maxAuditKey bytes each.
+const (
+	maxAuditKeys = 1000
+	maxAuditKey  = 512
+)
+
+func cutKey(key []byte) string {
+	if len(key) > maxAuditKey {
+		return keyspace.Text(key[:maxAuditKey]).String() + "…"
+	}
+	return keyspace.Text(key).String()
+}
+
+// A keyList has each key once, in order of arrival.
+type keyList struct {
+	keys []string
+	has  map[string]struct{}
+	cut  bool
+}
+
+// add reports whether the list has the key now.
+func (l *keyList) add(key []byte) bool {
+	text := cutKey(key)
+	if _, known := l.has[text]; known {
+		return true
+	}
+	if l.cut = len(l.keys) == maxAuditKeys; l.cut {
+		return false
+	}
+	if l.has == nil {
+		l.has = map[string]struct{}{}
+	}
+	l.keys, l.has[text] = append(l.keys, text), struct{}{}
+	return true
+}
+
+func (l *keyList) MarshalLogArray(out zapcore.ArrayEncoder) error {
+	for _, key := range l.keys {
+		out.AppendString(key)
+	}
+	return nil
+}
+
+type auditRange struct{ key, end string }
+
+type rangeList []auditRange
+
+func (l *rangeList) add(key, end []byte) {
+	if len(*l) < maxAuditKeys {
+		*l = append(*l, auditRange{cutKey(key), cutKey(end)})
+	}
+}
+
+func (l rangeList) MarshalLogArray(out zapcore.ArrayEncoder) error {
+	for _, r := range l {
+		if err := out.AppendObject(r); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (r auditRange) MarshalLogObject(out zapcore.ObjectEncoder) error {
+	out.AddString("key", r.key)
+	out.AddString("range_end", r.end)
+	return nil
+}

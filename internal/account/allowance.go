@@ -1,0 +1,79 @@
+package account
+
+import "time"
+
+// A bucket fills at a rate, up to one second's worth. It is not a rate.Limiter, because a reply
+// may be larger than that and is then owed, and because the rate may differ at each use.
+// The zero bucket is full.
+type bucket struct {
+	// used is how far below full it was at the instant at.
+	used float64
+	at   instant
+}
+
+// level brings the bucket up to t, and returns what is in it, which is negative for a debt.
+// A rate of 0 is no limit, and forgives all.
+func (b *bucket) level(t instant, rate int64) float64 {
+	if rate == 0 {
+		b.used = 0
+	}
+	b.used = max(0, b.used-max(0, t.since(b.at).Seconds())*float64(rate))
+	b.at = max(b.at, t)
+	return float64(rate) - b.used
+}
+
+// has reports whether n can be taken without a debt.
+func (b *bucket) has(n float64, t instant, rate int64) bool {
+	return b.level(t, rate) >= n || rate == 0
+}
+
+// timeFor is how long the bucket needs to gain n.
+func timeFor(n float64, rate int64) time.Duration {
+	return time.Duration(min(n/float64(rate), time.Hour.Seconds()) * float64(time.Second))
+}
+
+// An allowance is what one client has used of one handler's limits. Its account's lock guards it.
+type allowance struct {
+	account *Account
+	// limit is the client's under rules, which are the last that a call has brought.
+	rules *Rules
+	limit *Limit
+
+	calls, writes, replies bucket
+	watches                int64
+	// open counts the calls that draw on it.
+	open int
+	// turn is full while a stream waits for replies to fill. It is made when first needed.
+	turn chan struct{}
+}
+
+// follow makes the Policy's rules the allowance's, and returns the limit.
+func (al *allowance) follow(p *Policy) *Limit {
+	if rules := p.Load(); rules != al.rules {
+		al.rules, al.limit = rules, rules.limitOf(al.account.name)
+	}
+	return al.limit
+}
+
+// shortage says which rate a call would pass, if any.
+func (al *allowance) shortage(t instant, writes bool) (_ Reason, short bool) {
+	switch {
+	case !al.calls.has(1, t, al.limit.Calls):
+		return OverCalls, true
+	case writes && !al.writes.has(1, t, al.limit.Writes):
+		return OverWrites, true
+	case al.inDebt(t):
+		return OverReadRate, true
+	}
+	return 0, false
+}
+
+func (al *allowance) inDebt(t instant) bool { return !al.replies.has(0, t, al.limit.ReadRate) }
+
+// unused reports whether a new allowance would be the same.
+func (al *allowance) unused(t instant) bool {
+	al.calls.level(t, al.limit.Calls)
+	al.writes.level(t, al.limit.Writes)
+	al.replies.level(t, al.limit.ReadRate)
+	return al.open == 0 && al.calls.used+al.writes.used+al.replies.used == 0
+}

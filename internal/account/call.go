@@ -1,0 +1,201 @@
+package account
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/caddyetcd/caddy-etcd/internal/rpc"
+)
+
+// A Kind says how a call is treated.
+type Kind uint8
+
+// The flags of a Kind.
+const (
+	// Lasting is for a stream or a call that waits, which Disconnect ends.
+	Lasting Kind = 1 << iota
+	// Streaming is for a call with many replies. They are slowed to the client's read_rate.
+	// The single reply of another call is sent whole, and may leave the client in debt.
+	Streaming
+	// Exempt is for a call that is never limited, and uses up nothing.
+	Exempt
+)
+
+// An Entrance is how a call has come.
+type Entrance struct {
+	Policy *Policy
+	// Connection may be nil.
+	Connection *Connection
+}
+
+// A Call is one call's tie to its account. It is the call's rpc.Meter.
+type Call struct {
+	allowance *allowance
+	policy    *Policy
+	stream    *rpc.Stream
+
+	// The account's lock guards the rest.
+	previous, next *Call
+	kind           Kind
+	listed         bool
+}
+
+// Open ties a call to a client's account until it ends.
+func (b *Book) Open(stream *rpc.Stream, name Name, by Entrance, kind Kind) *Call {
+	a := b.hold(name)
+	if by.Connection != nil {
+		by.Connection.note(a)
+	}
+	b.calls.Add(1)
+	t := now()
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	c := &Call{allowance: a.allowanceUnder(by.Policy, t), policy: by.Policy, stream: stream, kind: kind}
+	c.allowance.open++
+	a.counts.Calls++
+	a.recentCalls.add(t)
+	if kind&Lasting != 0 {
+		a.counts.Streams++
+		a.list(c)
+	}
+	stream.Meter = c
+	return c
+}
+
+// Of returns a stream's Call. If it has none the result is nil, on which the methods for
+// services may be called: Name, AddWatch and RemoveWatch.
+func Of(stream *rpc.Stream) *Call {
+	c, _ := stream.Meter.(*Call)
+	return c
+}
+
+// lock returns the account, locked.
+func (c *Call) lock() *Account {
+	c.allowance.account.mu.Lock()
+	return c.allowance.account
+}
+
+// Close is called by the stream.
+func (c *Call) Close() {
+	a := c.lock()
+	c.allowance.open--
+	if c.kind&Lasting != 0 {
+		a.counts.Streams--
+		a.unlist(c)
+	}
+	a.mu.Unlock()
+	a.book.release(a)
+}
+
+// Name is the client's.
+func (c *Call) Name() Name {
+	if c == nil {
+		return ""
+	}
+	return c.allowance.account.name
+}
+
+// Exempt is for a call whose request shows it to be so. It must come before Admit.
+func (c *Call) Exempt() {
+	defer c.lock().mu.Unlock()
+	c.kind |= Exempt
+}
+
+// Admit charges the call to its client's rates. If it is not ok, the refusal is to be held back.
+func (c *Call) Admit(writes bool) (holdBack time.Duration, ok bool) {
+	t := now()
+	a := c.lock()
+	defer a.mu.Unlock()
+	if al := c.allowance; c.kind&Exempt == 0 {
+		al.follow(c.policy)
+		if why, short := al.shortage(t, writes); short {
+			return a.refuse(why, t), false
+		}
+		if al.calls.used++; writes {
+			al.writes.used++
+		}
+	}
+	if writes {
+		a.counts.Writes++
+	}
+	return 0, true
+}
+
+// RefuseForQuota counts a write that was admitted, and then found no room.
+func (c *Call) RefuseForQuota() {
+	a := c.lock()
+	defer a.mu.Unlock()
+	a.counts.Writes--
+	a.refuse(OverQuota, now())
+}
+
+// AddWatch counts a watch until RemoveWatch, or says why the client may not have it.
+func (c *Call) AddWatch() (refusal string) {
+	if c == nil {
+		return ""
+	}
+	a := c.lock()
+	defer a.mu.Unlock()
+	if most := c.allowance.follow(c.policy).Watches; most > 0 && c.allowance.watches >= most {
+		a.refuse(OverWatches, now())
+		return fmt.Sprintf("etcd_proxy: this client has reached its limit on watches (%d)", most)
+	}
+	c.allowance.watches++
+	a.counts.Watches++
+	return ""
+}
+
+// RemoveWatch undoes AddWatch.
+func (c *Call) RemoveWatch() {
+	if c != nil {
+		a := c.lock()
+		defer a.mu.Unlock()
+		c.allowance.watches--
+		a.counts.Watches--
+	}
+}
+
+// list needs a.mu.
+func (a *Account) list(c *Call) {
+	if c.next = a.lasting; c.next != nil {
+		c.next.previous = c
+	}
+	a.lasting, c.listed = c, true
+}
+
+// unlist needs a.mu.
+func (a *Account) unlist(c *Call) {
+	if !c.listed {
+		return
+	}
+	if c.previous != nil {
+		c.previous.next = c.next
+	} else {
+		a.lasting = c.next
+	}
+	if c.next != nil {
+		c.next.previous = c.previous
+	}
+	c.previous, c.next, c.listed = nil, nil, false
+}
+
+// unlistAll returns the calls that were listed. The hub may wait for a.mu, so that is taken for
+// one call at a time. Calls are listed at the front, and those that come meanwhile stay.
+func (a *Account) unlistAll() (calls []*Call) {
+	// The cursor stands in the list before the next call to take.
+	cursor := new(Call)
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.list(cursor)
+	defer a.unlist(cursor)
+	for cursor.next != nil {
+		c := cursor.next
+		a.unlist(c)
+		a.mu.Unlock()
+		if c.stream != nil { // Otherwise it is the cursor of another, whose calls these now are.
+			calls = append(calls, c)
+		}
+		a.mu.Lock()
+	}
+	return calls
+}

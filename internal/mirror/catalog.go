@@ -1,0 +1,197 @@
+package mirror
+
+import (
+	"context"
+	"iter"
+	"slices"
+
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/google/btree"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/server/v3/storage/mvcc"
+
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
+	"github.com/caddyetcd/caddy-etcd/internal/wake"
+)
+
+// catalogLife is how long a Catalog is kept at least after its last use.
+const catalogLife = 10 * time.Minute
+
+// An Entry is a live key without its value.
+type Entry struct {
+	Key string
+	// Size is that of the key and the value.
+	Size           int64
+	Lease, Created int64
+}
+
+// A Catalog lists the live keys under a prefix, in memory. mvcc knows a key's size and lease only
+// by reading its row, which takes seconds for a million keys. A Catalog does that once, when it is
+// first asked for, and then follows the store's writes for as long as it is in use.
+//
+// It is filled page by page while the writes go on. Both say what a key is, rather than how it
+// has changed, so their order matters only for a key that both touch, and then the write wins.
+type Catalog struct {
+	prefix string
+	// filled is closed when the pages are done. err is then why they failed, if they did.
+	filled chan struct{}
+	err    error
+	used   atomic.Bool
+
+	// mu guards the rest.
+	mu      sync.Mutex
+	entries *btree.BTreeG[Entry]
+	bytes   int64
+	// written has the keys that writes have touched, and is nil once the pages are done.
+	written map[string]struct{}
+}
+
+// catalogs are a store's. The zero value is ready.
+type catalogs struct {
+	mu  sync.Mutex
+	all []*Catalog
+}
+
+// Catalog returns that of a prefix, which has every revision up to the store's Rev.
+func (s *Store) Catalog(ctx context.Context, prefix string) (*Catalog, error) {
+	c := s.catalogOf(prefix)
+	c.used.Store(true)
+	select {
+	case <-c.filled:
+		return c, c.err
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
+}
+
+func (s *Store) catalogOf(prefix string) *Catalog {
+	s.catalogs.mu.Lock()
+	defer s.catalogs.mu.Unlock()
+	if i := slices.IndexFunc(s.catalogs.all, func(c *Catalog) bool { return c.prefix == prefix }); i >= 0 {
+		return s.catalogs.all[i]
+	}
+	c := &Catalog{
+		prefix: prefix, filled: make(chan struct{}), written: map[string]struct{}{},
+		entries: btree.NewG(32, func(a, b Entry) bool { return a.Key < b.Key }),
+	}
+	s.catalogs.all = append(s.catalogs.all, c)
+	contain.Go(func() { s.keepCatalog(c) })
+	return c
+}
+
+// keepCatalog ends with the store, if not before.
+func (s *Store) keepCatalog(c *Catalog) {
+	c.err = contain.Do(func() error { return c.fill(s) })
+	close(c.filled)
+	for c.err == nil && c.used.Swap(false) {
+		wake.Sleep(s.failed, catalogLife)
+	}
+	s.catalogs.mu.Lock()
+	defer s.catalogs.mu.Unlock()
+	s.catalogs.all = slices.DeleteFunc(s.catalogs.all, func(other *Catalog) bool { return other == c })
+}
+
+func (c *Catalog) fill(s *Store) error {
+	r := keyspace.Under(c.prefix)
+	// To mvcc too, an empty end that is not nil is no end.
+	from, end := []byte(r.Start), []byte(r.End)
+	for limit := int64(firstScanKeys); ; {
+		page, err := s.readKeys(s.failed, from, end, mvcc.RangeOptions{Limit: limit})
+		if err != nil {
+			return err
+		}
+		c.addPage(page.KVs)
+		if len(page.KVs) == 0 {
+			return nil
+		}
+		from, limit = slices.Concat(page.KVs[len(page.KVs)-1].Key, []byte{0}), nextScanKeys(page.KVs)
+	}
+}
+
+// addPage takes an empty page for the last.
+func (c *Catalog) addPage(page []*mvccpb.KeyValue) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, kv := range page {
+		if _, written := c.written[string(kv.Key)]; !written {
+			c.put(kv)
+		}
+	}
+	if len(page) == 0 {
+		c.written = nil
+	}
+}
+
+// put needs c.mu.
+func (c *Catalog) put(kv *mvccpb.KeyValue) {
+	e := Entry{string(kv.Key), int64(len(kv.Key) + len(kv.Value)), kv.Lease, kv.CreateRevision}
+	old, _ := c.entries.ReplaceOrInsert(e)
+	c.bytes += e.Size - old.Size
+}
+
+// apply must follow the write to mvcc, so that a catalog which it misses reads those rows.
+func (cs *catalogs) apply(events []*mvccpb.Event) {
+	cs.mu.Lock()
+	defer cs.mu.Unlock()
+	for _, c := range cs.all {
+		for _, ev := range events {
+			if keyspace.Namespace(c.prefix).Holds(ev.Kv.Key) {
+				c.apply(ev)
+			}
+		}
+	}
+}
+
+func (c *Catalog) apply(ev *mvccpb.Event) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.written != nil {
+		c.written[string(ev.Kv.Key)] = struct{}{}
+	}
+	if ev.Type == mvccpb.Event_PUT {
+		c.put(ev.Kv)
+		return
+	}
+	old, _ := c.entries.Delete(Entry{Key: string(ev.Kv.Key)})
+	c.bytes -= old.Size
+}
+
+// Bytes is the sum of the entries' sizes.
+func (c *Catalog) Bytes() int64 {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.bytes
+}
+
+// SizeOf is a key's size, or 0 if there is no such key.
+func (c *Catalog) SizeOf(key []byte) int64 {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	e, _ := c.entries.Get(Entry{Key: string(key)})
+	return e.Size
+}
+
+// A Listing is a Catalog at one moment. Reading it takes no lock.
+type Listing struct{ entries *btree.BTreeG[Entry] }
+
+// Listing copies nothing: a write copies the nodes that it changes.
+func (c *Catalog) Listing() Listing {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return Listing{c.entries.Clone()}
+}
+
+// In yields the entries of a range, in order.
+func (l Listing) In(r keyspace.Range) iter.Seq[Entry] {
+	return func(yield func(Entry) bool) {
+		if r.End == "" {
+			l.entries.AscendGreaterOrEqual(Entry{Key: r.Start}, yield)
+		} else {
+			l.entries.AscendRange(Entry{Key: r.Start}, Entry{Key: r.End}, yield)
+		}
+	}
+}
