@@ -33,12 +33,15 @@ type WatchOptions struct {
 	// ProgressInterval is between notifications to a quiet watch that wants them.
 	ProgressInterval time.Duration
 	Limits           Limits
-	// Audit, unless nil, is told the range of each create, as stored. It must not keep the slices.
-	Audit Auditor
+	// Observer may be nil. It is for one stream.
+	Observer Observer
 }
 
-// An Auditor records what a stream asks to watch.
-type Auditor interface{ Watch(key, end []byte) }
+// An Observer is told of each request of a stream, before that is carried out.
+type Observer interface {
+	// Request has the range of a create, as stored, and otherwise nil. It must not keep that.
+	Request(key, end []byte)
+}
 
 // A watchCall is one call of the Watch service. It consumes the call's requests, and its
 // connection's writer sends the responses.
@@ -49,7 +52,7 @@ type watchCall struct {
 	stream    *hub.Stream
 	namespace keyspace.Namespace
 	who       upstream.Credential
-	audit     Auditor
+	observer  Observer
 	// inquiries is nil unless a create waits for its permission.
 	inquiries *inquiries
 	// failed is set by the first write that fails, after which nothing may be sent: a
@@ -59,7 +62,7 @@ type watchCall struct {
 
 // Watch takes over one stream of etcd's Watch service, as its consumer.
 func (p *Proxy) Watch(call *rpc.Stream, opts WatchOptions) (err error) {
-	c := &watchCall{Proxy: p, call: call, namespace: opts.Namespace, audit: opts.Audit, who: upstream.CredentialOf(call.Context(), call.Metadata())}
+	c := &watchCall{Proxy: p, call: call, namespace: opts.Namespace, observer: opts.Observer, who: upstream.CredentialOf(call.Context(), call.Metadata())}
 	c.conn = p.connections.join(p.hub, call.Connection())
 	c.stream, err = c.conn.Open(c, hub.Options{Strip: len(opts.Namespace), Limits: hub.Limits(opts.Limits), ProgressInterval: opts.ProgressInterval, Joins: true})
 	if err != nil {
@@ -79,6 +82,7 @@ func (c *watchCall) Receive(msg []byte) error {
 	if req.Kind == wire.CreateWatch {
 		return c.create(&req.Create)
 	}
+	c.observe(nil, nil)
 	if err := c.settleInquiries(); err != nil {
 		return err
 	}
@@ -89,6 +93,12 @@ func (c *watchCall) Receive(msg []byte) error {
 		return c.stream.RequestProgress(c.call.Context())
 	}
 	return nil
+}
+
+func (c *watchCall) observe(key, end []byte) {
+	if c.observer != nil {
+		c.observer.Request(key, end)
+	}
 }
 
 // Drained lets the replies to requests that came together go out together.
@@ -140,9 +150,7 @@ func (c *watchCall) create(req *wire.Create) error {
 		req.Key = []byte(keyspace.Lowest)
 	}
 	req.Key, req.End = c.namespace.Range(req.Key, req.End)
-	if c.audit != nil {
-		c.audit.Watch(req.Key, req.End)
-	}
+	c.observe(req.Key, req.End)
 	known := req.Start < 0 || c.auth.Known(c.who, req.Key, req.End)
 	if !known && c.inquire(*req) {
 		return nil

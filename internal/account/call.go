@@ -62,6 +62,18 @@ func (b *Book) Open(stream *rpc.Stream, name Name, by Entrance, kind Kind) *Call
 	return c
 }
 
+// Reopen moves a call to another client's account, where it has a new Call. It must have no watch,
+// and nothing may be sending on it.
+func (c *Call) Reopen(name Name, by Entrance) {
+	a := c.lock()
+	a.counts.Calls--
+	a.recentCalls.current -= min(1, a.recentCalls.current)
+	a.mu.Unlock()
+	c.Close()
+	a.book.calls.Add(-1)
+	a.book.Open(c.stream, name, by, c.kind)
+}
+
 // Of returns a stream's Call. If it has none the result is nil, on which the methods for
 // services may be called: Name, AddWatch and RemoveWatch.
 func Of(stream *rpc.Stream) *Call {

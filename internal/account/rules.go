@@ -45,6 +45,12 @@ type Scope struct {
 // A Policy is the Rules that are in force for some calls. The zero Policy has none yet.
 type Policy struct{ atomic.Pointer[Rules] }
 
+// Limits reports whether any client has a limit.
+func (p *Policy) Limits() bool {
+	rs := p.Load()
+	return len(rs.exact) > 0 || len(rs.patterns) > 0 || rs.others != &unlimited
+}
+
 var unlimited Limit
 
 // NewRules checks the clients' names.
@@ -75,7 +81,7 @@ func (rs *Rules) add(client string, limit *Limit) error {
 	kind += ":"
 	known := (kind == User || kind == Cert || kind == IP) && who != ""
 	switch {
-	case strings.HasSuffix(client, ","):
+	case strings.HasSuffix(client, ","), strings.Contains(client, ","+kind):
 		return fmt.Errorf("%q is not a client; separate clients with spaces only", client)
 	case !known && !strings.HasPrefix(client, "*"):
 		return fmt.Errorf("%q is not a client; write user:<etcd user>, cert:<common name> or ip:<address>", client)

@@ -1,6 +1,7 @@
 package authz
 
 import (
+	"bytes"
 	"context"
 	"sync"
 	"time"
@@ -16,7 +17,7 @@ import (
 )
 
 // vouchTimeout bounds the wait for etcd's word on a JWT.
-const vouchTimeout = 2 * time.Second
+const vouchTimeout = 5 * time.Second
 
 // vouching is the questions about JWTs that are under way. The zero value is ready.
 type vouching struct {
@@ -28,49 +29,56 @@ type vouching struct {
 	expires time.Time
 }
 
-// UserOf returns the user that a JWT names, if etcd shows that it has signed it. Anyone can
-// write a name into a token, so without etcd's word there is no user.
-func (a *Authorizer) UserOf(ctx context.Context, token string) (user string, ok bool) {
-	var claims struct {
-		jwt.RegisteredClaims
-		Username string `json:"username"`
-	}
-	if _, _, err := jwt.NewParser().ParseUnverified(token, &claims); err != nil || claims.Username == "" || a.up.Fault() != nil {
+// UserOf returns the user that a JWT names, if etcd shows that it has signed it. For that it asks
+// whether the token may read a range, or with no key, any.
+func (a *Authorizer) UserOf(ctx context.Context, token string, key, end []byte) (user string, accepted bool) {
+	if claimedUser(token) == "" || a.up.Fault() != nil || !a.authEnabled() {
 		return "", false
 	}
-	verdict := a.vouching.tokens.DoChan(token, func() (any, error) {
-		return nil, contain.Do(func() error { return a.vouch(token) })
+	if key, end = bytes.Clone(key), bytes.Clone(end); len(key) == 0 {
+		key = []byte(keyspace.Lowest)
+	}
+	answer := a.vouching.tokens.DoChan(token, func() (any, error) {
+		return nil, contain.Do(func() error { return a.Try(context.Background(), upstream.ByToken(token), key, end) })
 	})
 	ctx, cancel := wake.Briefly(ctx, vouchTimeout)
 	defer cancel()
 	select {
-	case result := <-verdict:
-		return claims.Username, result.Err == nil
+	case result := <-answer:
+		return a.UserIfAccepted(token, result.Err)
 	case <-ctx.Done():
 		return "", false
 	}
 }
 
-func (a *Authorizer) vouch(token string) error {
-	ctx, cancel := context.WithTimeout(context.Background(), vouchTimeout)
-	defer cancel()
-	// With auth off, etcd does not look at a token.
-	if !a.authEnabled(ctx) {
-		return rpctypes.ErrGRPCAuthNotEnabled
+// UserIfAccepted is UserOf for a caller that has the outcome of a read or write with the token.
+func (a *Authorizer) UserIfAccepted(token string, outcome error) (user string, accepted bool) {
+	// etcd judges rights only once it has checked the signature. With auth off it does neither.
+	if outcome != nil && !upstream.Is(outcome, rpctypes.ErrGRPCPermissionDenied, rpctypes.ErrGRPCAuthOldRevision) {
+		return "", false
 	}
-	// etcd judges rights only once it has checked the signature.
-	err := a.ask(ctx, upstream.ByToken(token), span{keyspace.Lowest, ""})
-	if upstream.Is(err, rpctypes.ErrGRPCPermissionDenied, rpctypes.ErrGRPCAuthOldRevision) {
-		return nil
-	}
-	return err
+	user = claimedUser(token)
+	return user, user != "" && a.authEnabled()
 }
 
-func (a *Authorizer) authEnabled(ctx context.Context) bool {
+func claimedUser(token string) string {
+	var claims struct {
+		jwt.RegisteredClaims
+		Username string `json:"username"`
+	}
+	if _, _, err := jwt.NewParser().ParseUnverified(token, &claims); err != nil {
+		return ""
+	}
+	return claims.Username
+}
+
+func (a *Authorizer) authEnabled() bool {
 	v := &a.vouching
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	if time.Now().After(v.expires) {
+		ctx, cancel := context.WithTimeout(context.Background(), lifetime)
+		defer cancel()
 		v.authOn, v.expires = a.up.AuthEnabled(ctx), time.Now().Add(lifetime)
 	}
 	return v.authOn

@@ -42,8 +42,12 @@ type record struct {
 	incomplete bool
 }
 
-// Watch is told of each watch on a stream.
-func (r *record) Watch(key, end []byte) { r.name(touch{key: key, end: end}) }
+// Request is told of each on a watch stream.
+func (r *record) Request(key, end []byte) {
+	if key != nil {
+		r.name(touch{key: key, end: end})
+	}
+}
 
 func (r *record) name(t touch) {
 	if r.keys.add(t.key) && len(t.end) > 0 {

@@ -2,7 +2,6 @@ package api
 
 import (
 	"bytes"
-	"net/http"
 	"strconv"
 	"strings"
 
@@ -15,61 +14,8 @@ import (
 	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/budget"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
-	"github.com/caddyetcd/caddy-etcd/internal/rpc"
-	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
-
-// An Origin is what the HTTP server knows of where a request comes from.
-type Origin struct {
-	account.Entrance
-	// IP is empty if the client has none.
-	IP string
-}
-
-// nameOf says who a caller is. A name never comes from the caller's own word, or one client could
-// use up another's allowance.
-func (h *Handler) nameOf(call *rpc.Stream, r *http.Request, from Origin) account.Name {
-	book, who := &h.cluster.Clients, upstream.CredentialOf(call.Context(), call.Metadata())
-	if user := who.User(); user != "" {
-		return account.NameOf(account.User, user)
-	}
-	if who.Token() != "" {
-		if user, known := book.Logins.Find(who.Token()); known {
-			return user
-		}
-	}
-	name := nameWithoutUser(r, from)
-	// Tokens that etcd does not accept count against that name, which so bounds the questions.
-	if who.HasJWT() && !book.Exhausted(name, from.Policy) {
-		if user, ok := h.cluster.Auth.UserOf(call.Context(), who.Token()); ok {
-			name = account.NameOf(account.User, user)
-			book.Logins.Add(who.Token(), name)
-		}
-	}
-	return name
-}
-
-func nameWithoutUser(r *http.Request, from Origin) account.Name {
-	switch {
-	case r.TLS != nil && len(r.TLS.VerifiedChains) > 0 && r.TLS.VerifiedChains[0][0].Subject.CommonName != "":
-		return account.NameOf(account.Cert, r.TLS.VerifiedChains[0][0].Subject.CommonName)
-	case from.IP != "":
-		return account.NameOf(account.IP, from.IP)
-	}
-	return account.IP + account.Local
-}
-
-// noteLogin is the filter that learns whose a new token is.
-func (h *Handler) noteLogin(req *pb.AuthenticateRequest) filter {
-	return func(msg []byte) ([]byte, error) {
-		var resp pb.AuthenticateResponse
-		if proto.Unmarshal(msg, &resp) == nil && resp.Token != "" {
-			h.cluster.Clients.Logins.Add(resp.Token, account.NameOf(account.User, req.Name))
-		}
-		return msg, nil
-	}
-}
 
 // kindOf says how a method's calls are treated. Those that let go of something, or keep it from
 // being lost, are exempt: refusing them would leave other clients waiting, or cost a lease.

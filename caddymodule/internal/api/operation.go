@@ -17,7 +17,9 @@ type operation struct {
 	call   *rpc.Stream
 	method method
 	client *account.Call
-	began  time.Time
+	// unproven is nil unless the call is to show whose its token is.
+	unproven *claim
+	began    time.Time
 
 	// request is what etcd is to get. message is the same decoded, with its keys as they are
 	// stored. Both are nil for a Duplex call.

@@ -48,7 +48,11 @@ func (h *Handler) serve(call *rpc.Stream, r *http.Request) error {
 	if op.method.shape == Duplex {
 		return h.serveStream(op)
 	}
-	return h.serveRequest(op, r)
+	err := h.serveRequest(op, r)
+	if op.unproven != nil {
+		op.unproven.answered(err)
+	}
+	return err
 }
 
 // begin ties a call to its client's account, and sees to it that its end is counted and audited.
@@ -58,8 +62,9 @@ func (h *Handler) begin(call *rpc.Stream, r *http.Request) *operation {
 	call.Defer(h.countEnd[m.name])
 
 	from := h.opts.Origin(r)
-	op.client = h.cluster.Clients.Open(call, h.nameOf(call, r, from), from.Entrance, kindOf(call.Method(), m.shape))
-	h.opts.Named(r, op.client.Name())
+	name, unproven := h.nameOf(call, r, from)
+	op.client, op.unproven = h.cluster.Clients.Open(call, name, from.Entrance, kindOf(call.Method(), m.shape)), unproven
+	h.opts.Named(r, name)
 	if h.opts.Audit == AuditAll || h.opts.Audit == AuditWrites && (op.writes || m.shape == Unary) {
 		op.record = &record{remoteIP: from.IP, floor: h.cluster.Watches.Floor()}
 		call.Defer(func(st *status.Status) { h.audit(op, st) })
@@ -75,7 +80,9 @@ func (h *Handler) serveStream(op *operation) error {
 	case pb.Watch_Watch_FullMethodName:
 		opts := h.opts.WatchOptions
 		if op.record != nil {
-			opts.Audit = op.record
+			opts.Observer = op.record
+		} else if op.unproven != nil {
+			opts.Observer = op.unproven
 		}
 		return h.cluster.Watches.Watch(op.call, opts)
 	case pb.Lease_LeaseKeepAlive_FullMethodName:

@@ -97,7 +97,11 @@ func (w *world) connect() *puppet {
 func (p *puppet) Abort(err error) { p.aborted = err }
 
 func (p *puppet) AddWatch() string { p.counted++; return "" }
-func (p *puppet) RemoveWatch()     { p.counted-- }
+
+func (p *puppet) RemoveWatch() {
+	p.counted--
+	require.Equal(p.t, p.active, p.counted)
+}
 
 func (p *puppet) Send(entries []wire.Entry, _ bool) {
 	var out bytes.Buffer

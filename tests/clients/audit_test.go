@@ -1,0 +1,175 @@
+package clients
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/caddyetcd/caddy-etcd/tests/rig"
+)
+
+type entry struct {
+	Logger, Client, Method, Code, Lease, User, Role string
+	RemoteIP                                        string `json:"remote_ip"`
+	Keys, Deleted                                   []string
+	Ranges                                          []map[string]string
+	Revision                                        int64
+	Duration                                        float64
+	Truncated                                       bool
+}
+
+// An audited world writes the audit log to a file of its own.
+type audited struct {
+	*world
+	file string
+}
+
+func startAudited(t *testing.T, handler string, users ...string) audited {
+	file := filepath.Join(t.TempDir(), "audit.log")
+	global := fmt.Sprintf("log audit {\ninclude etcd.audit\noutput file %s\n}", file)
+	return audited{start(t, rig.ProxyOptions{Handler: handler, Global: global}, nil, users...), file}
+}
+
+func (a audited) text() string {
+	text, err := os.ReadFile(a.file)
+	if !os.IsNotExist(err) {
+		require.NoError(a.t, err)
+	}
+	return string(text)
+}
+
+func (a audited) entries() (all []entry) {
+	for line := range strings.Lines(a.text()) {
+		var e entry
+		require.NoError(a.t, json.Unmarshal([]byte(line), &e))
+		all = append(all, e)
+	}
+	return all
+}
+
+// last needs no wait, as a call's entry is written before its status is sent.
+func (a audited) last() entry {
+	all := a.entries()
+	return all[len(all)-1]
+}
+
+func TestTheAuditLogSaysWhoDeletedAKey(t *testing.T) {
+	a := startAudited(t, "audit", "alice")
+	alice, ctx := a.user("alice"), rig.Bounded(t)
+	lease, err := a.direct.Grant(ctx, 600)
+	require.NoError(t, err)
+	for _, key := range []string{"one", "range/1", "range/2", "txn", "txn-range/1", "spared"} {
+		rig.Put(t, a.direct, "/alice/"+key, "")
+	}
+	for _, key := range []string{"leased/1", "leased/2"} {
+		rig.Put(t, a.direct, "/alice/"+key, "", clientv3.WithLease(lease.ID))
+	}
+
+	ok(t)(alice.Delete(ctx, "/alice/one"))
+	ok(t)(alice.Delete(ctx, "/alice/range/", clientv3.WithPrefix()))
+	require.Equal(t, []map[string]string{{"key": "/alice/range/", "range_end": "/alice/range0"}}, a.last().Ranges)
+	nested := clientv3.OpTxn(nil, []clientv3.Op{clientv3.OpDelete("/alice/txn-range/", clientv3.WithPrefix())}, nil)
+	ok(t)(alice.Txn(ctx).If(clientv3.Compare(clientv3.Version("/alice/spared"), "=", 0)).
+		Then(clientv3.OpDelete("/alice/spared")).Else(clientv3.OpDelete("/alice/txn"), clientv3.OpDelete("/alice/absent"), nested).Commit())
+	ok(t)(alice.Revoke(ctx, lease.ID))
+	require.Equal(t, hex(lease.ID), a.last().Lease)
+
+	methods := map[string]string{
+		"one": "KV/DeleteRange", "range/1": "KV/DeleteRange", "range/2": "KV/DeleteRange", "txn": "KV/Txn", "txn-range/1": "KV/Txn",
+		"leased/1": "Lease/LeaseRevoke", "leased/2": "Lease/LeaseRevoke",
+	}
+	deletes := a.direct.Watch(ctx, "/alice/", clientv3.WithPrefix(), clientv3.WithRev(1), clientv3.WithFilterPut())
+	for len(methods) > 0 {
+		for _, event := range (<-deletes).Events {
+			key := string(event.Kv.Key)
+			blamed := slices.DeleteFunc(a.entries(), func(e entry) bool { return !slices.Contains(e.Deleted, key) })
+			require.Len(t, blamed, 1, key)
+			e, name := blamed[0], strings.TrimPrefix(key, "/alice/")
+			require.Equal(t, []string{"etcd.audit", "user:alice", "127.0.0.1", methods[name], "OK"}, []string{e.Logger, e.Client, e.RemoteIP, e.Method, e.Code})
+			require.Equal(t, event.Kv.ModRevision, e.Revision)
+			require.Contains(t, e.Keys, key)
+			require.Positive(t, e.Duration)
+			delete(methods, name)
+		}
+	}
+	require.Len(t, a.entries(), 4)
+	require.NotContains(t, a.text(), "spared")
+	require.Len(t, a.entries()[2].Deleted, 2)
+}
+
+func TestARevokeIsNotBlamedForTheRevisionBeforeIt(t *testing.T) {
+	a := startAudited(t, "audit")
+	c, ctx := rig.Client(t, a.Addr), rig.Bounded(t)
+	for _, deleter := range []*clientv3.Client{c, a.direct} {
+		lease, err := c.Grant(ctx, 600)
+		require.NoError(t, err)
+		require.Equal(t, hex(lease.ID), a.last().Lease)
+		if deleter == c {
+			rig.Put(t, c, "k", "", clientv3.WithLease(lease.ID))
+		} else {
+			rig.Put(t, c, "k", "")
+		}
+		ok(t)(deleter.Delete(ctx, "k"))
+		ok(t)(c.Revoke(ctx, lease.ID))
+		require.Equal(t, "Lease/LeaseRevoke", a.last().Method)
+		require.Empty(t, a.last().Keys)
+	}
+}
+
+func TestAnEntryIsBounded(t *testing.T) {
+	a := startAudited(t, "audit\nnamespace /t/")
+	c, ctx := rig.Client(t, a.Addr), rig.Bounded(t)
+	for batch := range 11 {
+		var puts []clientv3.Op
+		for i := range 100 {
+			puts = append(puts, clientv3.OpPut(fmt.Sprint(batch, "-", i), ""))
+		}
+		ok(t)(c.Txn(ctx).Then(puts...).Commit())
+	}
+	ok(t)(c.Delete(ctx, "", clientv3.WithPrefix()))
+	require.True(t, a.last().Truncated)
+	require.Len(t, a.last().Deleted, 1000)
+	require.Equal(t, "/t/0-0", a.last().Deleted[0])
+
+	rig.Put(t, c, strings.Repeat("k", 100_000), "")
+	require.Less(t, len(a.last().Keys[0]), 600)
+}
+
+func TestAuditAllHasEveryCallAndNoSecret(t *testing.T) {
+	a := startAudited(t, "audit all\nreads mirror", "alice")
+	root, ctx := a.user("root"), rig.Bounded(t)
+	require.Equal(t, []string{"Auth/Authenticate", "root"}, []string{a.last().Method, a.last().User})
+	rev := rig.Put(t, root, "/alice/k", "secret-value")
+	ok(t)(root.Get(ctx, "/alice/k"))
+	require.Equal(t, []string{"/alice/k"}, a.last().Keys)
+	require.Equal(t, rev, a.last().Revision)
+	ok(t)(root.UserAdd(ctx, "carol", "secret-password"))
+	ok(t)(root.UserGrantRole(ctx, "carol", "alice"))
+	require.Equal(t, []string{"user:root", "carol", "alice"}, []string{a.last().Client, a.last().User, a.last().Role})
+	_, err := root.Authenticate(ctx, "secret-typed-as-a-name", "x")
+	require.Error(t, err)
+
+	_, err = a.user("alice").Delete(ctx, "/bob/k")
+	require.Error(t, err)
+	require.Equal(t, []string{"user:alice", "PermissionDenied", "/bob/k"}, []string{a.last().Client, a.last().Code, a.last().Keys[0]})
+	post(t, "http://"+a.Addr+"/v3/kv/put", `{"key":"anNvbg==","value":"c2VjcmV0"}`, "Authorization", "secret-token")
+	require.Equal(t, []string{"KV/Put", "json"}, []string{a.last().Method, a.last().Keys[0]})
+
+	watching, stop := context.WithCancel(a.login(a.Addr, "alice"))
+	openWatches(watching, t, rig.Conn(t, a.Addr), "/alice/1", "/alice/2")
+	stop()
+	rig.Eventually(t, "the stream's entry", func() bool { return a.last().Method == "Watch/Watch" })
+	require.Equal(t, []string{"/alice/1", "/alice/2"}, a.last().Keys)
+
+	for _, secret := range []string{"secret", "c2VjcmV0", password} {
+		require.NotContains(t, a.text()+a.Log(), secret)
+	}
+}

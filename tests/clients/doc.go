@@ -1,0 +1,2 @@
+// Package clients tests accounts, limits, quotas and the audit log, on real processes.
+package clients

@@ -1,0 +1,291 @@
+package clients
+
+import (
+	"bufio"
+	"context"
+	"net/http"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/client/v3/concurrency"
+	"go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/caddyetcd/caddy-etcd/tests/rig"
+)
+
+// exhaust repeats a call until it is refused for its rate, and returns how many were served.
+func exhaust(t *testing.T, call func() error) (served int) {
+	t.Helper()
+	for ; served < 2000; served++ {
+		if err := call(); err != nil {
+			require.ErrorIs(t, rpctypes.Error(err), rpctypes.ErrTooManyRequests)
+			return served
+		}
+	}
+	require.Fail(t, "no call was refused")
+	return served
+}
+
+func TestANoisyTenantIsFoundSlowedAndDisconnectedWhileTheOthersLoseNothing(t *testing.T) {
+	w := startWith(t, "", "alice", "bob", "noisy")
+	conn := rig.Conn(t, w.Addr)
+	quiet := map[string]context.Context{"alice": w.login(w.Addr, "alice"), "bob": w.login(w.Addr, "bob")}
+	streams, written := map[string]watchStream{}, map[string][]int64{}
+	for name, ctx := range quiet {
+		streams[name] = openWatches(ctx, t, conn, "/"+name+"/")
+	}
+	work := func() {
+		for name, ctx := range quiet {
+			resp, err := pb.NewKVClient(conn).Put(ctx, &pb.PutRequest{Key: []byte("/" + name + "/k")})
+			require.NoError(t, err)
+			written[name] = append(written[name], resp.Header.Revision)
+		}
+	}
+
+	noisy := w.login(w.Addr, "noisy")
+	noisyWatch := openWatches(noisy, t, conn, "/noisy/")
+	calling, stop := context.WithCancel(noisy)
+	var callers sync.WaitGroup
+	defer callers.Wait()
+	defer stop()
+	for range 4 {
+		callers.Go(func() {
+			for calling.Err() == nil {
+				_ = get(calling, conn, "/noisy/hot")
+			}
+		})
+	}
+	rig.Eventually(t, "the noise", func() bool { return w.account("user:noisy").Calls > 200 })
+	work()
+	lines := strings.Split(w.Run("top"), "\n")
+	require.Regexp(t, `^user:noisy .* /noisy/hot$`, lines[3])
+
+	const rate = 20
+	w.reload("limit user:noisy {\ncalls 20\n}")
+	served := func() float64 { return w.Metric(`caddy_etcd_rpcs_total{method="KV/Range",code="OK"}`) }
+	rig.Eventually(t, "a refusal", func() bool { return w.account("user:noisy").Refused > 0 })
+	began, before := time.Now(), served()
+	rig.Eventually(t, "many refusals", func() bool { work(); return w.account("user:noisy").Refusals["calls"] > 300 })
+	require.LessOrEqual(t, served()-before, rate*(time.Since(began).Seconds()+1)+4)
+
+	require.Regexp(t, `user:noisy +1\n`, w.Run("disconnect", "user:noisy"))
+	_, err := noisyWatch.Recv()
+	for err == nil { // A last progress notification may come first.
+		_, err = noisyWatch.Recv()
+	}
+	require.Equal(t, codes.Unavailable, status.Code(err))
+	require.ErrorContains(t, err, "disconnected")
+	work()
+	for name, stream := range streams {
+		require.Equal(t, written[name], stream.revisions(len(written[name])))
+		require.Zero(t, w.account("user:"+name).Refused)
+	}
+}
+
+func TestTopGoesOnWithAnInterval(t *testing.T) {
+	w := startWith(t, "")
+	ctx, stop := context.WithCancel(rig.Bounded(t))
+	top := w.Command(ctx, "top", "--interval", "100ms")
+	out, err := top.StdoutPipe()
+	require.NoError(t, err)
+	require.NoError(t, top.Start())
+	defer func() { stop(); _ = top.Wait() }()
+	lines := bufio.NewScanner(out)
+	for _, want := range []string{"HOT KEY  READS", "later"} {
+		for !strings.Contains(lines.Text(), want) {
+			require.True(t, lines.Scan())
+		}
+		require.NoError(t, get(ctx, rig.Conn(t, w.Addr), "later"))
+	}
+}
+
+func TestEachClientHasItsOwnAllowanceAndANamedBlockWins(t *testing.T) {
+	w := startWith(t, "limit {\ncalls 1\n}\nlimit ip:10.1.* {\ncalls 8\n}\nlimit ip:10.1.0.9 ip:10.2.0.0/16")
+	conn := rig.Conn(t, w.Addr)
+	for ip, burst := range map[string]int{"10.0.0.1": 1, "10.0.0.2": 1, "10.1.0.1": 8, "10.1.0.2": 8} {
+		ctx, began := w.from(ip), time.Now()
+		served := exhaust(t, func() error { return get(ctx, conn, "k") })
+		require.GreaterOrEqual(t, served, burst, ip)
+		require.LessOrEqual(t, float64(served), float64(burst)*(1+time.Since(began).Seconds()), ip)
+	}
+	for range 30 {
+		require.NoError(t, get(w.from("10.1.0.9"), conn, "k"))
+		require.NoError(t, get(w.from("10.2.3.4"), conn, "k"))
+	}
+	rig.Eventually(t, "the allowance to come back", func() bool { return get(w.from("10.0.0.1"), conn, "k") == nil })
+	require.GreaterOrEqual(t, w.Metric(`caddy_etcd_refusals_total{reason="calls"}`), 4.0)
+}
+
+func TestWritesAreLimitedApartFromReads(t *testing.T) {
+	w := startWith(t, "limit {\nwrites 1\n}")
+	c, ctx := rig.Client(t, w.Addr), rig.Bounded(t)
+	for _, write := range []clientv3.Op{
+		clientv3.OpPut("k", ""), clientv3.OpDelete("jobs/1f"),
+		clientv3.OpTxn(nil, nil, []clientv3.Op{clientv3.OpTxn(nil, []clientv3.Op{clientv3.OpPut("k", "")}, nil)}),
+	} {
+		exhaust(t, func() error { _, err := c.Do(ctx, write); return err })
+	}
+	exhaust(t, func() error { _, err := c.Grant(ctx, 60); return err })
+	for range 10 {
+		ok(t)(c.Get(ctx, "k"))
+		ok(t)(c.Txn(ctx).Then(clientv3.OpGet("k")).Commit())
+	}
+}
+
+func TestALimitHoldsOverJSONAndForStreamsThatOpen(t *testing.T) {
+	w := startWith(t, "limit {\ncalls 1\n}")
+	rig.Eventually(t, "a refusal over JSON", func() bool {
+		status, reply := post(t, "http://"+w.Addr+"/v3/kv/range", `{"key":"aw=="}`)
+		return status == http.StatusTooManyRequests && strings.Contains(reply, "etcdserver: too many requests")
+	})
+	// Past the first hundred, refusals are held back.
+	conn := rig.Conn(t, w.Addr)
+	for range 130 {
+		exhaust(t, func() error {
+			stream, err := pb.NewWatchClient(conn).Watch(rig.Bounded(t))
+			require.NoError(t, err)
+			_ = stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: &pb.WatchCreateRequest{Key: []byte("k")}}})
+			_, err = stream.Recv()
+			return err
+		})
+	}
+	rig.Eventually(t, "refused streams to be counted out", func() bool { a := w.account("ip:127.0.0.1"); return a.Streams == a.Watches })
+}
+
+func TestKeepAlivesRevokesAndUnlocksAreNeverLimited(t *testing.T) {
+	w := startWith(t, "")
+	c, ctx := rig.Client(t, w.Addr), rig.Bounded(t)
+	session, err := concurrency.NewSession(c)
+	require.NoError(t, err)
+	mutex, election, locks := concurrency.NewMutex(session, "mutex"), concurrency.NewElection(session, "election"), v3lockpb.NewLockClient(c.ActiveConnection())
+	require.NoError(t, mutex.Lock(ctx))
+	require.NoError(t, election.Campaign(ctx, "me"))
+	held, err := locks.Lock(ctx, &v3lockpb.LockRequest{Name: []byte("lock"), Lease: int64(session.Lease())})
+	require.NoError(t, err)
+
+	// One reply leaves the client in debt for longer than the test.
+	w.reload("limit {\ncalls 1\nwrites 1\nread_rate 1\n}")
+	rig.Put(t, w.direct, "large", strings.Repeat("v", 1000))
+	exhaust(t, func() error { _, err := c.Get(ctx, "large"); return err })
+
+	for range 5 {
+		ok(t)(c.KeepAliveOnce(ctx, session.Lease()))
+	}
+	require.NoError(t, mutex.Unlock(ctx))
+	require.NoError(t, election.Resign(ctx))
+	ok(t)(locks.Unlock(ctx, &v3lockpb.UnlockRequest{Key: held.Key}))
+	left, err := w.direct.TimeToLive(ctx, session.Lease(), clientv3.WithAttachedKeys())
+	require.NoError(t, err)
+	require.Empty(t, left.Keys)
+	require.NoError(t, session.Close())
+	require.Zero(t, exhaust(t, func() error { _, err := c.Delete(ctx, "large"); return err }))
+}
+
+func TestADebtOutlastsAReloadButNotItsLimit(t *testing.T) {
+	const limit = "limit {\nread_rate 1KB\n}"
+	w := startWith(t, limit)
+	rig.Put(t, w.direct, "large", strings.Repeat("v", 1<<20))
+	conn, ctx := rig.Conn(t, w.Addr), rig.Bounded(t)
+	require.Equal(t, 1, exhaust(t, func() error { return get(ctx, conn, "large") }))
+	w.reload(limit + "\nreads mirror")
+	require.Zero(t, exhaust(t, func() error { return get(ctx, conn, "small") }))
+	require.EqualValues(t, 2, w.account("ip:127.0.0.1").Refusals["read_rate"])
+
+	options := w.Options
+	options.Handler, options.Sites = "", "http://"+w.etcd.Addr+" {\nrespond ok\n}"
+	require.Error(t, w.Reconfigure(options), "the port is etcd's")
+	require.Zero(t, exhaust(t, func() error { return get(ctx, conn, "small") }), "a reload that failed has lifted the limit")
+
+	w.reload("limit {\nread_rate 1GB\n}")
+	rig.Eventually(t, "the debt to be paid at the new rate", func() bool { return get(ctx, conn, "small") == nil })
+}
+
+func TestAnOpenStreamIsSlowedToANewReadRateAndMissesNothing(t *testing.T) {
+	w := startWith(t, "")
+	conn := rig.Conn(t, w.Addr)
+	slow, fast := openWatches(w.from("10.0.0.1"), t, conn, "k"), openWatches(w.from("10.0.0.2"), t, conn, "k")
+	const rate, puts = 10_000, 150
+	w.reload("limit ip:10.0.0.1 {\nread_rate 10KB\n}")
+	began := time.Now()
+	var written []int64
+	for range puts {
+		written = append(written, rig.Put(t, w.direct, "k", strings.Repeat("v", 20_000)))
+	}
+	require.Equal(t, written, fast.revisions(puts), "its neighbour on the connection is not held up")
+	rig.Eventually(t, "the slow stream to move", func() bool { return w.account("ip:10.0.0.1").BytesOut > rate })
+	require.Less(t, float64(w.account("ip:10.0.0.1").BytesOut), rate*(time.Since(began).Seconds()+1))
+	require.NoError(t, get(w.from("10.0.0.1"), conn, "other"), "its streams leave room for its calls")
+
+	w.reload("")
+	require.Equal(t, written, slow.revisions(puts))
+}
+
+func TestAWatchLimitSpansStreamsAndAppliesToOpenOnes(t *testing.T) {
+	w := startWith(t, "")
+	conn := rig.Conn(t, w.Addr)
+	first, second := openWatches(w.from("10.0.0.1"), t, conn, "a", "b"), openWatches(w.from("10.0.0.1"), t, conn)
+	w.reload("limit {\nwatches 3\n}")
+	require.False(t, second.create("c").Canceled)
+	for _, stream := range []watchStream{first, second} {
+		refusal := stream.create("d")
+		require.True(t, refusal.Created && refusal.Canceled)
+		require.Contains(t, refusal.CancelReason, "limit on watches (3)")
+	}
+	openWatches(w.from("10.0.0.2"), t, conn, "a", "b", "c")
+
+	require.NoError(t, first.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CancelRequest{CancelRequest: &pb.WatchCancelRequest{WatchId: 0}}}))
+	require.True(t, first.next().Canceled)
+	require.False(t, second.create("d").Canceled)
+	w.reload("limit {\nwatches 4\n}")
+	require.False(t, first.create("e").Canceled)
+	require.EqualValues(t, 2, w.account("ip:10.0.0.1").Refusals["watches"])
+}
+
+func TestDisconnectEndsKeepAlivesWaitingLocksAndJSONStreams(t *testing.T) {
+	w := startWith(t, "")
+	conn, ctx := rig.Conn(t, w.Addr), w.from("10.0.0.1")
+	lock := func(ctx context.Context) error {
+		lease, err := pb.NewLeaseClient(conn).LeaseGrant(ctx, &pb.LeaseGrantRequest{TTL: 600})
+		if err == nil {
+			_, err = v3lockpb.NewLockClient(conn).Lock(ctx, &v3lockpb.LockRequest{Name: []byte("lock"), Lease: lease.ID})
+		}
+		return err
+	}
+	require.NoError(t, lock(w.from("10.0.0.2")))
+	ended, other := make(chan error, 3), make(chan error, 1)
+	go func() { ended <- lock(ctx) }()
+	otherCtx := w.from("10.0.0.3")
+	go func() { other <- lock(otherCtx) }()
+	keepAlive, err := pb.NewLeaseClient(conn).LeaseKeepAlive(ctx)
+	require.NoError(t, err)
+	go func() { _, err := keepAlive.Recv(); ended <- err }()
+
+	req, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://"+w.Addr+"/v3/watch", strings.NewReader(`{"create_request":{"key":"aw=="}}`))
+	require.NoError(t, err)
+	req.Header.Set("X-Forwarded-For", "10.0.0.1")
+	resp, err := new(http.Transport).RoundTrip(req)
+	require.NoError(t, err)
+	defer resp.Body.Close()
+	rig.Eventually(t, "the calls to be open", func() bool { return w.account("ip:10.0.0.1").Streams == 3 && w.account("ip:10.0.0.3").Streams == 1 })
+
+	_, body := w.Post("/etcd/disconnect?client=ip:10.0.0.1")
+	require.JSONEq(t, `{"client":"ip:10.0.0.1","ended":3}`, body)
+	for range 2 {
+		require.Equal(t, codes.Unavailable, status.Code(<-ended))
+	}
+	var last string
+	for lines := bufio.NewScanner(resp.Body); lines.Scan(); {
+		last = lines.Text()
+	}
+	require.Contains(t, last, "disconnected")
+	require.Empty(t, other)
+	require.EqualValues(t, 1, w.account("ip:10.0.0.3").Streams)
+}
