@@ -107,24 +107,33 @@ var accountsScenario = scenario{
 	measures: []measure{accountsPerPut, accountsPerGet},
 	run: func(t *trial) {
 		c := t.newCallers(rig.ProxyOptions{Handler: "limit {\ncalls 1,000,000\nwrites 1,000,000\nread_rate 10GB\n}"})
-		share := func(name string, call func(context.Context, int) error) float64 {
-			profiled := make(chan []byte, 1)
-			go func() {
-				body, _ := fetchProfile(t.ctx, t.proxy.Admin, fmt.Sprintf("profile?seconds=%d", int(c.span.Seconds()))) // Parsing fails without it.
-				profiled <- body
-			}()
-			c.saturate(name, call)
-			p, err := profile.ParseData(<-profiled)
-			if err != nil {
-				t.Fatalf("the CPU profile, which cannot be taken beside that of -profile: %v", err)
-			}
-			all := samples(p)
-			p.FilterSamplesByName(accounting, nil, nil, nil)
-			return samples(p) / (all - samples(p))
-		}
-		t.record(accountsPerPut, share("put", c.put))
-		t.record(accountsPerGet, share("get", c.get))
+		t.record(accountsPerPut, c.accountingShare("put", c.put))
+		t.record(accountsPerGet, c.accountingShare("get", c.get))
 	},
+}
+
+// accountingShare is the samples in accounting, over all others. A profile has only a hundred
+// a second, so it takes several.
+func (c *callers) accountingShare(name string, call func(context.Context, int) error) float64 {
+	const profiles = 10
+	t := c.trial
+	var all, own float64
+	for range profiles {
+		profiled := make(chan []byte, 1)
+		go func() {
+			body, _ := fetchProfile(t.ctx, t.proxy.Admin, fmt.Sprintf("profile?seconds=%d", int(c.span.Seconds()))) // Parsing fails without it.
+			profiled <- body
+		}()
+		c.saturate(name, call)
+		p, err := profile.ParseData(<-profiled)
+		if err != nil {
+			t.Fatalf("the CPU profile, which cannot be taken beside that of -profile: %v", err)
+		}
+		all += samples(p)
+		p.FilterSamplesByName(accounting, nil, nil, nil)
+		own += samples(p)
+	}
+	return own / (all - own)
 }
 
 func samples(p *profile.Profile) (n float64) {
