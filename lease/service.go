@@ -109,14 +109,16 @@ func (s *Service) sweep(ctx context.Context) error {
 	return err
 }
 
-// Granted must be told of a grant before its client is. chosen is whether the
-// client chose the ID: then the lease is left to etcd, since an ID that can be
-// used again could be revoked for its predecessor.
+// Granted is GrantedTo for a client that has no name.
+//
+// Deprecated: Use GrantedTo.
 func (s *Service) Granted(ctx context.Context, resp *pb.LeaseGrantResponse, chosen bool) error {
 	return s.GrantedTo(ctx, "", resp, chosen)
 }
 
-// GrantedTo is Granted for a client that is known.
+// GrantedTo must be told of a grant before its client is. chosen is whether the
+// client chose the ID: then the lease is left to etcd, since an ID that can be
+// used again could be revoked for its predecessor.
 func (s *Service) GrantedTo(ctx context.Context, client account.Name, resp *pb.LeaseGrantResponse, chosen bool) error {
 	s.census.note(resp.ID, resp.TTL, client)
 	if !s.strict.Load() {

@@ -73,7 +73,9 @@ type Account struct {
 	counts      Counts
 	recentCalls recent
 	// refusals paces the answers to a client that keeps asking. Its at is the last refusal.
-	refusals   bucket
+	refusals bucket
+	// doubts paces the questions about its tokens.
+	doubts     bucket
 	allowances []*allowance
 	// lasting is the first of its streams and waiting calls.
 	lasting *Call

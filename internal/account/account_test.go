@@ -29,7 +29,7 @@ func entrance(t testing.TB, rules ...Rule) Entrance {
 func call(b *Book, name Name, by Entrance) (holdBack time.Duration, ok bool) {
 	c := b.Open(new(rpc.Stream), name, by, 0)
 	defer c.Close()
-	return c.Admit(false)
+	return c.Admit(false, func() bool { return false })
 }
 
 func heapInUse() int64 {

@@ -39,8 +39,8 @@ type allowance struct {
 	rules *Rules
 	limit *Limit
 
-	calls, writes, replies bucket
-	watches                int64
+	calls, writes, replies, relogins bucket
+	watches                          int64
 	// open counts the calls that draw on it.
 	open int
 	// turn is full while a stream waits for replies to fill. It is made when first needed.

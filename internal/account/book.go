@@ -92,17 +92,27 @@ func (b *Book) find(name Name) *Account {
 	return b.accounts[name]
 }
 
-// Exhausted reports whether a call of this client's would be refused now.
-func (b *Book) Exhausted(name Name, p *Policy) bool {
+// doubtRate is how many tokens a second one client may have etcd asked about in vain.
+const doubtRate = 20
+
+// MayDoubt reports whether etcd may be asked about another token of this client's.
+func (b *Book) MayDoubt(name Name) bool {
 	a := b.find(name)
 	if a == nil {
-		return false
+		return true
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	t := now()
-	_, short := a.allowanceUnder(p, t).shortage(t, false)
-	return short
+	return a.doubts.has(1, now(), doubtRate)
+}
+
+// Doubted counts a token that etcd has not accepted.
+func (b *Book) Doubted(name Name) {
+	a := b.hold(name)
+	defer b.release(a)
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.doubts.used = min(doubtRate, doubtRate-a.doubts.level(now(), doubtRate)+1)
 }
 
 // Disconnect ends a client's streams and waiting calls, and returns how many there were.

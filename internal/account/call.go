@@ -1,10 +1,12 @@
 package account
 
 import (
+	"context"
 	"fmt"
 	"time"
 
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
+	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
 
 // A Kind says how a call is treated.
@@ -64,14 +66,14 @@ func (b *Book) Open(stream *rpc.Stream, name Name, by Entrance, kind Kind) *Call
 
 // Reopen moves a call to another client's account, where it has a new Call. It must have no watch,
 // and nothing may be sending on it.
-func (c *Call) Reopen(name Name, by Entrance) {
+func (c *Call) Reopen(name Name, by Entrance) *Call {
 	a := c.lock()
 	a.counts.Calls--
 	a.recentCalls.current -= min(1, a.recentCalls.current)
 	a.mu.Unlock()
 	c.Close()
 	a.book.calls.Add(-1)
-	a.book.Open(c.stream, name, by, c.kind)
+	return a.book.Open(c.stream, name, by, c.kind)
 }
 
 // Of returns a stream's Call. If it has none the result is nil, on which the methods for
@@ -107,21 +109,58 @@ func (c *Call) Name() Name {
 	return c.allowance.account.name
 }
 
-// Exempt is for a call whose request shows it to be so. It must come before Admit.
-func (c *Call) Exempt() {
-	defer c.lock().mu.Unlock()
-	c.kind |= Exempt
+// clientv3 logs in again before each stream, keep-alives too. So such logins are not charged with
+// the calls, and wait where those are refused. They still cost etcd a bcrypt each.
+const (
+	minReloginRate = 10
+	maxReloginWait = 2 * time.Second
+)
+
+// AwaitRelogin is Admit for a login as the user that the client already is.
+func (c *Call) AwaitRelogin(ctx context.Context) (ok bool) {
+	a, t := c.lock(), now()
+	var wait time.Duration
+	if calls := c.allowance.follow(c.policy).Calls; calls > 0 {
+		rate := max(calls, minReloginRate)
+		wait = timeFor(max(0, 1-c.allowance.relogins.level(t, rate)), rate)
+		if wait <= maxReloginWait {
+			c.allowance.relogins.used++
+		} else {
+			a.refuse(OverCalls, t)
+		}
+	}
+	a.mu.Unlock()
+	return (wait == 0 || wake.Sleep(ctx, min(wait, maxReloginWait))) && wait <= maxReloginWait
 }
 
 // Admit charges the call to its client's rates. If it is not ok, the refusal is to be held back.
-func (c *Call) Admit(writes bool) (holdBack time.Duration, ok bool) {
+// exempt is asked, under no lock, only about a call that would be refused.
+func (c *Call) Admit(writes bool, exempt func() bool) (holdBack time.Duration, ok bool) {
+	why, short := c.charge(writes)
+	if !short {
+		return 0, true
+	}
+	spared := exempt()
+	a := c.lock()
+	defer a.mu.Unlock()
+	if !spared {
+		return a.refuse(why, now()), false
+	}
+	if c.kind |= Exempt; writes {
+		a.counts.Writes++
+	}
+	return 0, true
+}
+
+// charge takes nothing if the client is short of anything.
+func (c *Call) charge(writes bool) (_ Reason, short bool) {
 	t := now()
 	a := c.lock()
 	defer a.mu.Unlock()
 	if al := c.allowance; c.kind&Exempt == 0 {
 		al.follow(c.policy)
 		if why, short := al.shortage(t, writes); short {
-			return a.refuse(why, t), false
+			return why, true
 		}
 		if al.calls.used++; writes {
 			al.writes.used++
@@ -130,7 +169,7 @@ func (c *Call) Admit(writes bool) (holdBack time.Duration, ok bool) {
 	if writes {
 		a.counts.Writes++
 	}
-	return 0, true
+	return 0, false
 }
 
 // RefuseForQuota counts a write that was admitted, and then found no room.

@@ -64,8 +64,8 @@ func ByToken(token string) Credential { return Credential{token: token} }
 
 func (c Credential) hasIdentity() bool { return c.identity != unique.Handle[Identity]{} }
 
-// Token is empty unless the credential is one.
-func (c Credential) Token() string { return c.token }
+// Token is empty unless the credential is one. Like etcd, it leaves out a leading "Bearer ".
+func (c Credential) Token() string { return strings.TrimPrefix(c.token, "Bearer ") }
 
 // User is empty unless the credential is an Identity.
 func (c Credential) User() string {

@@ -88,6 +88,10 @@ func TestAJSONClientIsNamedByItsLoginToo(t *testing.T) {
 	rig.Eventually(t, "the access log", func() bool { return strings.Contains(w.Log(), `"who":"user:alice"`) })
 }
 
+func jwtFlags(t *testing.T) []string {
+	return []string{"--auth-token=jwt,sign-method=ES256,priv-key=" + rig.NewAuthority(t).Issue("signer").Key}
+}
+
 func forgedToken(t *testing.T, user string) string {
 	token, err := jwt.NewWithClaims(jwt.SigningMethodHS256, jwt.MapClaims{"username": user, "revision": 1000}).SignedString([]byte("guess"))
 	require.NoError(t, err)
@@ -100,8 +104,7 @@ var handlers = map[string]string{"asking": "limit {\ncalls 1000\n}", "not asking
 func TestAJWTNamesItsUserOnlyIfEtcdAcceptsIt(t *testing.T) {
 	for name, handler := range handlers {
 		t.Run(name, func(t *testing.T) {
-			flags := []string{"--auth-token=jwt,sign-method=ES256,priv-key=" + rig.NewAuthority(t).Issue("signer").Key}
-			w := start(t, rig.ProxyOptions{Handler: handler}, flags, "alice", "bob", "carol")
+			w := start(t, rig.ProxyOptions{Handler: handler}, jwtFlags(t), "alice", "bob", "carol")
 			conn := rig.Conn(t, w.Addr)
 			openWatches(w.login(w.etcd.Addr, "alice"), t, conn, "/alice/1", "/alice/2")
 			alice := w.account("user:alice")

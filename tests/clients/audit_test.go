@@ -8,10 +8,13 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb"
 
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
@@ -55,6 +58,10 @@ func (a audited) entries() (all []entry) {
 	return all
 }
 
+func (a audited) blamedFor(key string) []entry {
+	return slices.DeleteFunc(a.entries(), func(e entry) bool { return !slices.Contains(e.Deleted, key) })
+}
+
 // last needs no wait, as a call's entry is written before its status is sent.
 func (a audited) last() entry {
 	all := a.entries()
@@ -90,7 +97,7 @@ func TestTheAuditLogSaysWhoDeletedAKey(t *testing.T) {
 	for len(methods) > 0 {
 		for _, event := range (<-deletes).Events {
 			key := string(event.Kv.Key)
-			blamed := slices.DeleteFunc(a.entries(), func(e entry) bool { return !slices.Contains(e.Deleted, key) })
+			blamed := a.blamedFor(key)
 			require.Len(t, blamed, 1, key)
 			e, name := blamed[0], strings.TrimPrefix(key, "/alice/")
 			require.Equal(t, []string{"etcd.audit", "user:alice", "127.0.0.1", methods[name], "OK"}, []string{e.Logger, e.Client, e.RemoteIP, e.Method, e.Code})
@@ -172,4 +179,47 @@ func TestAuditAllHasEveryCallAndNoSecret(t *testing.T) {
 	for _, secret := range []string{"secret", "c2VjcmV0", password} {
 		require.NotContains(t, a.text()+a.Log(), secret)
 	}
+}
+
+func TestOfCallsThatRaceToDeleteAKeyOnlyOneIsBlamed(t *testing.T) {
+	a := startAudited(t, "audit")
+	c, ctx := rig.Client(t, a.Addr), rig.Bounded(t)
+	for i := range 60 {
+		lease, err := c.Grant(ctx, 600)
+		require.NoError(t, err)
+		key := fmt.Sprint("k", i)
+		rig.Put(t, c, key, "", clientv3.WithLease(lease.ID))
+		var racing sync.WaitGroup
+		racing.Go(func() {
+			if i%2 == 0 {
+				_, _ = c.Revoke(ctx, lease.ID)
+			} else {
+				_, _ = v3lockpb.NewLockClient(c.ActiveConnection()).Unlock(ctx, &v3lockpb.UnlockRequest{Key: []byte(key)})
+			}
+		})
+		resp, err := c.Delete(ctx, key)
+		require.NoError(t, err)
+		racing.Wait()
+		blamed := a.blamedFor(key)
+		require.Len(t, blamed, 1)
+		require.Equal(t, resp.Deleted == 1, blamed[0].Method == "KV/DeleteRange")
+	}
+}
+
+func TestADeleteIsAuditedThoughItsCallerGivesUp(t *testing.T) {
+	a := startAudited(t, "audit")
+	relay, options := rig.NewRelay(t, a.etcd.Addr), a.Options
+	options.Endpoints, options.Cluster = []string{relay.Addr}, "member_sync off"
+	require.NoError(t, a.Reconfigure(options))
+	c := rig.Client(t, a.Addr)
+	rig.Put(t, c, "range/1", "")
+
+	release := relay.Hold(pb.KV_DeleteRange_FullMethodName)
+	ctx, giveUp := context.WithCancel(rig.Bounded(t))
+	go func() { _, _ = c.Delete(ctx, "range/", clientv3.WithPrefix()) }()
+	rig.Eventually(t, "the delete to leave", func() bool { return relay.Calls(pb.KV_DeleteRange_FullMethodName) == 1 })
+	giveUp()
+	ok(t)(c.Get(rig.Bounded(t), "after the reset, on the same connection"))
+	release()
+	rig.Eventually(t, "the entry", func() bool { return len(a.blamedFor("range/1")) == 1 })
 }

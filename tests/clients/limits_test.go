@@ -3,9 +3,13 @@ package clients
 import (
 	"bufio"
 	"context"
+	"errors"
+	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -16,6 +20,7 @@ import (
 	"go.etcd.io/etcd/client/v3/concurrency"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
@@ -147,24 +152,37 @@ func TestALimitHoldsOverJSONAndForStreamsThatOpen(t *testing.T) {
 		return status == http.StatusTooManyRequests && strings.Contains(reply, "etcdserver: too many requests")
 	})
 	// Past the first hundred, refusals are held back.
-	conn := rig.Conn(t, w.Addr)
-	for range 130 {
-		exhaust(t, func() error {
-			stream, err := pb.NewWatchClient(conn).Watch(rig.Bounded(t))
-			require.NoError(t, err)
-			_ = stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: &pb.WatchCreateRequest{Key: []byte("k")}}})
-			_, err = stream.Recv()
-			return err
+	conn, ctx := rig.Conn(t, w.Addr), rig.Bounded(t)
+	var opening sync.WaitGroup
+	var refused atomic.Int64
+	began := time.Now()
+	for range 400 {
+		opening.Go(func() {
+			stream, err := pb.NewWatchClient(conn).Watch(ctx)
+			if err == nil {
+				_ = stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: &pb.WatchCreateRequest{Key: []byte("k")}}})
+				_, err = stream.Recv()
+			}
+			if errors.Is(err, rpctypes.ErrGRPCRequestTooManyRequests) {
+				refused.Add(1)
+			}
 		})
 	}
+	opening.Wait()
+	require.GreaterOrEqual(t, float64(refused.Load()), 399-time.Since(began).Seconds())
+	require.GreaterOrEqual(t, time.Since(began), 500*time.Millisecond)
 	rig.Eventually(t, "refused streams to be counted out", func() bool { a := w.account("ip:127.0.0.1"); return a.Streams == a.Watches })
 }
 
 func TestKeepAlivesRevokesAndUnlocksAreNeverLimited(t *testing.T) {
-	w := startWith(t, "")
-	c, ctx := rig.Client(t, w.Addr), rig.Bounded(t)
+	w := startWith(t, "", "alice")
+	c, ctx := w.user("root"), rig.Bounded(t)
 	session, err := concurrency.NewSession(c)
 	require.NoError(t, err)
+	elsewhere, err := concurrency.NewSession(w.direct)
+	require.NoError(t, err)
+	foreign := concurrency.NewMutex(elsewhere, "foreign")
+	require.NoError(t, foreign.Lock(ctx))
 	mutex, election, locks := concurrency.NewMutex(session, "mutex"), concurrency.NewElection(session, "election"), v3lockpb.NewLockClient(c.ActiveConnection())
 	require.NoError(t, mutex.Lock(ctx))
 	require.NoError(t, election.Campaign(ctx, "me"))
@@ -176,7 +194,8 @@ func TestKeepAlivesRevokesAndUnlocksAreNeverLimited(t *testing.T) {
 	rig.Put(t, w.direct, "large", strings.Repeat("v", 1000))
 	exhaust(t, func() error { _, err := c.Get(ctx, "large"); return err })
 
-	for range 5 {
+	ok(t)(c.Delete(ctx, foreign.Key()))
+	for range 15 {
 		ok(t)(c.KeepAliveOnce(ctx, session.Lease()))
 	}
 	require.NoError(t, mutex.Unlock(ctx))
@@ -185,8 +204,11 @@ func TestKeepAlivesRevokesAndUnlocksAreNeverLimited(t *testing.T) {
 	left, err := w.direct.TimeToLive(ctx, session.Lease(), clientv3.WithAttachedKeys())
 	require.NoError(t, err)
 	require.Empty(t, left.Keys)
+
+	// What only looks like an unlock is limited.
+	require.Zero(t, exhaust(t, func() error { _, err := c.Delete(ctx, mutex.Key()); return err }))
+	require.Zero(t, exhaust(t, func() error { _, err := locks.Unlock(ctx, &v3lockpb.UnlockRequest{Key: []byte("large")}); return err }))
 	require.NoError(t, session.Close())
-	require.Zero(t, exhaust(t, func() error { _, err := c.Delete(ctx, "large"); return err }))
 }
 
 func TestADebtOutlastsAReloadButNotItsLimit(t *testing.T) {
@@ -288,4 +310,43 @@ func TestDisconnectEndsKeepAlivesWaitingLocksAndJSONStreams(t *testing.T) {
 	require.Contains(t, last, "disconnected")
 	require.Empty(t, other)
 	require.EqualValues(t, 1, w.account("ip:10.0.0.3").Streams)
+}
+
+func TestATokenIsItsUsersInEverySpellingButNotForAnothersLogin(t *testing.T) {
+	w := startWith(t, "limit {\ncalls 1\n}", "alice")
+	conn, alice := rig.Conn(t, w.Addr), w.login(w.Addr, "alice")
+	md, _ := metadata.FromOutgoingContext(alice)
+	exhaust(t, func() error { return get(w.withToken("Bearer "+md["token"][0]), conn, "/alice/k") })
+	require.EqualValues(t, 1, w.account("user:alice").Refused)
+
+	exhaust(t, func() error {
+		_, err := pb.NewAuthClient(conn).Authenticate(alice, &pb.AuthenticateRequest{Name: "root", Password: password})
+		return err
+	})
+	require.EqualValues(t, 1, w.account("ip:127.0.0.1").Refused)
+}
+
+func TestAJWTFromElsewhereIsNotRefusedForItsNeighbours(t *testing.T) {
+	w := start(t, rig.ProxyOptions{Handler: "limit {\ncalls 1\n}\nlimit user:alice"}, jwtFlags(t), "alice")
+	conn, alice := rig.Conn(t, w.Addr), w.login(w.etcd.Addr, "alice")
+	for w.account("ip:127.0.0.1").Refused == 0 {
+		require.Error(t, get(rig.Bounded(t), conn, "/alice/k"))
+	}
+	require.NoError(t, get(alice, conn, "/alice/k"))
+}
+
+func TestATransactionThatWouldBeHugeOnceDecodedIsRefusedBeforeThat(t *testing.T) {
+	w := startWith(t, "max_in_flight_size 16MiB")
+	kv := pb.NewKVClient(rig.Conn(t, w.Addr))
+	allocated := func() float64 { return w.Metric("go_memstats_alloc_bytes_total") }
+	before, empty := allocated(), new(pb.Compare)
+	_, err := kv.Txn(rig.Bounded(t), &pb.TxnRequest{Compare: slices.Repeat([]*pb.Compare{empty}, 2<<20)})
+	require.ErrorIs(t, err, rpctypes.ErrGRPCTooManyOps)
+	require.Less(t, allocated()-before, float64(64<<20))
+
+	var puts []clientv3.Op
+	for i := range 128 {
+		puts = append(puts, clientv3.OpPut(fmt.Sprint(i), strings.Repeat("v", 1000)))
+	}
+	ok(t)(rig.Client(t, w.Addr).Txn(rig.Bounded(t)).Then(puts...).Commit())
 }

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -77,4 +78,29 @@ func TestWritersThatRaceCannotPassAQuota(t *testing.T) {
 	resp, err := w.direct.Get(ctx, "/t/", clientv3.WithPrefix(), clientv3.WithCountOnly())
 	require.NoError(t, err)
 	require.EqualValues(t, 20, resp.Count)
+}
+
+func TestAWriteThatFitsIsNotRefusedForAnothersRewrites(t *testing.T) {
+	w := startWith(t, "namespace /t/\nquota 1000")
+	c, ctx := rig.Client(t, w.Addr), rig.Bounded(t)
+	var writers sync.WaitGroup
+	for key, bytes := range map[string]int{"a": 400, "b": 300, "c": 300} {
+		writers.Go(func() {
+			for range 50 {
+				for _, op := range []clientv3.Op{clientv3.OpPut(key, valueFor(bytes)), clientv3.OpPut(key, valueFor(bytes)), clientv3.OpDelete(key)} {
+					_, err := c.Do(ctx, op)
+					assert.NoError(t, err)
+				}
+			}
+		})
+	}
+	writers.Wait()
+}
+
+func TestAFullNamespaceTellsAStrangerNothing(t *testing.T) {
+	w := startWith(t, "namespace /alice/\nquota 10", "alice")
+	_, err := rig.Client(t, w.Addr).Put(rig.Bounded(t), "key", "value")
+	require.ErrorIs(t, err, rpctypes.ErrUserEmpty)
+	_, err = w.user("alice").Put(rig.Bounded(t), "key", "value")
+	require.ErrorIs(t, err, rpctypes.ErrNoSpace)
 }

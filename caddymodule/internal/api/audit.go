@@ -1,20 +1,16 @@
 package api
 
 import (
-	"context"
 	"strconv"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/proto"
 
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
-	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 )
 
 // An AuditLevel says which calls are logged.
@@ -33,11 +29,14 @@ type record struct {
 	remoteIP string
 	// floor is the highest revision known before the call. Any that it makes is higher.
 	floor int64
-	// reply is set for the methods whose request alone does not say what they did.
-	reply proto.Message
+	// granted is the ID of a new lease.
+	granted int64
 
 	keys, deleted keyList
 	ranges        rangeList
+	// described says that the keys are those of the steps that ran, and unnamed that those have
+	// deleted keys which they do not name.
+	described, unnamed bool
 	// incomplete says that keys were deleted which could not be looked up.
 	incomplete bool
 }
@@ -55,34 +54,18 @@ func (r *record) name(t touch) {
 	}
 }
 
-// keepReply is the filter that gives a record its reply, or nil if it needs none.
-func keepReply(op *operation) filter {
-	switch op.message.(type) {
-	case *pb.TxnRequest, *pb.DeleteRangeRequest, *pb.LeaseGrantRequest:
-		if op.record == nil || !op.writes {
-			return nil
-		}
-		return func(msg []byte) ([]byte, error) {
-			op.record.reply = op.method.response.New().Interface()
-			return msg, proto.Unmarshal(msg, op.record.reply)
-		}
-	}
-	return nil
-}
-
 // audit writes the entry of a call that has ended.
 func (h *Handler) audit(op *operation, st *status.Status) {
 	if !op.writes && h.opts.Audit != AuditAll {
 		return
 	}
 	r, took := op.record, time.Since(op.began)
-	if st.Code() == codes.OK && op.writes {
-		h.describeWrite(op)
-	} else {
+	if !r.described {
 		for t := range touches(op.message) {
 			r.name(t)
 		}
 	}
+	h.findDeleted(op)
 	fields := []zap.Field{
 		zap.String("client", string(op.client.Name())), zap.String("remote_ip", r.remoteIP), zap.String("method", op.method.name),
 		zap.Array("keys", &r.keys), zap.Stringer("code", st.Code()), zap.Int64("revision", op.revision), zap.Duration("duration", took),
@@ -93,7 +76,7 @@ func (h *Handler) audit(op *operation, st *status.Status) {
 	if len(r.deleted.keys) > 0 {
 		fields = append(fields, zap.Array("deleted", &r.deleted))
 	}
-	if r.incomplete || r.keys.cut || r.deleted.cut {
+	if r.incomplete || op.message == nil && op.parts > 0 || r.keys.cut || r.deleted.cut {
 		fields = append(fields, zap.Bool("truncated", true))
 	}
 	h.opts.AuditLog.Info("call", append(fields, subjects(op, st)...)...)
@@ -105,8 +88,8 @@ func subjects(op *operation, st *status.Status) (fields []zap.Field) {
 	lease := func(id int64) { text("lease", strconv.FormatUint(uint64(id), 16)) }
 	switch req := op.message.(type) {
 	case *pb.LeaseGrantRequest:
-		if granted, ok := op.record.reply.(*pb.LeaseGrantResponse); ok {
-			lease(granted.ID)
+		if op.record.granted != 0 {
+			lease(op.record.granted)
 		}
 	case *pb.LeaseRevokeRequest:
 		lease(req.ID)
@@ -129,68 +112,6 @@ func subjects(op *operation, st *status.Status) (fields []zap.Field) {
 		text("role", req.(interface{ GetRole() string }).GetRole())
 	}
 	return fields
-}
-
-// describeWrite gives the record the keys of a write that etcd has made. Which keys were in a
-// range or on a lease is in no message, but the mirror has them in the write's revision.
-func (h *Handler) describeWrite(op *operation) {
-	r := op.record
-	revoke, revokes := op.message.(*pb.LeaseRevokeRequest)
-	if unnamed := r.describe(op.message, r.reply); !unnamed && (!revokes || op.revision <= r.floor) {
-		return
-	}
-	// The client may have gone, and the entry is still wanted.
-	store, err := h.cluster.Watches.Latest(context.Background())
-	var page mirror.Page
-	if err == nil {
-		err = store.ReadPage(&page, op.revision, op.revision+1)
-	}
-	if r.incomplete = err != nil || len(page.Changes) == 0; r.incomplete {
-		return
-	}
-	// A lease without keys makes no revision, and its reply has somebody else's.
-	if revokes && !endsLease(store, page.Changes[0], revoke.ID) {
-		return
-	}
-	for _, change := range page.Changes {
-		if change.Deleted && r.deleted.add(change.Key) {
-			r.keys.add(change.Key)
-		}
-	}
-}
-
-// describe notes the steps of a request that have run. It reports whether they have deleted keys
-// that they do not name.
-func (r *record) describe(req, reply proto.Message) (unnamed bool) {
-	if txn, ok := req.(*pb.TxnRequest); ok {
-		done, _ := reply.(*pb.TxnResponse)
-		branch := txn.Failure
-		if done.GetSucceeded() {
-			branch = txn.Success
-		}
-		for i, result := range done.GetResponses()[:min(len(branch), len(done.GetResponses()))] {
-			unnamed = r.describe(chosen(branch[i]), chosen(result)) || unnamed
-		}
-		return unnamed
-	}
-	t, ok := touchOf(req)
-	if ok {
-		r.name(t)
-	}
-	if result, _ := reply.(*pb.DeleteRangeResponse); result.GetDeleted() == 0 {
-		return false
-	}
-	if len(t.end) == 0 {
-		r.deleted.add(t.key)
-	}
-	return len(t.end) > 0
-}
-
-// endsLease reports whether a change deletes a key of a lease.
-func endsLease(store *mirror.Store, change mirror.Change, lease int64) bool {
-	var before mvccpb.KeyValue
-	rows, err := store.Previous([]mirror.Change{change})
-	return change.Deleted && err == nil && proto.Unmarshal(rows[0], &before) == nil && before.Lease == lease
 }
 
 // An entry lists at most maxAuditKeys keys, of up to maxAuditKey bytes each.

@@ -10,15 +10,16 @@ type filter func([]byte) ([]byte, error)
 
 // filterFor returns what the handler's options and services do to the replies of a forwarded call.
 func (h *Handler) filterFor(op *operation) filter {
-	return keepReply(op).then(h.serviceFilter(op)).then(h.leaveNamespace(op))
+	return h.serviceFilter(op).then(h.leaveNamespace(op))
 }
 
 // serviceFilter lets the proxy's own services see etcd's reply.
 func (h *Handler) serviceFilter(op *operation) filter {
 	leases, ctx := h.cluster.Leases, op.call.Context()
+	if op.call.Method() == pb.Auth_Authenticate_FullMethodName {
+		return h.noteLogin(loginName(op.request))
+	}
 	switch req := op.message.(type) {
-	case *pb.AuthenticateRequest:
-		return h.noteLogin(req)
 	case *pb.LeaseGrantRequest:
 		return editing(new(pb.LeaseGrantResponse), func(resp *pb.LeaseGrantResponse) error {
 			return leases.GrantedTo(ctx, op.client.Name(), resp, req.ID != 0)

@@ -11,7 +11,6 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/mem"
-	"google.golang.org/protobuf/encoding/protowire"
 
 	"github.com/caddyetcd/caddy-etcd/internal/budget"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
@@ -36,10 +35,15 @@ type forwarding struct {
 
 // forward passes a call to etcd as bytes, with the caller's metadata.
 func (h *Handler) forward(op *operation, f filter) error {
+	return h.forwardWithin(op.call.Context(), op, f)
+}
+
+// forwardWithin is forward with a context of the call's that may outlast it.
+func (h *Handler) forwardWithin(ctx context.Context, op *operation, f filter) error {
 	call := op.call
 	fw := &forwarding{operation: op, filter: f, room: h.roomFor(op)}
 	defer fw.room.leave()
-	ctx := upstream.OnBehalf(call.Context(), call.Metadata())
+	ctx = upstream.OnBehalf(ctx, call.Metadata())
 	if op.method.shape != Unary {
 		return h.forwardStream(ctx, fw)
 	}
@@ -172,38 +176,6 @@ func (h *Handler) relay(fw *forwarding, msg mem.BufferSlice) error {
 		fw.room.shrink(len(filtered))
 	}
 	return fw.call.SendPieces(msg)
-}
-
-// field returns as much as msg has of its first field, if that is a message with this
-// number. etcd writes fields in order, and every response starts with its header.
-func field(msg []byte, number protowire.Number) []byte {
-	got, kind, n := protowire.ConsumeTag(msg)
-	if got != number || kind != protowire.BytesType {
-		return nil
-	}
-	size, m := protowire.ConsumeVarint(msg[n:])
-	if m < 0 {
-		return nil
-	}
-	value := msg[n+m:]
-	return value[:min(size, uint64(len(value)))]
-}
-
-// readHeader decodes a ResponseHeader, as far as it is one.
-func readHeader(header []byte) (cluster uint64, rev int64, term uint64) {
-	var values [5]uint64
-	for len(header) > 0 {
-		number, kind, n := protowire.ConsumeTag(header)
-		if n < 0 || kind != protowire.VarintType || int(number) >= len(values) {
-			break
-		}
-		v, m := protowire.ConsumeVarint(header[n:])
-		if m < 0 {
-			break
-		}
-		values[number], header = v, header[n+m:]
-	}
-	return values[1], int64(values[3]), values[4]
 }
 
 // A bytesCodec sends a []byte and receives a *mem.BufferSlice, which must be freed.

@@ -38,11 +38,10 @@ func (h *Handler) nameOf(call *rpc.Stream, r *http.Request, from Origin) (_ acco
 		}
 	}
 	name := nameWithoutUser(r, from)
-	// Tokens that etcd does not accept count against that name, which so bounds the questions.
-	if !who.HasJWT() || book.Exhausted(name, from.Policy) {
+	if !who.HasJWT() || !book.MayDoubt(name) {
 		return name, nil
 	}
-	c := &claim{handler: h, call: call, token: who.Token(), by: from.Entrance}
+	c := &claim{handler: h, call: call, token: who.Token(), bearer: name, by: from.Entrance}
 	provesItself := call.Method() == pb.Watch_Watch_FullMethodName ||
 		strings.HasPrefix(call.Method(), kvService) && call.Method() != pb.KV_Compact_FullMethodName
 	if provesItself && !from.Policy.Limits() && h.opts.Audit == AuditNothing {
@@ -69,8 +68,10 @@ type claim struct {
 	handler *Handler
 	call    *rpc.Stream
 	token   string
-	by      account.Entrance
-	asked   bool
+	// bearer is the client's name without the token.
+	bearer account.Name
+	by     account.Entrance
+	asked  bool
 }
 
 // ask asks etcd whether the token may read a range, or any if key is empty.
@@ -87,6 +88,8 @@ func (c *claim) learn(user string, accepted bool) (account.Name, bool) {
 	name := account.NameOf(account.User, user)
 	if accepted {
 		c.handler.cluster.Clients.Logins.Add(c.token, name)
+	} else {
+		c.handler.cluster.Clients.Doubted(c.bearer)
 	}
 	return name, accepted
 }
@@ -104,11 +107,11 @@ func (c *claim) Request(key, end []byte) {
 }
 
 // noteLogin is the filter that learns whose a new token is.
-func (h *Handler) noteLogin(req *pb.AuthenticateRequest) filter {
+func (h *Handler) noteLogin(user string) filter {
 	return func(msg []byte) ([]byte, error) {
 		var resp pb.AuthenticateResponse
 		if proto.Unmarshal(msg, &resp) == nil && resp.Token != "" {
-			h.cluster.Clients.Logins.Add(resp.Token, account.NameOf(account.User, req.Name))
+			h.cluster.Clients.Logins.Add(resp.Token, account.NameOf(account.User, user))
 		}
 		return msg, nil
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -12,19 +13,22 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/caddyetcd/caddy-etcd/internal/mirror"
+	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+	"github.com/caddyetcd/caddy-etcd/internal/wake"
 	"github.com/caddyetcd/caddy-etcd/watchproxy"
 )
 
 // A quota bounds the live keys and values of a namespace.
 //
 // The mirror knows their size, but hears of a write only after etcd has made it. So each write
-// reserves what it may add, until the mirror has its revision. While there is room for the whole of
-// a write, it waits for nothing. Otherwise it waits for the mirror, and is judged by what it adds
-// to the keys that it replaces.
+// reserves what it may add, until the mirror has its revision. A write that fits beside all
+// reservations waits for nothing. One that does not is judged again when the mirror has caught up,
+// and for a moment whenever a reservation is settled, if only those are in its way.
 type quota struct {
 	watches *watchproxy.Proxy
 	prefix  string
 	limit   int64
+	settled wake.Signal
 
 	// mu guards the rest.
 	mu sync.Mutex
@@ -36,34 +40,50 @@ type quota struct {
 
 type reservation struct{ bytes, revision int64 }
 
+// settleWait bounds the wait for other writes' reservations.
+const settleWait = time.Second
+
+var (
+	errReserved = errors.New("the room is reserved")
+	errNoUsage  = status.Error(codes.Unavailable, "etcd_proxy: the quota cannot be checked until the mirror is ready")
+)
+
 // reserve returns the bytes that it has set aside for a request. They must be settled.
 func (q *quota) reserve(ctx context.Context, req proto.Message) (int64, error) {
-	whole := growth(req, func([]byte) int64 { return 0 })
-	if whole == 0 {
+	if growth(req, func([]byte) int64 { return 0 }) == 0 {
 		return 0, nil
 	}
 	if store, err := q.watches.Store(); err == nil {
-		if bytes, err := q.try(ctx, store, func(*mirror.Catalog) int64 { return whole }); err == nil {
+		if bytes, err := q.try(ctx, store, req); err == nil {
 			return bytes, nil
 		}
 	}
-	var bytes int64
-	store, err := q.watches.Latest(ctx)
-	if err == nil {
-		bytes, err = q.try(ctx, store, func(keys *mirror.Catalog) int64 { return growth(req, keys.SizeOf) })
+	patience, cancel := wake.Briefly(ctx, settleWait)
+	defer cancel()
+	for {
+		settled := q.settled.Next()
+		store, err := q.watches.Latest(ctx)
+		if err != nil {
+			return 0, errNoUsage
+		}
+		bytes, err := q.try(ctx, store, req)
+		if !errors.Is(err, errReserved) {
+			return bytes, err
+		}
+		select {
+		case <-settled:
+		case <-patience.Done():
+			return 0, rpctypes.ErrGRPCNoSpace
+		}
 	}
-	if err != nil && !errors.Is(err, rpctypes.ErrGRPCNoSpace) {
-		return 0, status.Error(codes.Unavailable, "etcd_proxy: the quota cannot be checked until the mirror is ready")
-	}
-	return bytes, err
 }
 
-func (q *quota) try(ctx context.Context, store *mirror.Store, need func(*mirror.Catalog) int64) (int64, error) {
+func (q *quota) try(ctx context.Context, store *mirror.Store, req proto.Message) (int64, error) {
 	keys, err := store.Catalog(ctx, q.prefix)
 	if err != nil {
-		return 0, err
+		return 0, errNoUsage
 	}
-	bytes := need(keys)
+	bytes := growth(req, keys.SizeOf)
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	// A revision above the floor is of a history that has been replaced.
@@ -71,8 +91,11 @@ func (q *quota) try(ctx context.Context, store *mirror.Store, need func(*mirror.
 	for len(q.written) > 0 && (q.written[0].revision <= mirrored || q.written[0].revision > floor) {
 		q.reserved, q.written = q.reserved-q.written[0].bytes, q.written[1:]
 	}
-	if bytes > 0 && keys.Bytes()+q.reserved+bytes > q.limit {
+	switch free := q.limit - keys.Bytes(); {
+	case bytes > 0 && bytes > free:
 		return 0, rpctypes.ErrGRPCNoSpace
+	case bytes > 0 && bytes > free-q.reserved:
+		return 0, errReserved
 	}
 	q.reserved += bytes
 	return bytes, nil
@@ -80,6 +103,7 @@ func (q *quota) try(ctx context.Context, store *mirror.Store, need func(*mirror.
 
 // settle takes the revision in etcd's reply, or 0 if there was none.
 func (q *quota) settle(r reservation) {
+	defer q.settled.Broadcast()
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if r.revision == 0 || r.bytes == 0 {
@@ -87,6 +111,16 @@ func (q *quota) settle(r reservation) {
 	} else {
 		q.written = append(q.written, r)
 	}
+}
+
+// unauthenticated returns etcd's refusal of a caller that has not logged in, or nil. Which of its
+// writes fit would tell such a caller the sizes of keys.
+func (h *Handler) unauthenticated(op *operation) error {
+	ctx := op.call.Context()
+	if err := h.cluster.Auth.Try(ctx, upstream.CredentialOf(ctx, op.call.Metadata()), []byte(h.opts.Namespace), nil); upstream.Stale(err) {
+		return err
+	}
+	return nil
 }
 
 // growth is the most that a request can add, given the present size of each key. What it deletes

@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"errors"
 	"net/http"
 	"strings"
@@ -35,12 +36,18 @@ func (h *Handler) serve(call *rpc.Stream, r *http.Request) error {
 		return h.health(call, r)
 	}
 	if op.method.shape != Duplex {
+		defer op.decoded.Release()
 		if err := h.read(op); err != nil {
 			return err
 		}
 	}
-	if ok, err := h.admit(op); !ok {
+	if ok, err := h.admit(op, r); !ok {
 		return err
+	}
+	if op.method.shape != Duplex {
+		if err := h.decode(op); err != nil {
+			return err
+		}
 	}
 	if err := h.permit(op); err != nil {
 		return err
@@ -58,7 +65,7 @@ func (h *Handler) serve(call *rpc.Stream, r *http.Request) error {
 // begin ties a call to its client's account, and sees to it that its end is counted and audited.
 func (h *Handler) begin(call *rpc.Stream, r *http.Request) *operation {
 	m, _ := lookup(call.Method())
-	op := &operation{call: call, method: m, began: time.Now(), writes: changesCluster(call.Method())}
+	op := &operation{call: call, method: m, began: time.Now(), decoded: h.inFlight.Claim(), writes: changesCluster(call.Method())}
 	call.Defer(h.countEnd[m.name])
 
 	from := h.opts.Origin(r)
@@ -124,6 +131,7 @@ func (h *Handler) serveRequest(op *operation, r *http.Request) error {
 		reserved, err := h.quota.reserve(op.call.Context(), op.message)
 		if errors.Is(err, rpctypes.ErrGRPCNoSpace) {
 			op.client.RefuseForQuota()
+			err = cmp.Or(h.unauthenticated(op), err)
 		}
 		if err != nil {
 			return err
@@ -145,6 +153,8 @@ func (h *Handler) serveRequest(op *operation, r *http.Request) error {
 		return h.memberList(op, r)
 	case takesTurns(name):
 		return h.forwardInTurn(op, r)
+	case op.record != nil && op.writes && op.method.shape == Unary && !takesLock(op.message):
+		return h.forwardAudited(op)
 	}
 	return h.forward(op, h.filterFor(op))
 }

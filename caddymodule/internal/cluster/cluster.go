@@ -56,6 +56,7 @@ type Cluster struct {
 	Watches  *watchproxy.Proxy
 	Leases   *lease.Service
 	Clients  account.Book
+	Deletes  Deletes
 	Meters   Meters
 
 	log    *zap.Logger
