@@ -5,8 +5,10 @@ package interop
 import (
 	"bufio"
 	"encoding/json"
+	"fmt"
 	"os"
 	"os/exec"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -33,16 +35,34 @@ type browser struct {
 func openPage(t *testing.T, url string) *browser {
 	t.Helper()
 	b := startBrowser(t)
-	var tab struct{ TargetID, SessionID, ErrorText string }
+	var tab struct{ TargetID, SessionID string }
 	b.call(t, "Target.createTarget", map[string]any{"url": "about:blank"}, &tab)
 	b.call(t, "Target.attachToTarget", map[string]any{"targetId": tab.TargetID, "flatten": true}, &tab)
 	b.session = tab.SessionID
-	b.call(t, "Page.navigate", map[string]any{"url": url}, &tab)
-	require.Empty(t, tab.ErrorText, "opening %s", url)
-	rig.Eventually(t, "the page to load", func() bool {
-		return b.eval(t, `location.href != "about:blank" && document.readyState != "loading"`) == "true"
-	})
+	b.load(t, url)
 	return b
+}
+
+// load needs a url that differs from the page's in more than its fragment.
+func (b *browser) load(t *testing.T, url string) {
+	t.Helper()
+	b.leave(t, func() {
+		var navigation struct{ ErrorText string }
+		b.call(t, "Page.navigate", map[string]any{"url": url}, &navigation)
+		require.Empty(t, navigation.ErrorText, "opening %s", url)
+	})
+}
+
+// leave calls navigate, and returns once another document has been parsed.
+func (b *browser) leave(t *testing.T, navigate func()) {
+	t.Helper()
+	b.eval(t, "window.left = true")
+	navigate()
+	rig.Eventually(t, "the page to load", func() bool {
+		// Chromium fails an evaluation that the change of documents overtakes.
+		var reply struct{ Result struct{ Value bool } }
+		return b.try(t, "Runtime.evaluate", map[string]any{"expression": `!window.left && document.readyState != "loading"`}, &reply) == "" && reply.Result.Value
+	})
 }
 
 func startBrowser(t *testing.T) *browser {
@@ -82,8 +102,13 @@ func startBrowser(t *testing.T) *browser {
 	return &browser{commands: commands, replies: replies, reader: bufio.NewReader(replies)}
 }
 
-// call skips the events that come before its reply.
 func (b *browser) call(t *testing.T, method string, params map[string]any, result any) {
+	t.Helper()
+	require.Empty(t, b.try(t, method, params, result), method)
+}
+
+// try returns Chromium's error, if any. It skips the events that come before its reply.
+func (b *browser) try(t *testing.T, method string, params map[string]any, result any) (failure string) {
 	t.Helper()
 	b.lastID++
 	command, err := json.Marshal(struct {
@@ -105,9 +130,10 @@ func (b *browser) call(t *testing.T, method string, params map[string]any, resul
 		}
 		require.NoError(t, json.Unmarshal(message[:len(message)-1], &reply))
 		if reply.ID == b.lastID {
-			require.Empty(t, string(reply.Error), method)
-			require.NoError(t, json.Unmarshal(reply.Result, result))
-			return
+			if reply.Error == nil {
+				require.NoError(t, json.Unmarshal(reply.Result, result))
+			}
+			return string(reply.Error)
 		}
 	}
 }
@@ -127,6 +153,67 @@ func (b *browser) eval(t *testing.T, js string) string {
 		return *text
 	}
 	return string(reply.Result.Value)
+}
+
+// await waits until js is true.
+func (b *browser) await(t *testing.T, js string) {
+	t.Helper()
+	rig.Eventually(t, js, func() bool { return b.eval(t, js) == "true" })
+}
+
+// shows waits until the elements that match selector have these texts, and no others.
+func (b *browser) shows(t *testing.T, selector string, want ...string) {
+	t.Helper()
+	var got []string
+	shown := false
+	defer func() {
+		if !shown {
+			t.Logf("%s is %q, in the page:\n%s", selector, got, b.eval(t, "document.body.innerText"))
+		}
+	}()
+	js := fmt.Sprintf(`[...document.querySelectorAll(%q)].map(e => e.textContent)`, selector)
+	rig.Eventually(t, fmt.Sprintf("%s to be %q", selector, want), func() bool {
+		require.NoError(t, json.Unmarshal([]byte(b.eval(t, js)), &got))
+		return slices.Equal(want, got)
+	})
+	shown = true
+}
+
+// focus waits for an element that matches selector and whose text holds text, and gives it the focus.
+func (b *browser) focus(t *testing.T, selector, text string) {
+	t.Helper()
+	b.await(t, fmt.Sprintf(`{
+		const found = [...document.querySelectorAll(%q)].find(e => e.textContent.includes(%q));
+		found?.focus();
+		found === document.activeElement;
+	}`, selector, text))
+}
+
+// activate is focus and Enter, so whatever it works on can be used without a mouse.
+func (b *browser) activate(t *testing.T, selector, text string) {
+	t.Helper()
+	b.focus(t, selector, text)
+	b.enter(t)
+}
+
+func (b *browser) enter(t *testing.T) {
+	t.Helper()
+	for _, kind := range []string{"keyDown", "keyUp"} {
+		b.call(t, "Input.dispatchKeyEvent", map[string]any{"type": kind, "key": "Enter", "windowsVirtualKeyCode": 13, "text": "\r"}, new(struct{}))
+	}
+}
+
+// fill types text over what a field holds.
+func (b *browser) fill(t *testing.T, selector, text string) {
+	t.Helper()
+	b.focus(t, selector, "")
+	b.eval(t, "document.activeElement.select()")
+	b.call(t, "Input.insertText", map[string]any{"text": text}, new(struct{}))
+}
+
+func (b *browser) resize(t *testing.T, width, height int) {
+	t.Helper()
+	b.call(t, "Emulation.setDeviceMetricsOverride", map[string]any{"width": width, "height": height, "deviceScaleFactor": 1, "mobile": false}, new(struct{}))
 }
 
 // screenshot writes the window to path, as a PNG.

@@ -1,0 +1,150 @@
+package console
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/base64"
+	"encoding/json"
+	"fmt"
+	"hash/maphash"
+	"net/http"
+	"net/netip"
+	"path"
+	"strings"
+	"time"
+	"unicode/utf8"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"go.etcd.io/etcd/server/v3/auth"
+	"go.uber.org/zap"
+	"golang.org/x/time/rate"
+
+	"github.com/caddyetcd/caddy-etcd/internal/rpc"
+	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+)
+
+const (
+	// maxLoginBytes bounds the body of a login, and the cookie. Browsers keep none that is larger.
+	maxLoginBytes = 4000
+	loginTimeout  = 10 * time.Second
+
+	// Each attempt costs etcd a bcrypt, which takes a core for about 60 ms. These are for one
+	// address and for all, in a second and in a burst.
+	addressLogins, addressBurst = 0.2, 5
+	allLogins, allBurst         = 2, 10
+)
+
+// A login is what the cookie holds.
+type login struct{ user, token string }
+
+func (l login) encode() string {
+	return base64.RawURLEncoding.EncodeToString([]byte(l.user)) + "." + l.token
+}
+
+// cookieName differs between consoles. A browser sends a cookie to every port of a host, and one
+// cluster must not be handed the token of another.
+func cookieName(r Request) string {
+	return fmt.Sprintf("etcd_console_%.4x", sha256.Sum256([]byte(r.Host+path.Dir(r.OriginalPath))))
+}
+
+func loginOf(r Request) (_ login, ok bool) {
+	cookie, err := r.Cookie(cookieName(r))
+	if err != nil || len(cookie.Value) > maxLoginBytes {
+		return login{}, false
+	}
+	encoded, token, _ := strings.Cut(cookie.Value, ".")
+	user, err := base64.RawURLEncoding.DecodeString(encoded)
+	return login{string(user), token}, err == nil && len(user) > 0 && utf8.Valid(user) && token != ""
+}
+
+// setCookie removes the cookie if value is empty. It gives no Path, so the browser takes the directory
+// of this request: the console's own api/, under whatever prefix the browser knows it by.
+func (c call) setCookie(value string) {
+	cookie := &http.Cookie{
+		Name: cookieName(c.Request), Value: value, HttpOnly: true, SameSite: http.SameSiteStrictMode,
+		// The page's origin tells of TLS that has ended at a proxy before this one.
+		Secure: c.TLS != nil || strings.HasPrefix(c.Header.Get("Origin"), "https://"),
+	}
+	if value == "" {
+		cookie.MaxAge = -1
+	}
+	http.SetCookie(c.w, cookie)
+}
+
+// loginLimits take fixed memory: addresses whose hashes meet share an allowance.
+type loginLimits struct {
+	all       *rate.Limiter
+	seed      maphash.Seed
+	byAddress [1024]*rate.Limiter
+}
+
+func newLoginLimits() *loginLimits {
+	l := &loginLimits{all: rate.NewLimiter(allLogins, allBurst), seed: maphash.MakeSeed()}
+	for i := range l.byAddress {
+		l.byAddress[i] = rate.NewLimiter(addressLogins, addressBurst)
+	}
+	return l
+}
+
+// allow counts an IPv6 network as one address. An address that is refused takes nothing from the others.
+func (l *loginLimits) allow(ip string) bool {
+	if addr, err := netip.ParseAddr(ip); err == nil && addr.Unmap().Is6() {
+		ip = netip.PrefixFrom(addr, 64).Masked().String()
+	}
+	return l.byAddress[maphash.String(l.seed, ip)%uint64(len(l.byAddress))].Allow() && l.all.Allow()
+}
+
+func (c *Console) login(call call) error {
+	if !c.logins.allow(call.ClientIP) {
+		return refuse(http.StatusTooManyRequests, "There have been too many attempts to log in. Wait five seconds.")
+	}
+	ctx, cancel := context.WithTimeout(upstream.Credential{}.On(call.Context()), loginTimeout)
+	defer cancel()
+	var form struct{ User, Password string }
+	stop := rpc.Interrupt(ctx, call.w, call.Request.Request)
+	err := json.NewDecoder(http.MaxBytesReader(call.w, call.Body, maxLoginBytes)).Decode(&form)
+	stop()
+	if err != nil || form.User == "" {
+		return refuse(http.StatusBadRequest, `Send {"user": …, "password": …}, in at most %d bytes.`, maxLoginBytes)
+	}
+
+	resp, err := pb.NewAuthClient(c.cluster.Upstream.Callers()).Authenticate(ctx, &pb.AuthenticateRequest{Name: form.User, Password: form.Password})
+	switch {
+	case upstream.Is(err, rpctypes.ErrGRPCAuthNotEnabled):
+		return refuse(http.StatusConflict, "etcd's auth is off, so there is no login. Load the page again.")
+	case upstream.Denied(err), upstream.Is(err, auth.ErrNoPasswordUser):
+		// The name is left out, as it may be a password in the wrong field.
+		call.Log.Warn("etcd refused a login to the console", zap.String("client_ip", call.ClientIP))
+		return refuse(http.StatusUnauthorized, "etcd knows no user with that name and password.")
+	case err != nil:
+		return errNoEtcd
+	}
+	cookie := login{form.User, resp.Token}.encode()
+	if len(cookie) > maxLoginBytes {
+		return refuse(http.StatusUnprocessableEntity, "This user's name and token are over %d bytes, too long for a cookie. Use another user.", maxLoginBytes)
+	}
+	call.Log.Info("a user logged in to the console", zap.String("user", form.User), zap.String("client_ip", call.ClientIP))
+	call.setCookie(cookie)
+	call.w.WriteHeader(http.StatusNoContent)
+	return nil
+}
+
+// logout cannot end the token: etcd has no call for that.
+func (c *Console) logout(call call) error {
+	if who, ok := loginOf(call.Request); ok {
+		c.gate.sessions.forget(who)
+	}
+	call.setCookie("")
+	call.w.WriteHeader(http.StatusNoContent)
+	return nil
+}
+
+func (c *Console) session(call call) error {
+	return writeJSON(call.w, struct {
+		Cluster string `json:"cluster"`
+		// User is empty while auth is off.
+		User string `json:"user"`
+		Root bool   `json:"root"`
+	}{c.name, call.visitor.user, call.visitor.root})
+}

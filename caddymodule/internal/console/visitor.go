@@ -1,0 +1,132 @@
+package console
+
+import (
+	"cmp"
+	"context"
+	"net/http"
+	"slices"
+
+	"go.etcd.io/etcd/api/v3/authpb"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
+	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+)
+
+const (
+	rootRole = "root"
+	// Each role of a user's costs etcd a proposal, and each range in a view a read.
+	maxRoles  = 64
+	maxRanges = 256
+)
+
+var errLoggedOut = refuse(http.StatusUnauthorized, "etcd no longer accepts this login. Log in again.")
+
+// rights are what etcd has said of a user's roles. They only say where to look: see readable.
+type rights struct {
+	root bool
+	// reads may overlap.
+	reads []keyspace.Range
+}
+
+var rootRights = rights{root: true, reads: []keyspace.Range{{}}}
+
+// A visitor has passed the gate.
+type visitor struct {
+	rights
+	// user and credential are zero while auth is off.
+	user       string
+	credential upstream.Credential
+	// unconfirmed says that etcd could not be asked about the visitor, who is then shown no key.
+	unconfirmed bool
+}
+
+// askRights asks as the user. The name is from a cookie and may be false, but etcd tells of
+// another user only to root. It fails with a refusal.
+func (g *gate) askRights(ctx context.Context, who login) (rights, error) {
+	credential := upstream.ByToken(who.token)
+	ctx, cancel := context.WithTimeout(credential.On(ctx), askTimeout)
+	defer cancel()
+	// A read tests the token without raft, and also fails for a JWT from before a change of users.
+	key, end := keyspace.Prefix("")
+	if err := g.cluster.Auth.Try(ctx, credential, key, end); err != nil && !upstream.Is(err, rpctypes.ErrGRPCPermissionDenied) {
+		return rights{}, loginFault(err)
+	}
+	auth := pb.NewAuthClient(g.cluster.Upstream.Callers())
+	user, err := auth.UserGet(ctx, &pb.AuthUserGetRequest{Name: who.user})
+	if err != nil {
+		return rights{}, loginFault(err)
+	}
+	found := rootRights
+	if !slices.Contains(user.Roles, rootRole) {
+		if found, err = askRoles(ctx, auth, user.Roles); err != nil {
+			return rights{}, err
+		}
+	}
+	// If auth has just been turned off, etcd has given those answers without a look at the token.
+	if g.askMode(ctx) != authOn {
+		return rights{}, errNoEtcd
+	}
+	return found, nil
+}
+
+func askRoles(ctx context.Context, auth pb.AuthClient, roles []string) (found rights, _ error) {
+	if len(roles) > maxRoles {
+		return rights{}, refuse(http.StatusForbidden, "The console takes users with at most %d roles. Use etcdctl, or another user.", maxRoles)
+	}
+	for _, name := range roles {
+		role, err := auth.RoleGet(ctx, &pb.AuthRoleGetRequest{Role: name})
+		if upstream.Is(err, rpctypes.ErrGRPCPermissionDenied, rpctypes.ErrGRPCRoleNotFound) {
+			continue // The role has just been taken away.
+		} else if err != nil {
+			return rights{}, loginFault(err)
+		}
+		for _, p := range role.Perm {
+			if p.PermType != authpb.Permission_WRITE {
+				found.reads = append(found.reads, keyspace.RangeOf(p.Key, p.RangeEnd))
+			}
+		}
+	}
+	return found, nil
+}
+
+// loginFault tells etcd's verdict on a login from its silence.
+func loginFault(err error) error {
+	if upstream.Denied(err) || upstream.Is(err, rpctypes.ErrGRPCUserNotFound) {
+		return errLoggedOut
+	}
+	return errNoEtcd
+}
+
+// readable returns the parts of wanted that a visitor may read, and fails if there is none. etcd has
+// confirmed each within the last second. Nothing of a key is shown unless it is in one of them.
+func (g *gate) readable(ctx context.Context, v visitor, wanted keyspace.Range) ([]keyspace.Range, error) {
+	if v.unconfirmed {
+		return nil, refuse(http.StatusServiceUnavailable, "etcd does not answer, so it cannot say who may read keys. None is loaded until it does; see the Overview.")
+	}
+	var candidates, confirmed []keyspace.Range
+	for _, r := range v.reads {
+		if both, ok := r.Intersect(wanted); ok {
+			candidates = append(candidates, both)
+		}
+	}
+	if len(candidates) > maxRanges {
+		return nil, refuse(http.StatusUnprocessableEntity, "Your roles have over %d ranges here. Open a longer prefix.", maxRanges)
+	}
+	ctx, cancel := context.WithTimeout(ctx, askTimeout)
+	defer cancel()
+	for _, r := range candidates {
+		// On the wire, the lowest key also stands for no end.
+		key, end := cmp.Or(r.Start, keyspace.Lowest), cmp.Or(r.End, keyspace.Lowest)
+		if err := g.cluster.Auth.Try(ctx, v.credential, []byte(key), []byte(end)); err == nil {
+			confirmed = append(confirmed, r)
+		} else if !upstream.Is(err, rpctypes.ErrGRPCPermissionDenied) {
+			return nil, loginFault(err)
+		}
+	}
+	if len(confirmed) == 0 {
+		return nil, refuse(http.StatusForbidden, "etcd does not let %q read any key here. Ask for a role that does, or log in as another user.", v.user)
+	}
+	return confirmed, nil
+}

@@ -1,0 +1,253 @@
+package console
+
+import (
+	"encoding/base64"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"net/url"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"golang.org/x/crypto/bcrypt"
+
+	"github.com/caddyetcd/caddy-etcd/tests/rig"
+)
+
+const remoteHost = "console.example"
+
+func basicAuth(t *testing.T) (directive, header string) {
+	hash, err := bcrypt.GenerateFromPassword([]byte(password), bcrypt.MinCost)
+	require.NoError(t, err)
+	return fmt.Sprintf("basic_auth {\nann %s\n}\n", hash), "Basic " + base64.StdEncoding.EncodeToString([]byte("ann:"+password))
+}
+
+func TestWithAuthOffOnlyLoopbackGetsIn(t *testing.T) {
+	t.Parallel()
+	w := start(t, false, rig.ProxyOptions{})
+	for _, host := range []string{w.proxy.Addr, "localhost", "LOCALHOST:80", "[::1]:8079", "[::1]"} {
+		w.visitor().with("Host", host).expect(http.StatusOK, gated...)
+	}
+	for _, header := range [][2]string{
+		{"Host", remoteHost}, {"Host", "localhost.example"}, {"Host", "127.0.0.1.example"}, {"Host", "192.0.2.1"},
+		{"X-Forwarded-For", "127.0.0.1"}, {"Forwarded", "for=192.0.2.1"}, {"X-Real-IP", "192.0.2.1"},
+	} {
+		v := w.visitor().with(header[0], header[1])
+		v.expect(http.StatusForbidden, gated...)
+		v.expect(http.StatusForbidden, keyed...)
+		require.Contains(t, v.get("/").body, "basic_auth")
+		require.Equal(t, http.StatusForbidden, v.post("/api/disconnect?client=ip:127.0.0.1").status)
+		require.Equal(t, http.StatusForbidden, v.login("root", password).status)
+	}
+	require.Equal(t, http.StatusConflict, w.visitor().login("root", password).status)
+}
+
+func TestWithAuthOffCaddyMayVouch(t *testing.T) {
+	t.Parallel()
+	judge := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		switch r.Header.Get("Ticket") {
+		case "named":
+			w.Header().Set("Remote-User", "ann")
+		case "":
+			w.WriteHeader(http.StatusUnauthorized)
+		}
+	}))
+	t.Cleanup(judge.Close)
+	ca, stranger := rig.NewAuthority(t), rig.NewAuthority(t)
+	server := ca.Issue("server")
+	withTLS := func(clientAuth string) string {
+		return fmt.Sprintf("tls %s %s {\nclient_auth {\n%s\n}\n}\netcd_console", server.Cert, server.Key, clientAuth)
+	}
+	guard, credential := basicAuth(t)
+	basic, forward, verified, unverified := rig.Addr(t), rig.Addr(t), rig.Addr(t), rig.Addr(t)
+	start(t, false, rig.ProxyOptions{
+		Global: "servers {\nprotocols h1 h2 h2c\nstrict_sni_host insecure_off\n}",
+		Sites: siteAt("http", basic, guard+"etcd_console") +
+			siteAt("http", forward, "route {\nforward_auth "+judge.Listener.Addr().String()+" {\nuri /\n}\n"+
+				"vars http.auth.user.id {rp.header.Remote-User}\netcd_console\n}") +
+			siteAt("https", verified, withTLS("mode verify_if_given\ntrust_pool file "+ca.File)) +
+			siteAt("https", unverified, withTLS("mode request")),
+	})
+	remote := func(base string, certificates ...rig.KeyPair) *visitor {
+		v := visit(t, base).with("Host", remoteHost)
+		v.client.Transport.(*http.Transport).TLSClientConfig = ca.Trusting(certificates...)
+		return v
+	}
+
+	remote("http://"+basic).expect(http.StatusUnauthorized, gated...)
+	remote("http://"+basic).with("Authorization", credential).expect(http.StatusOK, gated...)
+
+	remote("http://"+forward).expect(http.StatusUnauthorized, gated...)
+	remote("http://"+forward).with("Ticket", "named").expect(http.StatusOK, gated...)
+	remote("http://"+forward).with("Ticket", "nameless").with("Remote-User", "ann").expect(http.StatusForbidden, gated...)
+
+	remote("https://"+verified, ca.Issue("ann")).expect(http.StatusOK, gated...)
+	remote("https://"+verified).expect(http.StatusForbidden, gated...)
+	remote("https://"+unverified, stranger.Issue("ann")).expect(http.StatusForbidden, gated...)
+}
+
+func TestTurningAuthOnAndOffTakesEffect(t *testing.T) {
+	t.Parallel()
+	w := start(t, false, rig.ProxyOptions{})
+	local := w.visitor()
+	open := local.tail("")
+	w.enableAuth()
+	open.expectEnd(http.StatusUnauthorized)
+	local.await(http.StatusUnauthorized, "/api/overview")
+	local.expect(http.StatusUnauthorized, keyed...)
+
+	remote := w.visitor().with("X-Forwarded-For", "192.0.2.1")
+	require.Equal(t, http.StatusNoContent, remote.login("root", password).status)
+	remote.expect(http.StatusOK, "/api/overview")
+	_, err := w.admin.AuthDisable(t.Context())
+	require.NoError(t, err)
+	// Until the console knows, etcd answers every question about a made-up login as it would for root.
+	cookie := remote.cookie()
+	forger := w.visitor().with("X-Forwarded-For", "192.0.2.1").with("Cookie", cookie.Name+"="+forged("root", "made.1"))
+	require.NotEqual(t, http.StatusOK, forger.get("/api/overview").status)
+	remote.await(http.StatusForbidden, "/api/overview")
+	remote.expect(http.StatusForbidden, gated...)
+}
+
+func forged(user, token string) string {
+	return base64.RawURLEncoding.EncodeToString([]byte(user)) + "." + token
+}
+
+func TestLoginKeepsTheTokenFromScriptsAndLogs(t *testing.T) {
+	t.Parallel()
+	guard, credential := basicAuth(t)
+	ca, addr := rig.NewAuthority(t), rig.Addr(t)
+	server := ca.Issue("server")
+	w := start(t, true, rig.ProxyOptions{
+		Sites: siteAt("https", addr, fmt.Sprintf("tls %s %s\nlog\n%shandle_path /x* {\netcd_console\n}", server.Cert, server.Key, guard)),
+	})
+	v := visit(t, "https://"+addr+"/x").with("Authorization", credential)
+	v.client.Transport.(*http.Transport).TLSClientConfig = ca.Trusting()
+	v.expect(http.StatusOK, "/", "/assets/main.js")
+	v.expect(http.StatusUnauthorized, "/api/session", "/api/overview")
+	v.expect(http.StatusUnauthorized, keyed...)
+	require.Equal(t, http.StatusUnauthorized, v.login("root", "a-wrong-word").status)
+	require.Equal(t, http.StatusBadRequest, v.login("root", strings.Repeat("x", 5000)).status)
+
+	set, err := http.ParseSetCookie(v.login("root", password).header.Get("Set-Cookie"))
+	require.NoError(t, err)
+	require.True(t, set.HttpOnly && set.Secure && set.SameSite == http.SameSiteStrictMode, set.Raw)
+	outside, err := url.Parse("https://" + addr + "/other")
+	require.NoError(t, err)
+	require.Empty(t, v.client.Jar.Cookies(outside))
+	v.expect(http.StatusOK, gated...)
+	v.expect(http.StatusOK, keyed...)
+	require.JSONEq(t, `{"cluster":"default","user":"root","root":true}`, v.get("/api/session").body)
+	// The console on the other port is sent the cookie, and must not use it.
+	w.visitor().with("Cookie", v.cookie().String()).expect(http.StatusUnauthorized, "/api/session")
+
+	require.Equal(t, http.StatusNoContent, v.post("/api/logout").status)
+	v.expect(http.StatusUnauthorized, "/api/session")
+	rig.Eventually(t, "the access log", func() bool { return strings.Contains(w.proxy.Log(), "/x/api/logout") })
+	_, token, _ := strings.Cut(set.Value, ".")
+	for _, secret := range []string{token, password, "a-wrong-word"} {
+		require.NotContains(t, w.proxy.Log(), secret)
+	}
+}
+
+func TestLoginsAreLimitedForEachAddressAndForAll(t *testing.T) {
+	t.Parallel()
+	w := start(t, true, rig.ProxyOptions{Global: "servers {\nprotocols h1 h2 h2c\ntrusted_proxies static 127.0.0.1\n}"})
+	from := func(n int) *visitor { return w.visitor().with("X-Forwarded-For", fmt.Sprint("192.0.2.", n)) }
+	rig.Eventually(t, "one address to be refused", func() bool { return from(0).login("root", "guess").status == http.StatusTooManyRequests })
+	// Now and then two addresses share an allowance.
+	require.Contains(t, []int{from(1).login("root", password).status, from(2).login("root", password).status}, http.StatusNoContent)
+
+	const attempts = 100
+	for n := range attempts {
+		from(3+n).login("root", "guess")
+	}
+	require.Less(t, w.etcd.Metric(`grpc_server_handled_total{grpc_method="Authenticate"}`), float64(attempts/2))
+}
+
+func TestAnotherSiteIsRefused(t *testing.T) {
+	t.Parallel()
+	w := start(t, false, rig.ProxyOptions{})
+	<-rig.Client(t, w.proxy.Addr).Watch(t.Context(), "/a/1", clientv3.WithCreatedNotify())
+	const disconnect = "/api/disconnect?client=ip:127.0.0.1"
+	for _, header := range [][2]string{{"Sec-Fetch-Site", "cross-site"}, {"Sec-Fetch-Site", "same-site"}, {"Origin", "http://localhost:1"}, {"Origin", "null"}} {
+		for _, path := range []string{disconnect, "/api/login", "/api/logout"} {
+			require.Equal(t, http.StatusForbidden, w.visitor().with(header[0], header[1]).post(path).status, "%s with %s", path, header)
+		}
+	}
+	w.visitor().with("Sec-Fetch-Site", "cross-site").expect(http.StatusForbidden, keyed...)
+	w.visitor().expect(http.StatusMethodNotAllowed, disconnect)
+	require.NotContains(t, w.proxy.Log(), "disconnected a client")
+
+	own := w.visitor().with("Sec-Fetch-Site", "same-origin")
+	require.JSONEq(t, `{"ended":1}`, own.post(disconnect).body)
+	rig.Eventually(t, "the log", func() bool { return strings.Contains(w.proxy.Log(), "disconnected a client") })
+	require.Equal(t, http.StatusNotFound, own.post("/api/disconnect?client=user:nobody").status)
+	require.Equal(t, http.StatusBadRequest, own.post("/api/disconnect").status)
+}
+
+func TestWhileEtcdIsDownWithAuthOff(t *testing.T) {
+	t.Parallel()
+	w := start(t, false, rig.ProxyOptions{})
+	client, local := rig.Client(t, w.proxy.Addr), w.visitor()
+	rig.Eventually(t, "a hot key", func() bool {
+		_, err := client.Get(t.Context(), "/a/1")
+		return err == nil && strings.Contains(local.get("/api/clients").body, "/a/1")
+	})
+	w.etcd.Kill()
+	local.await(http.StatusServiceUnavailable, "/api/key?key=/a/1")
+	local.awaitText("/api/overview", `"ready":false`)
+	local.expect(http.StatusOK, "/", "/api/session", "/api/members")
+	local.expect(http.StatusServiceUnavailable, keyed...)
+	require.Equal(t, []row{{Name: "ip:127.0.0.1"}}, local.list("/api/clients").Rows)
+	local.with("Host", remoteHost).expect(http.StatusForbidden, "/", "/api/overview")
+
+	w.etcd.Start()
+	local.await(http.StatusOK, "/api/key?key=/a/1")
+}
+
+func TestWhileEtcdIsDownWithAuthOn(t *testing.T) {
+	t.Parallel()
+	w := start(t, true, rig.ProxyOptions{})
+	w.addUser("ann", "/a/")
+	root, ann := w.loggedIn("root"), w.loggedIn("ann")
+	root.expect(http.StatusOK, "/api/session")
+	ann.expect(http.StatusOK, "/api/session")
+	w.etcd.Kill()
+	require.NoError(t, w.proxy.Reconfigure(w.proxy.Options))
+
+	ann.await(http.StatusServiceUnavailable, "/api/session")
+	root.await(http.StatusServiceUnavailable, "/api/key?key=/a/1")
+	root.awaitText("/api/overview", `"ready":false`)
+	root.expect(http.StatusOK, "/", "/api/session", "/api/clients")
+	root.expect(http.StatusServiceUnavailable, keyed...)
+	forger := w.visitor().with("Cookie", root.cookie().Name+"="+forged("root", "made.1"))
+	for _, v := range []*visitor{ann, forger, w.visitor()} {
+		v.expect(http.StatusServiceUnavailable, "/api/overview", "/api/key?key=/a/1")
+	}
+}
+
+func TestRootKeepsTheOverviewWithoutAQuorum(t *testing.T) {
+	t.Parallel()
+	etcd := rig.Cluster(t, 2, rig.EtcdOptions{Flags: []string{"--bcrypt-cost=4"}})
+	rig.EnableAuth(t, etcd.Client(), password)
+	proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: etcd.Endpoints(), Cluster: "username root\npassword " + password, Site: "etcd_console"})
+	root := visit(t, "http://"+proxy.Addr)
+	require.Equal(t, http.StatusNoContent, root.login("root", password).status)
+	root.await(http.StatusOK, "/api/session")
+	etcd.Members[1].Kill()
+	root.await(http.StatusServiceUnavailable, "/api/hot")
+	root.expect(http.StatusOK, "/api/overview", "/api/clients")
+	root.awaitText("/api/members", `"healthy":false`)
+}
+
+func TestAConsoleThatHasNeverReachedEtcdShowsWhy(t *testing.T) {
+	t.Parallel()
+	proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{rig.Addr(t)}, Site: "etcd_console", NoWait: true})
+	local := visit(t, "http://"+proxy.Addr)
+	require.Contains(t, local.get("/api/overview").body, `"ready":false`)
+	local.expect(http.StatusServiceUnavailable, "/api/keys")
+	local.with("Host", remoteHost).expect(http.StatusServiceUnavailable, "/", "/api/overview")
+}

@@ -1,0 +1,273 @@
+package console
+
+import (
+	"bufio"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/cookiejar"
+	"net/url"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"go.etcd.io/etcd/api/v3/authpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/caddyetcd/caddy-etcd/tests/rig"
+)
+
+// password is that of every user.
+const password = "a-secret-word"
+
+// gated is a route of each kind, and keyed is all that show keys.
+var (
+	gated = []string{"/", "/assets/main.js", "/api/session", "/api/overview", "/api/clients", "/api/key?key=/a/1"}
+	keyed = []string{
+		"/api/keys", "/api/hot", "/api/key?key=/a/1", "/api/history?key=/a/1", "/api/tail", "/api/watches", "/api/leases",
+	}
+)
+
+// A world is an etcd that has the key /a/1, and a proxy with a console beside its etcd_proxy.
+type world struct {
+	t     *testing.T
+	etcd  *rig.Etcd
+	proxy *rig.Proxy
+	// admin goes straight to etcd, and may do anything.
+	admin *clientv3.Client
+}
+
+func start(t *testing.T, auth bool, options rig.ProxyOptions, etcdFlags ...string) *world {
+	t.Helper()
+	w := &world{t: t, etcd: rig.StartEtcd(t, append(etcdFlags, "--bcrypt-cost=4")...)}
+	w.admin = w.etcd.Client()
+	w.put("/a/1", "one")
+	if auth {
+		w.enableAuth()
+	}
+	options.Cluster = "username root\npassword " + password
+	options.Endpoints, options.Site = []string{w.etcd.Addr}, options.Site+"\netcd_console"
+	w.proxy = rig.StartProxy(t, options)
+	return w
+}
+
+func (w *world) enableAuth() {
+	rig.EnableAuth(w.t, w.admin, password)
+	w.admin = clientAs(w.t, w.etcd.Addr, "root")
+}
+
+func clientAs(t *testing.T, addr, user string) *clientv3.Client {
+	return rig.ClientWith(t, clientv3.Config{Endpoints: []string{addr}, Username: user, Password: password})
+}
+
+func (w *world) put(key, value string) (revision int64) {
+	w.t.Helper()
+	resp, err := w.admin.Put(w.t.Context(), key, value)
+	require.NoError(w.t, err)
+	return resp.Header.Revision
+}
+
+// addUser gives a user a role of the same name, which may read some prefixes.
+func (w *world) addUser(name string, prefixes ...string) {
+	w.t.Helper()
+	ctx := w.t.Context()
+	_, userErr := w.admin.UserAdd(ctx, name, password)
+	_, roleErr := w.admin.RoleAdd(ctx, name)
+	_, grantErr := w.admin.UserGrantRole(ctx, name, name)
+	require.NoError(w.t, errors.Join(userErr, roleErr, grantErr))
+	for _, prefix := range prefixes {
+		w.grant(name, prefix, clientv3.GetPrefixRangeEnd(prefix), clientv3.PermRead)
+	}
+}
+
+func (w *world) grant(role, key, end string, kind authpb.Permission_Type) {
+	w.t.Helper()
+	_, err := w.admin.RoleGrantPermission(w.t.Context(), role, key, end, clientv3.PermissionType(kind))
+	require.NoError(w.t, err)
+}
+
+// visitor is on loopback, and has not logged in.
+func (w *world) visitor() *visitor { return visit(w.t, "http://"+w.proxy.Addr) }
+
+func (w *world) loggedIn(user string) *visitor {
+	w.t.Helper()
+	v := w.visitor()
+	require.Equal(w.t, http.StatusNoContent, v.login(user, password).status)
+	return v
+}
+
+// siteAt is a site block on addr's port.
+func siteAt(scheme, addr, directives string) string {
+	_, port, _ := strings.Cut(addr, ":")
+	return fmt.Sprintf("%s://:%s {\n%s\n}\n", scheme, port, directives)
+}
+
+// A visitor keeps cookies, and follows no redirect.
+type visitor struct {
+	t      *testing.T
+	base   string
+	client *http.Client
+	header http.Header
+}
+
+func visit(t *testing.T, base string) *visitor {
+	jar, err := cookiejar.New(nil)
+	require.NoError(t, err)
+	return &visitor{t, base, &http.Client{
+		Jar: jar, Transport: &http.Transport{DisableKeepAlives: true}, Timeout: time.Minute,
+		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
+	}, http.Header{}}
+}
+
+// with returns the same visitor with one more header, which may be Host.
+func (v *visitor) with(name, value string) *visitor {
+	other := *v
+	other.header = v.header.Clone()
+	other.header.Set(name, value)
+	return &other
+}
+
+type reply struct {
+	status int
+	header http.Header
+	body   string
+}
+
+func (v *visitor) send(ctx context.Context, method, path, body string) (*http.Response, error) {
+	req, err := http.NewRequestWithContext(ctx, method, v.base+path, strings.NewReader(body))
+	require.NoError(v.t, err)
+	req.Header = v.header.Clone()
+	if host := v.header.Get("Host"); host != "" {
+		req.Host = host
+	}
+	return v.client.Do(req)
+}
+
+// do leaves out the body of a tail, which has no end.
+func (v *visitor) do(method, path, body string) reply {
+	v.t.Helper()
+	resp, err := v.send(v.t.Context(), method, path, body)
+	require.NoError(v.t, err)
+	defer resp.Body.Close()
+	var text []byte
+	if resp.Header.Get("Content-Type") != "application/x-ndjson" {
+		text, err = io.ReadAll(resp.Body)
+		require.NoError(v.t, err)
+	}
+	return reply{resp.StatusCode, resp.Header, string(text)}
+}
+
+func (v *visitor) get(path string) reply  { return v.do(http.MethodGet, path, "") }
+func (v *visitor) post(path string) reply { return v.do(http.MethodPost, path, "") }
+
+func (v *visitor) login(user, password string) reply {
+	return v.do(http.MethodPost, "/api/login", fmt.Sprintf(`{"user":%q,"password":%q}`, user, password))
+}
+
+func (v *visitor) expect(status int, paths ...string) {
+	v.t.Helper()
+	for _, path := range paths {
+		got := v.get(path)
+		require.Equal(v.t, status, got.status, "%.100s with %v: %.300s", path, v.header, got.body)
+	}
+}
+
+func (v *visitor) await(status int, path string) {
+	v.t.Helper()
+	rig.Eventually(v.t, fmt.Sprint(path, " to answer ", status), func() bool { return v.get(path).status == status })
+}
+
+// awaitText waits for an answer that holds some text, as the mirror may be a moment behind.
+func (v *visitor) awaitText(path, text string) {
+	v.t.Helper()
+	rig.Eventually(v.t, path+" to hold "+text, func() bool { return strings.Contains(v.get(path).body, text) })
+}
+
+// cookie is the one that the visitor would send to the API.
+func (v *visitor) cookie() *http.Cookie {
+	v.t.Helper()
+	api, err := url.Parse(v.base + "/api/session")
+	require.NoError(v.t, err)
+	cookies := v.client.Jar.Cookies(api)
+	require.Len(v.t, cookies, 1)
+	return cookies[0]
+}
+
+// A row has the fields of all lists' rows that the tests look at.
+type row struct {
+	Name, Client, Key, Prefix string
+	HotKey                    string `json:"hot_key"`
+	Revision                  int64
+	Deleted                   bool
+	Value                     []byte
+	Size                      int
+}
+
+type list struct {
+	Rows       []row
+	Truncated  bool
+	Keys, Next int64
+}
+
+func (v *visitor) list(path string) (l list) {
+	v.t.Helper()
+	got := v.get(path)
+	require.Equal(v.t, http.StatusOK, got.status, "%s: %s", path, got.body)
+	require.NoError(v.t, json.Unmarshal([]byte(got.body), &l))
+	return l
+}
+
+func (l list) prefixes() (prefixes []string) {
+	for _, r := range l.Rows {
+		prefixes = append(prefixes, r.Prefix)
+	}
+	return prefixes
+}
+
+type tail struct {
+	t     *testing.T
+	lines *bufio.Scanner
+	close context.CancelFunc
+}
+
+type tailLine struct {
+	Changes         []row
+	Skipped, Status int
+}
+
+func (v *visitor) tail(prefix string) *tail {
+	v.t.Helper()
+	ctx, cancel := context.WithCancel(v.t.Context())
+	resp, err := v.send(ctx, http.MethodGet, "/api/tail?prefix="+prefix, "")
+	require.NoError(v.t, err)
+	v.t.Cleanup(func() { _ = resp.Body.Close() })
+	require.Equal(v.t, http.StatusOK, resp.StatusCode)
+	return &tail{v.t, bufio.NewScanner(resp.Body), cancel}
+}
+
+// next skips heartbeats.
+func (s *tail) next() (line tailLine) {
+	s.t.Helper()
+	for line.Changes == nil && line.Skipped == 0 && line.Status == 0 {
+		require.True(s.t, s.lines.Scan(), "the tail has ended: %v", s.lines.Err())
+		require.NoError(s.t, json.Unmarshal(s.lines.Bytes(), &line))
+	}
+	return line
+}
+
+func (s *tail) expectKey(key string) {
+	s.t.Helper()
+	line := s.next()
+	require.Len(s.t, line.Changes, 1)
+	require.Equal(s.t, key, line.Changes[0].Key)
+}
+
+func (s *tail) expectEnd(status int) {
+	s.t.Helper()
+	require.Equal(s.t, tailLine{Status: status}, s.next())
+	require.False(s.t, s.lines.Scan())
+}

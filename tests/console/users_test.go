@@ -1,0 +1,115 @@
+package console
+
+import (
+	"net/http"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/caddyetcd/caddy-etcd/tests/rig"
+)
+
+func TestAUserSeesOnlyWhatEtcdLetsItRead(t *testing.T) {
+	t.Parallel()
+	w := start(t, true, rig.ProxyOptions{})
+	w.addUser("ann", "/a/")
+	w.grant("ann", "/b/shared", "", clientv3.PermReadWrite)
+	w.grant("ann", "/drop/", "/drop0", clientv3.PermWrite)
+	w.addUser("nobody")
+	root, ann, through := w.loggedIn("root"), w.loggedIn("ann"), clientAs(t, w.proxy.Addr, "root")
+	open := ann.tail("")
+	secrets := []string{"/a", "/a0", "/b/secret", "/b/shared/more", "/drop/box"}
+	rig.Eventually(t, "the keys to be hot", func() bool {
+		for _, key := range append(secrets, "/b/shared") {
+			_, err := through.Put(t.Context(), key, "v")
+			require.NoError(t, err)
+		}
+		hot := root.list("/api/hot").Rows
+		return len(hot) == len(secrets)+1 && !slices.ContainsFunc(hot, func(r row) bool { return r.Client != "user:root" })
+	})
+
+	open.expectKey("/b/shared")
+	top := ann.list("/api/keys")
+	require.ElementsMatch(t, []string{"/a/", "/b/"}, top.prefixes())
+	require.EqualValues(t, 2, top.Keys)
+	require.Equal(t, []string{"/b/shared"}, ann.list("/api/keys?prefix=/b/").prefixes())
+	require.Equal(t, []row{{Key: "/b/shared"}}, ann.list("/api/hot").Rows)
+	ann.expect(http.StatusOK, "/api/key?key=/a/1", "/api/key?key=/b/shared", "/api/history?key=/b/shared")
+	for _, key := range append(secrets, "/b/missing") {
+		ann.expect(http.StatusForbidden, "/api/key?key="+key, "/api/history?key="+key)
+	}
+	ann.expect(http.StatusForbidden, "/api/keys?prefix=/drop/", "/api/hot?prefix=/drop/", "/api/tail?prefix=/drop/")
+	ann.expect(http.StatusForbidden, "/api/overview", "/api/members", "/api/clients", "/api/watches?key=/a/1", "/api/leases")
+	require.Equal(t, http.StatusForbidden, ann.post("/api/disconnect?client=user:root").status)
+	w.loggedIn("nobody").expect(http.StatusForbidden, keyed...)
+
+	_, token, _ := strings.Cut(ann.cookie().Value, ".")
+	for _, value := range []string{forged("root", token), forged("root", "made.1"), forged("root", ""), "!"} {
+		w.visitor().with("Cookie", ann.cookie().Name+"="+value).expect(http.StatusUnauthorized, "/api/overview", "/api/key?key=/a/1")
+	}
+}
+
+func TestARightThatIsWithdrawnEndsATail(t *testing.T) {
+	t.Parallel()
+	w := start(t, true, rig.ProxyOptions{})
+	w.addUser("ann", "/a/", "/b/")
+	ann := w.loggedIn("ann")
+	narrow, wide := ann.tail("/a/"), ann.tail("")
+	_, err := w.admin.RoleRevokePermission(t.Context(), "ann", "/a/", "/a0")
+	require.NoError(t, err)
+	narrow.expectEnd(http.StatusForbidden)
+	ann.expect(http.StatusForbidden, "/api/key?key=/a/1")
+	w.put("/b/1", "still hers")
+	wide.expectKey("/b/1")
+
+	_, err = w.admin.UserDelete(t.Context(), "ann")
+	require.NoError(t, err)
+	wide.expectEnd(http.StatusUnauthorized)
+	ann.await(http.StatusUnauthorized, "/api/session")
+}
+
+func TestTheRootRoleIsAskedForSeldomAndCanBeLost(t *testing.T) {
+	t.Parallel()
+	w := start(t, true, rig.ProxyOptions{})
+	w.addUser("ann")
+	_, err := w.admin.UserGrantRole(t.Context(), "ann", "root")
+	require.NoError(t, err)
+	ann := w.loggedIn("ann")
+	const polls = 50
+	for range polls {
+		ann.expect(http.StatusOK, "/api/overview")
+	}
+	require.Less(t, w.etcd.Metric(`grpc_server_handled_total{grpc_method="UserGet"}`), float64(polls/5))
+
+	_, err = w.admin.UserRevokeRole(t.Context(), "ann", "root")
+	require.NoError(t, err)
+	ann.await(http.StatusForbidden, "/api/overview")
+}
+
+func TestOtherUsersCannotTakeRootsPlaces(t *testing.T) {
+	t.Parallel()
+	w := start(t, true, rig.ProxyOptions{})
+	w.addUser("ann", "/a/")
+	ann := w.loggedIn("ann")
+	for range 8 {
+		ann.tail("")
+	}
+	ann.expect(http.StatusTooManyRequests, "/api/tail")
+	w.loggedIn("root").expect(http.StatusOK, "/api/tail")
+}
+
+func TestAJWTServesUntilTheUsersChange(t *testing.T) {
+	t.Parallel()
+	_, key, _ := rig.SelfSigned(t, "tokens")
+	w := start(t, true, rig.ProxyOptions{}, "--auth-token=jwt,sign-method=HS256,priv-key="+key)
+	w.addUser("ann", "/a/")
+	ann := w.loggedIn("ann")
+	ann.expect(http.StatusOK, "/api/key?key=/a/1")
+	ann.expect(http.StatusForbidden, "/api/key?key=/b/1", "/api/overview")
+	w.addUser("bob")
+	ann.await(http.StatusUnauthorized, "/api/key?key=/a/1")
+	ann.await(http.StatusUnauthorized, "/api/session")
+}
