@@ -148,16 +148,19 @@ var (
 	lookingCPU       = measure{Name: "with a console and top, over that", Unit: inTimes, Target: upTo(1.05)}
 	unwatchedRenewal = measure{Name: "a keep-alive's p99, with nobody looking", Unit: inSeconds}
 	lookingRenewal   = measure{Name: "its p99 with them", Unit: inSeconds}
+	slowestList      = measure{Name: "the slowest list of one client's watches or leases", Unit: inSeconds}
 )
 
-// consolePolls are what the console's busiest views ask for, and how often.
-var consolePolls = map[string]time.Duration{}
+// consolePolls are what the console's views ask for, and how often. That is three pages open at once.
+var consolePolls = map[string]time.Duration{
+	"/api/overview": 2 * time.Second, "/api/members": 10 * time.Second, "/api/clients": 2 * time.Second, "/api/hot": 2 * time.Second,
+}
 
 var lookingScenario = scenario{
 	name:     "looking",
 	about:    "an open console and \"caddy etcd top\", beside 1,000,000 watches and 100,000 leases of 30 s",
 	peers:    []peer{proxy},
-	measures: []measure{unwatchedCPU, lookingCPU, unwatchedRenewal, lookingRenewal},
+	measures: []measure{unwatchedCPU, lookingCPU, unwatchedRenewal, lookingRenewal, slowestList},
 	run: func(t *trial) {
 		console := rig.Addr(t)
 		t.serve(rig.ProxyOptions{Sites: "http://" + console + " {\netcd_console\n}"})
@@ -189,6 +192,12 @@ var lookingScenario = scenario{
 		t.record(lookingCPU, cpu[true]/cpu[false])
 		t.record(unwatchedRenewal, p99(times[false]))
 		t.record(lookingRenewal, p99(times[true]))
+
+		var slowest float64
+		for _, path := range []string{"watches?client=ip:nobody", "watches?key=unwatched", "leases?client=ip:127.0.0.1"} {
+			slowest = max(slowest, t.phase("list", func(context.Context) error { return fetch("http://" + console + "/api/" + path) }).wall)
+		}
+		t.record(slowestList, slowest)
 	},
 }
 
@@ -210,13 +219,8 @@ func polling(url string, interval time.Duration) background {
 	return func(ctx context.Context, wanted func() bool) error {
 		for wanted() {
 			next := time.Now().Add(interval)
-			resp, err := http.Get(url)
-			if err != nil {
+			if err := fetch(url); err != nil {
 				return err
-			}
-			_, err = io.Copy(io.Discard, resp.Body)
-			if err := errors.Join(err, resp.Body.Close()); err != nil || resp.StatusCode != http.StatusOK {
-				return errors.Join(err, fmt.Errorf("%s: %s", url, resp.Status))
 			}
 			if err := until(ctx, sampleInterval, func() bool { return !wanted() || time.Now().After(next) }); err != nil {
 				return err
@@ -224,4 +228,16 @@ func polling(url string, interval time.Duration) background {
 		}
 		return nil
 	}
+}
+
+func fetch(url string) error {
+	resp, err := http.Get(url)
+	if err != nil {
+		return err
+	}
+	defer resp.Body.Close()
+	if _, err := io.Copy(io.Discard, resp.Body); err != nil || resp.StatusCode == http.StatusOK {
+		return err
+	}
+	return fmt.Errorf("%s: %s", url, resp.Status)
 }

@@ -10,7 +10,7 @@ import (
 // inspectionLife is how long the members' answers are shared. Each costs a connection to every member.
 const inspectionLife = 2 * time.Second
 
-// overview asks etcd nothing and scans nothing, so it can be polled.
+// overview asks etcd nothing and scans only the leases, so it can be polled.
 func (c *Console) overview(call call) error {
 	return writeJSON(call.w, struct {
 		// Time is the proxy's, in milliseconds, so that rates do not depend on the network.
