@@ -134,6 +134,7 @@ func (f *follower) record(resp *pb.WatchResponse, err error) bool {
 		s.err = err
 	case resp.Canceled:
 		s.cancel = resp
+	case resp.Created: // Another watch on the stream is told the cluster's revision, which is no progress.
 	case len(resp.Events) == 0:
 		s.progress = resp.Header.Revision
 	default:
