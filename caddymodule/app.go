@@ -80,6 +80,24 @@ func (a *App) each(f func(name string, c *Cluster) error) error {
 
 // clusterOf returns the cluster that a module's cluster option names.
 func clusterOf(ctx caddy.Context, name string) (*sharedCluster, error) {
+	return clusterMirroring(ctx, name, "")
+}
+
+// clusterMirroring is clusterOf for a feature that needs the keys under some prefixes.
+func clusterMirroring(ctx caddy.Context, name, feature string, prefixes ...string) (*sharedCluster, error) {
+	c, err := configOf(ctx, name)
+	if err != nil {
+		return nil, err
+	}
+	for _, prefix := range prefixes {
+		if err := c.mirrors(feature, prefix); err != nil {
+			return nil, err
+		}
+	}
+	return c.shared, nil
+}
+
+func configOf(ctx caddy.Context, name string) (*Cluster, error) {
 	app, err := ctx.App("etcd")
 	if err != nil {
 		return nil, err
@@ -90,12 +108,12 @@ func clusterOf(ctx caddy.Context, name string) (*sharedCluster, error) {
 	return app.(*App).cluster(name)
 }
 
-func (a *App) cluster(name string) (*sharedCluster, error) {
+func (a *App) cluster(name string) (*Cluster, error) {
 	if name == "" {
 		name = defaultCluster
 	}
 	if c := a.Clusters[name]; c != nil && c.shared != nil {
-		return c.shared, nil
+		return c, nil
 	}
 	if len(a.Clusters) == 0 {
 		return nil, errors.New("no etcd cluster is configured; add an etcd block to the global options")

@@ -63,18 +63,23 @@ func parseCluster(d *caddyfile.Dispenser, earlier any) (any, error) {
 
 func (c *Cluster) syntax() options {
 	return options{
-		"endpoints":   addresses(&c.Endpoints),
-		"srv":         {parse: c.parseSRV},
-		"discover":    {parse: c.parseDiscover},
-		"standby":     block(&c.Standby, (*Standby).syntax),
-		"embedded":    block(&c.Embedded, (*Embedded).syntax),
-		"member_sync": interval(&c.MemberSync),
-		"username":    text(&c.Username),
-		"password":    text(&c.Password),
-		"tls":         block(&c.TLS, (*TLS).syntax),
-		"mirror_dir":  text(&c.MirrorDir),
-		"max_lag":     duration(&c.MaxLag),
-		"leases":      choice(&c.Leases, leasesStrict),
+		"endpoints":        addresses(&c.Endpoints),
+		"srv":              {parse: c.parseSRV},
+		"discover":         {parse: c.parseDiscover},
+		"standby":          block(&c.Standby, (*Standby).syntax),
+		"embedded":         block(&c.Embedded, (*Embedded).syntax),
+		"member_sync":      interval(&c.MemberSync),
+		"username":         text(&c.Username),
+		"password":         text(&c.Password),
+		"tls":              block(&c.TLS, (*TLS).syntax),
+		"mirror_dir":       text(&c.MirrorDir),
+		"mirror_prefix":    text(&c.MirrorPrefix),
+		"mirror_keep":      flag(&c.MirrorKeep),
+		"mirror_check":     interval(&c.MirrorCheck),
+		"history":          duration(&c.History),
+		"max_history_size": size(&c.MaxHistorySize),
+		"max_lag":          duration(&c.MaxLag),
+		"leases":           choice(&c.Leases, leasesStrict),
 	}
 }
 
@@ -110,6 +115,7 @@ func (t *TLS) syntax() options {
 //		namespace <prefix>
 //		read_only
 //		reads mirror|upstream
+//		stale_reads <duration>
 //		progress_interval <duration>
 //		max_watches <n>
 //		max_watches_per_stream <n>
@@ -139,6 +145,7 @@ func (p *Proxy) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 		"namespace":              text(&p.Namespace),
 		"read_only":              flag(&p.ReadOnly),
 		"reads":                  choice(&p.Reads, readsMirror, readsUpstream),
+		"stale_reads":            duration(&p.StaleReads),
 		"progress_interval":      duration(&p.ProgressInterval),
 		"max_watches":            count(&p.MaxWatches),
 		"max_watches_per_stream": count(&p.MaxWatchesPerStream),

@@ -37,7 +37,7 @@ type Cluster struct {
 	MemberSync Interval `json:"member_sync,omitempty"`
 
 	// Username and Password are the proxy's own credential, which needs read
-	// access to every key. It is never lent to callers of etcd_proxy.
+	// access to every key that is mirrored. It is never lent to callers of etcd_proxy.
 	Username string `json:"username,omitempty"`
 	Password string `json:"password,omitempty"`
 
@@ -48,6 +48,25 @@ type Cluster struct {
 	// MirrorDir is where the mirror's scratch file goes. Default: under Caddy's
 	// data directory.
 	MirrorDir string `json:"mirror_dir,omitempty"`
+
+	// MirrorPrefix is that of the only keys to mirror. A watch on others is refused,
+	// and reads of them go to etcd. Default: all keys.
+	MirrorPrefix string `json:"mirror_prefix,omitempty"`
+
+	// MirrorKeep leaves the mirror's file at a clean exit, and goes on from it at the
+	// next start.
+	MirrorKeep bool `json:"mirror_keep,omitempty"`
+
+	// History is how far back watches are served, although etcd has compacted.
+	// Default: as far as etcd would.
+	History caddy.Duration `json:"history,omitempty"`
+
+	// MaxHistorySize bounds the disk that History takes. Default: 2GiB.
+	MaxHistorySize Size `json:"max_history_size,omitempty"`
+
+	// MirrorCheck is how often a slice of the mirror is compared with etcd, or "off".
+	// Default: 5m.
+	MirrorCheck Interval `json:"mirror_check,omitempty"`
 
 	// MaxLag is how far behind etcd the mirror may be while the proxy is ready.
 	// Default: 5s.
@@ -113,12 +132,10 @@ func (c *Cluster) check(name string) error {
 		return errors.New("standby goes with endpoints or discover, not with srv")
 	case c.Standby != nil && (c.Standby.Name == "" || c.Standby.ClientURL == "" || c.Standby.PeerURL == ""):
 		return errors.New("standby needs a name, a client_url and a peer_url")
-	case c.MaxLag < 0:
-		return errors.New("max_lag is negative")
 	case (c.Username == "") != (c.Password == ""):
 		return errors.New("username and password go together")
 	}
-	return c.TLS.check("tls")
+	return errors.Join(c.checkMirror(), c.TLS.check("tls"))
 }
 
 func (c *Cluster) provision(name string, ctx caddy.Context) error {
@@ -150,6 +167,9 @@ func (c *Cluster) provision(name string, ctx caddy.Context) error {
 	c.config = cluster.Config{
 		Upstream: up, MirrorDir: cmp.Or(c.MirrorDir, filepath.Join(home, "mirror")), MaxLag: time.Duration(c.MaxLag),
 		StrictLeases: c.Leases == leasesStrict,
+	}
+	if c.config.Mirror, err = c.mirrorSettings(); err != nil {
+		return err
 	}
 	c.config.PeerTLS, c.config.Storage = up.TLS, ctx.Storage()
 	if c.Discover != nil {

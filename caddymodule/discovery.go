@@ -112,7 +112,7 @@ func (h *Discovery) Provision(ctx caddy.Context) error {
 	if h.MaxSize > largestSize {
 		return fmt.Errorf("max_size must be at most %d", largestSize)
 	}
-	cluster, err := clusterOf(ctx, h.Cluster)
+	cluster, err := clusterMirroring(ctx, h.Cluster, "etcd_discovery", discovery.KeyPrefix)
 	if err != nil {
 		return err
 	}

@@ -22,9 +22,12 @@ type Item = watchproxy.Item
 // ctx.App("etcd") in Provision, and call Follow from a goroutine that ends in Cleanup.
 func (a *App) Follow(ctx context.Context, cluster, prefix string, f func(Update) error) error {
 	c, err := a.cluster(cluster)
+	if err == nil {
+		err = c.mirrors("Follow", prefix)
+	}
 	if err != nil {
 		return err
 	}
 	key, end := keyspace.Prefix(prefix)
-	return c.Watches.FollowEach(ctx, watchproxy.Selection{Key: key, End: end}, f)
+	return c.shared.Watches.FollowEach(ctx, watchproxy.Selection{Key: key, End: end}, f)
 }

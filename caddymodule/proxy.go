@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
@@ -13,6 +14,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/api"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/group"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/identity"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/site"
 	"github.com/caddyetcd/caddy-etcd/internal/account"
@@ -65,6 +67,10 @@ type Proxy struct {
 
 	// Reads says who answers Range: "upstream" (the default) or "mirror".
 	Reads string `json:"reads,omitempty"`
+
+	// StaleReads is how long after etcd is lost the mirror still answers serializable reads.
+	// It needs Reads to be "mirror". Default: not at all.
+	StaleReads caddy.Duration `json:"stale_reads,omitempty"`
 
 	// ProgressInterval is between notifications to a quiet progress_notify
 	// watch. Default: 10s.
@@ -124,14 +130,30 @@ func (p *Proxy) check() error {
 		return errors.New("advertise takes either URLs or the word members")
 	case p.AdvertiseGroup != "" && (len(p.Advertise) == 0 || slices.Contains(p.Advertise, advertiseMembers)):
 		return errors.New("advertise_group needs advertise, with the URL at which clients reach this proxy")
+	case p.StaleReads > 0 && p.Reads != readsMirror && !hasPlaceholder(p.Reads):
+		return errors.New(`stale_reads needs "reads mirror"`)
 	case p.Quota > 0 && p.Namespace == "":
 		return errors.New("quota needs a namespace; for the whole keyspace, use etcd's --quota-backend-bytes")
 	}
 	return notNegative(map[string]int64{
 		"max_watches": p.MaxWatches, "max_watches_per_stream": p.MaxWatchesPerStream,
 		"max_streams": p.MaxStreams, "max_request_size": int64(p.MaxRequestSize),
-		"max_in_flight_size": int64(p.MaxInFlightSize), "quota": int64(p.Quota),
+		"max_in_flight_size": int64(p.MaxInFlightSize), "quota": int64(p.Quota), "stale_reads": int64(p.StaleReads),
 	})
+}
+
+// checkKeys refuses the options that need keys which the mirror will not have.
+func (p *Proxy) checkKeys(c *Cluster) (err error) {
+	if p.AdvertiseGroup != "" {
+		err = c.mirrors("advertise_group", group.Prefix)
+	}
+	if p.Quota > 0 {
+		err = errors.Join(err, c.mirrors("quota", p.Namespace))
+	} else if !strings.HasPrefix(c.MirrorPrefix, p.Namespace) {
+		// A namespace around the prefix still has some keys that can be watched.
+		err = errors.Join(err, c.mirrors("namespace", p.Namespace))
+	}
+	return err
 }
 
 // Provision sets the handler up.
@@ -144,10 +166,14 @@ func (p *Proxy) Provision(ctx caddy.Context) error {
 	if err != nil {
 		return err
 	}
-	cluster, err := clusterOf(ctx, p.Cluster)
+	config, err := configOf(ctx, p.Cluster)
+	if err == nil {
+		err = p.checkKeys(config)
+	}
 	if err != nil {
 		return err
 	}
+	cluster := config.shared
 	if p.rules, err = identityRules(p.Identity); err != nil {
 		return fmt.Errorf("identity: %w", err)
 	}
@@ -166,6 +192,9 @@ func (p *Proxy) Provision(ctx caddy.Context) error {
 	}
 	p.site.ServeGRPC(ctx.Logger())
 	p.site.HideTokens()
+	if p.StaleReads > 0 {
+		p.site.OnStart(cluster.Auth.Track)
+	}
 
 	opts := api.Options{
 		WatchOptions: watchproxy.WatchOptions{
@@ -179,6 +208,7 @@ func (p *Proxy) Provision(ctx caddy.Context) error {
 		},
 		ReadOnly:         p.ReadOnly,
 		MirrorReads:      p.Reads == readsMirror,
+		StaleReads:       time.Duration(p.StaleReads),
 		AdvertiseMembers: slices.Contains(p.Advertise, advertiseMembers),
 		MaxRequestSize:   int(cmp.Or(p.MaxRequestSize, defaultMaxRequestSize)),
 		MaxInFlight:      int64(cmp.Or(p.MaxInFlightSize, defaultMaxInFlightSize)),
@@ -230,9 +260,9 @@ func (p *Proxy) advertised(cluster *sharedCluster) (func() []string, error) {
 
 // Cleanup ends the streams that no newer handler has taken over.
 func (p *Proxy) Cleanup() error {
-	group := p.group
+	shared := p.group
 	p.group = nil // Caddy may clean up twice.
-	return errors.Join(p.site.Close(), group.release())
+	return errors.Join(p.site.Close(), shared.release())
 }
 
 func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {

@@ -73,12 +73,12 @@ func (u *Registry) Provision(ctx caddy.Context) error {
 	if !strings.HasSuffix(u.Prefix, "/") {
 		u.Prefix += "/"
 	}
-	cluster, err := clusterOf(ctx, u.Cluster)
+	u.key.root, _, _ = strings.Cut(u.Prefix, "{")
+	cluster, err := clusterMirroring(ctx, u.Cluster, "etcd_registry", u.key.root)
 	if err != nil {
 		return err
 	}
 	u.key.cluster = cluster
-	u.key.root, _, _ = strings.Cut(u.Prefix, "{")
 	value, _, err := registries.LoadOrNew(u.key, func() (caddy.Destructor, error) {
 		set, root := backends.NewSet(cluster.log.Named("registry")), u.key.root
 		return &sharedRegistry{startTask(func(ctx context.Context) { set.Follow(ctx, cluster.Watches, root) }), set}, nil

@@ -19,6 +19,12 @@ func (r statusReport) print(out io.Writer) error {
 		s := r.Clusters[name]
 		fmt.Fprintf(&summary, "%s\t%t\t%s\t%d\t%d\t%d\t%d\t%d\t%d\t%d\t%t\t%s\n", name, s.Ready, s.Role,
 			s.Revision, s.UpstreamRevision-s.Revision, s.CompactRevision, s.Watches, s.CatchingUp, s.Streams, s.Leases, s.Auth, cell(s.Alarms...))
+		if s.MirrorPrefix != "" {
+			fmt.Fprintf(&faults, "\n%s mirrors only the keys under %s\n", name, cell(s.MirrorPrefix))
+		}
+		if s.CompactRevision < s.UpstreamCompactRevision {
+			fmt.Fprintf(&faults, "\n%s serves watches from revision %d, and etcd from %d\n", name, max(1, s.CompactRevision), s.UpstreamCompactRevision)
+		}
 		if !s.Ready {
 			fmt.Fprintf(&faults, "\n%s is not ready: %s\n", name, printable(s.Reason))
 		}

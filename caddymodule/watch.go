@@ -103,7 +103,7 @@ func (h *Watch) Provision(ctx caddy.Context) error {
 	case h.Heartbeat != 0 && time.Duration(h.Heartbeat) < minProgressInterval:
 		return fmt.Errorf("heartbeat must be at least %s", minProgressInterval)
 	}
-	cluster, err := clusterOf(ctx, h.Cluster)
+	cluster, err := clusterMirroring(ctx, h.Cluster, "etcd_watch", h.Prefix)
 	if err != nil {
 		return err
 	}

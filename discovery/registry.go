@@ -22,6 +22,9 @@ import (
 	"github.com/caddyetcd/caddy-etcd/watchproxy"
 )
 
+// KeyPrefix is that of all the keys in which the service keeps its tokens.
+const KeyPrefix = "/_etcd/"
+
 // The stored format. A token's keys are under registryPrefix and its ID; size and
 // members are as etcd's v3 protocol has them. Each token also has an empty key
 // under expiryPrefix, which orders tokens by the end of their life.

@@ -17,10 +17,10 @@ import (
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
-// ownerPrefix and a lease's ID in 16 hex digits make its owner key. The key is
+// OwnerPrefix and a lease's ID in 16 hex digits make its owner key. The key is
 // not attached to the lease, as etcd would then ask every renewer for the right
 // to write it.
-const ownerPrefix = "/_etcd/leases/"
+const OwnerPrefix = "/_etcd/leases/"
 
 const ownerFormat = 1
 
@@ -32,7 +32,7 @@ type ownerValue struct {
 	Expired bool   `json:"expired,omitempty"`
 }
 
-func ownerKey(id int64) string { return fmt.Sprintf("%s%016x", ownerPrefix, uint64(id)) }
+func ownerKey(id int64) string { return fmt.Sprintf("%s%016x", OwnerPrefix, uint64(id)) }
 
 func expired(kv *mvccpb.KeyValue) bool {
 	var v ownerValue
@@ -83,7 +83,7 @@ func (l etcdLedger) change(ctx context.Context, id, rev int64, op clientv3.Op) (
 		return 0, errFull
 	}
 	if err != nil || !resp.Succeeded {
-		return 0, needs(err, "readwrite on --prefix "+ownerPrefix)
+		return 0, needs(err, "readwrite on --prefix "+OwnerPrefix)
 	}
 	return resp.Header.Revision, nil
 }
@@ -113,7 +113,7 @@ func needs(err error, permission string) error {
 // orphans lists the leases that are gone and still have a key, and those whose
 // key says "expired". Their owners may have died.
 func (l etcdLedger) orphans(ctx context.Context) ([]int64, error) {
-	key, end := keyspace.Prefix(ownerPrefix)
+	key, end := keyspace.Prefix(OwnerPrefix)
 	keys, err := l.mirror.Read(ctx, &pb.RangeRequest{Key: key, RangeEnd: end})
 	if err != nil || len(keys.Kvs) == 0 {
 		return nil, err
@@ -128,7 +128,7 @@ func (l etcdLedger) orphans(ctx context.Context) ([]int64, error) {
 	}
 	var orphans []int64
 	for _, kv := range keys.Kvs {
-		id, err := strconv.ParseUint(strings.TrimPrefix(string(kv.Key), ownerPrefix), 16, 64)
+		id, err := strconv.ParseUint(strings.TrimPrefix(string(kv.Key), OwnerPrefix), 16, 64)
 		if err == nil && (!alive[int64(id)] || expired(kv)) {
 			orphans = append(orphans, int64(id))
 		}

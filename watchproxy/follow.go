@@ -147,7 +147,8 @@ func (f *Follower) decode(p *wire.Payload) (Update, error) {
 	if err := proto.Unmarshal(p.Fields(), &resp); err != nil {
 		return Update{}, err
 	}
-	if resp.CompactRevision != 0 {
+	// One without a reason is the end of the watch that this one has replaced.
+	if resp.CompactRevision != 0 || resp.CancelReason != "" {
 		f.watching, f.sel.Resume = false, false
 	}
 	if len(resp.Events) == 0 {
@@ -208,11 +209,11 @@ func (f *Follower) Start(ctx context.Context) (Update, error) {
 	return Update{}, nil
 }
 
-// awaitStore waits until the hub has a store, other than one that has failed.
+// awaitStore waits until the hub has a store with the selection's keys, other than one that has failed.
 func (f *Follower) awaitStore(ctx context.Context, failed *mirror.Store) (hub.State, error) {
 	for {
 		adopted := f.feed.Adopted()
-		if state := f.feed.State(); state.Store != nil && state.Store != failed {
+		if state := f.feed.State(); state.Store != nil && state.Store != failed && state.Store.Covers(f.sel.Key, f.sel.End) {
 			return state, nil
 		}
 		if err := f.wait(ctx, adopted); err != nil {
@@ -234,7 +235,7 @@ func (f *Follower) checkCursor(ctx context.Context, state hub.State) (store *mir
 		return state.Store, true
 	}
 	synced, err := f.sync(ctx)
-	if err != nil {
+	if err != nil || synced.Prefix() != state.Store.Prefix() {
 		return state.Store, false
 	}
 	if f.sel.After > synced.Rev() {

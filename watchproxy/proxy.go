@@ -54,6 +54,12 @@ func (p *Proxy) SetDir(dir string) { p.mirror.SetDir(dir) }
 // SetMaxLag says how far behind the cluster the mirror may be without a Fault. Zero is the default.
 func (p *Proxy) SetMaxLag(limit time.Duration) { p.mirror.SetMaxLag(limit) }
 
+// Configure may be called at any time.
+func (p *Proxy) Configure(s mirror.Settings) {
+	p.up.Confine(s.Prefix)
+	p.mirror.Configure(s)
+}
+
 // Run follows the cluster until ctx ends.
 func (p *Proxy) Run(ctx context.Context) {
 	var catchingUp contain.Group
@@ -85,6 +91,8 @@ func (p *Proxy) Sync(ctx context.Context) error {
 type Stats struct {
 	// Revision is the mirror's; UpstreamRevision is the highest known to exist.
 	Revision, UpstreamRevision, CompactRevision int64
+	// UpstreamCompactRevision is etcd's, which is later if the mirror keeps more history.
+	UpstreamCompactRevision int64
 	// Lag is the age of the oldest write that the mirror lacks.
 	Lag time.Duration
 	// CatchingUp counts those of Watches that are being served from history.
@@ -92,6 +100,8 @@ type Stats struct {
 	UpstreamWatches              int64
 	// Reseeds and the rest count since the start.
 	Reseeds int64
+	// Checks counts the comparisons with etcd, and Differences those that found one.
+	Checks, Differences int64
 	// Events counts those queued, once for each watch.
 	Events int64
 	// Cancels counts ended and refused watches by reason.
@@ -101,7 +111,13 @@ type Stats struct {
 // Stats returns the current state.
 func (p *Proxy) Stats() Stats {
 	h := p.hub.Stats()
+	same, different := p.mirror.Checks()
+	horizon := h.CompactRevision
+	if store := p.hub.Store(); store != nil {
+		horizon = store.Horizon()
+	}
 	return Stats{
+		UpstreamCompactRevision: horizon, Checks: same + different, Differences: different,
 		Revision: h.Revision, UpstreamRevision: max(h.Revision, p.mirror.Floor()), CompactRevision: h.CompactRevision,
 		Watches: h.Watches, CatchingUp: h.CatchingUp, Streams: h.Streams, Cancels: h.Cancels, Events: h.Events,
 		UpstreamWatches: p.mirror.Watches(), Reseeds: p.mirror.Reseeds(), Lag: p.mirror.Lag(),

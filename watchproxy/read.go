@@ -1,6 +1,7 @@
 package watchproxy
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -10,6 +11,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"go.etcd.io/etcd/server/v3/storage/mvcc"
 
+	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
@@ -37,13 +39,30 @@ func (p *Proxy) View(ctx context.Context) (View, error) {
 	return View{p, store}, nil
 }
 
+// StaleView is for a mirror that cannot be shown to be current. It also returns when that last was.
+func (p *Proxy) StaleView() (_ View, currentAt time.Time, _ error) {
+	store, err := p.Store()
+	return View{p, store}, p.mirror.CurrentAt(), err
+}
+
+// Covers reports whether the mirror has every key of a range, as on the wire.
+func (p *Proxy) Covers(key, end []byte) bool {
+	return keyspace.Namespace(p.mirror.Prefix()).Covers(key, end)
+}
+
 // Range answers a valid request.
 func (v View) Range(ctx context.Context, req *pb.RangeRequest) (*pb.RangeResponse, error) {
+	if !v.store.Covers(req.Key, req.RangeEnd) {
+		return nil, ErrNoAnswer
+	}
 	return v.complete(v.store.Range(ctx, req))
 }
 
 // Scan is Range in pages, for a request with no order or filter; see mirror.Store.Scan.
 func (v View) Scan(ctx context.Context, req *pb.RangeRequest, visit func([]*mvccpb.KeyValue) bool) (*pb.RangeResponse, error) {
+	if !v.store.Covers(req.Key, req.RangeEnd) {
+		return nil, ErrNoAnswer
+	}
 	return v.complete(v.store.Scan(ctx, req, visit))
 }
 
@@ -58,6 +77,7 @@ func (v View) complete(resp *pb.RangeResponse, err error) (*pb.RangeResponse, er
 		return nil, errors.Join(ErrNoAnswer, err)
 	}
 	origin := v.proxy.up.Origin()
+	origin.Cluster = cmp.Or(origin.Cluster, v.proxy.mirror.Cluster()) // No member may have answered since a restart.
 	resp.Header.ClusterId, resp.Header.MemberId, resp.Header.RaftTerm = origin.Cluster, origin.Member, origin.Term
 	// The store is a moment ahead of the watches.
 	v.proxy.mirror.Observe(origin.Cluster, resp.Header.Revision)

@@ -90,6 +90,7 @@ func (c *watchCall) Receive(msg []byte) error {
 	case wire.CancelWatch:
 		return c.stream.Cancel(c.call.Context(), req.ID)
 	case wire.RequestProgress:
+		c.mirror.Refresh(c.call.Context())
 		return c.stream.RequestProgress(c.call.Context())
 	}
 	return nil
@@ -151,6 +152,9 @@ func (c *watchCall) create(req *wire.Create) error {
 	}
 	req.Key, req.End = c.namespace.Range(req.Key, req.End)
 	c.observe(req.Key, req.End)
+	if err := c.mirror.AwaitFit(ctx); err != nil {
+		return err
+	}
 	known := req.Start < 0 || c.auth.Known(c.who, req.Key, req.End)
 	if !known && c.inquire(*req) {
 		return nil

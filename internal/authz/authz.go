@@ -45,6 +45,7 @@ const (
 type Authorizer struct {
 	up       *upstream.Upstream
 	vouching vouching
+	tracking wake.Bell
 
 	// mu guards memory, and the readers and grants in it.
 	mu     sync.RWMutex
@@ -52,11 +53,12 @@ type Authorizer struct {
 }
 
 // New returns an Authorizer that asks up.
-func New(up *upstream.Upstream) *Authorizer { return &Authorizer{up: up} }
+func New(up *upstream.Upstream) *Authorizer { return &Authorizer{up: up, tracking: wake.NewBell()} }
 
 // Forget drops every answer.
 func (a *Authorizer) Forget() {
 	a.locked(func() { a.memory = memory{} })
+	a.up.ForgetAuthOff()
 }
 
 func (a *Authorizer) locked(f func()) {
@@ -161,9 +163,10 @@ func (a *Authorizer) confirm(ctx context.Context, who upstream.Credential, r *re
 	err = contain.Do(func() error { return a.ask(ctx, who, g.span) })
 	a.locked(func() {
 		if err == nil {
-			g.expires = expires
+			g.expires, a.memory.answeredAt = expires, time.Now()
 		} else if upstream.Denied(err) {
 			r.remove(g)
+			a.noteRefusal(who, g.span, err)
 		}
 		close(g.asking)
 		g.asking = nil

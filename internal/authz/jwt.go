@@ -32,7 +32,7 @@ type vouching struct {
 // UserOf returns the user that a JWT names, if etcd shows that it has signed it. For that it asks
 // whether the token may read a range, or with no key, any.
 func (a *Authorizer) UserOf(ctx context.Context, token string, key, end []byte) (user string, accepted bool) {
-	if claimedUser(token) == "" || a.up.Fault() != nil || !a.authEnabled() {
+	if claimsOf(token).Username == "" || a.up.Fault() != nil || !a.authEnabled() {
 		return "", false
 	}
 	if key, end = bytes.Clone(key), bytes.Clone(end); len(key) == 0 {
@@ -57,19 +57,21 @@ func (a *Authorizer) UserIfAccepted(token string, outcome error) (user string, a
 	if outcome != nil && !upstream.Is(outcome, rpctypes.ErrGRPCPermissionDenied, rpctypes.ErrGRPCAuthOldRevision) {
 		return "", false
 	}
-	user = claimedUser(token)
+	user = claimsOf(token).Username
 	return user, user != "" && a.authEnabled()
 }
 
-func claimedUser(token string) string {
-	var claims struct {
-		jwt.RegisteredClaims
-		Username string `json:"username"`
+type claims struct {
+	jwt.RegisteredClaims
+	Username string `json:"username"`
+}
+
+// claimsOf returns what a token says of itself, which is nothing unless it is a JWT.
+func claimsOf(token string) (c claims) {
+	if _, _, err := jwt.NewParser().ParseUnverified(token, &c); err != nil {
+		return claims{}
 	}
-	if _, _, err := jwt.NewParser().ParseUnverified(token, &claims); err != nil {
-		return ""
-	}
-	return claims.Username
+	return c
 }
 
 func (a *Authorizer) authEnabled() bool {

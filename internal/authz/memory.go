@@ -2,6 +2,7 @@ package authz
 
 import (
 	"bytes"
+	"maps"
 	"slices"
 	"time"
 
@@ -27,14 +28,16 @@ const (
 type memory struct {
 	young, old map[upstream.Credential]*reader
 	size       int
-	began      time.Time
+	// began is when the young one did, and answeredAt when etcd last said yes. Age is told by
+	// those, so that the memory does not run out while etcd is away.
+	began, answeredAt time.Time
 }
 
 // find returns nil unless who has been kept lately.
 func (m *memory) find(who upstream.Credential) *reader { return m.young[who] }
 
 func (m *memory) keep(who upstream.Credential) *reader {
-	if m.size > generationSize || time.Since(m.began) > generationAge {
+	if m.size > generationSize || m.young == nil || m.answeredAt.Sub(m.began) > generationAge {
 		*m = memory{young: map[upstream.Credential]*reader{}, old: m.young, began: time.Now()}
 	}
 	r := m.young[who]
@@ -57,6 +60,8 @@ func (m *memory) charge(size int) { m.size += size }
 
 // A span is a range as on the wire.
 type span struct{ key, end string }
+
+func (s span) keys() keyspace.Range { return keyspace.RangeOf([]byte(s.key), []byte(s.end)) }
 
 func (s span) is(key, end []byte) bool { return s.key == string(key) && s.end == string(end) }
 
@@ -107,6 +112,27 @@ func (r *reader) covering(key, end []byte) *grant {
 		}
 	}
 	return r.exact[span{string(key), string(end)}]
+}
+
+// allowed reports whether etcd has allowed a grant that holds the range since some time. r may be nil.
+func (r *reader) allowed(key, end []byte, since time.Time) bool {
+	if r == nil {
+		return false
+	}
+	g := r.covering(key, end)
+	return g != nil && g.expires.After(since)
+}
+
+// withdraw drops the grants that a refusal contradicts: those that hold its range or, if it is the
+// credential that was refused, all.
+func (r *reader) withdraw(refused span, all bool) {
+	keys := refused.keys()
+	contradicted := func(g *grant) bool {
+		both, _ := g.keys().Intersect(keys)
+		return all || both == keys
+	}
+	maps.DeleteFunc(r.exact, func(_ span, g *grant) bool { return contradicted(g) })
+	maps.DeleteFunc(r.prefixes, func(_ string, g *grant) bool { return contradicted(g) })
 }
 
 // addExact and addPrefix return the bytes that they add.

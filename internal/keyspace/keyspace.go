@@ -52,6 +52,15 @@ func (n Namespace) Holds(stored []byte) bool {
 	return bytes.HasPrefix(stored, []byte(n))
 }
 
+// Covers reports whether every key of a stored range, as on the wire, is in the namespace.
+func (n Namespace) Covers(key, end []byte) bool {
+	if n == "" || len(end) == 0 || !n.Holds(key) {
+		return n.Holds(key)
+	}
+	_, last := Prefix(string(n))
+	return string(last) == Lowest || string(end) != Lowest && bytes.Compare(end, last) <= 0
+}
+
 // Strip returns a stored key as the namespace's users know it.
 func (n Namespace) Strip(stored []byte) []byte {
 	return bytes.TrimPrefix(stored, []byte(n))

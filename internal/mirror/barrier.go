@@ -54,7 +54,7 @@ func (m *Mirror) Barrier(ctx context.Context) (*Store, error) {
 		return nil, r.err
 	}
 	err := m.changed.Until(ctx, func() bool {
-		return s.ctx.Err() != nil || s.applied.Load() >= r.at.rev && s.readable.Load().Compacted() >= r.at.compacted
+		return s.ctx.Err() != nil || s.applied.Load() >= r.at.rev && s.readable.Load().Horizon() >= r.at.compacted
 	})
 	if err == nil && s.ctx.Err() != nil {
 		err = errInterrupted
@@ -66,6 +66,19 @@ func (m *Mirror) Barrier(ctx context.Context) (*Store, error) {
 func (m *Mirror) Await(ctx context.Context, rev int64) {
 	_ = m.changed.Until(ctx, func() bool {
 		s := m.live.Load()
-		return s == nil || s.applied.Load() >= rev
+		if s == nil || s.applied.Load() >= rev {
+			return true
+		}
+		s.wanted.Ring()
+		return false
+	})
+}
+
+// AwaitFit returns once the sink's store is fit for a new watch: it is of the prefix that is
+// configured now, and not one that was kept and has yet to be compared with etcd.
+func (m *Mirror) AwaitFit(ctx context.Context) error {
+	return m.changed.Until(ctx, func() bool {
+		proven := m.provenPrefix.Load()
+		return proven != nil && *proven == m.settings.Load().Prefix
 	})
 }

@@ -14,7 +14,7 @@ import (
 )
 
 func storeWithKeys(t testing.TB, n int) *Store {
-	s, err := NewStore(t.TempDir())
+	s, err := NewStore(t.TempDir(), "")
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = s.Close() })
 	for keys := range slices.Chunk(rand.New(rand.NewPCG(1, 1)).Perm(n), 1000) {

@@ -51,17 +51,21 @@ func changesOf(events []*mvccpb.Event) ([]Change, error) {
 	return changes, nil
 }
 
-// A mark identifies a history by its last revision.
+// A mark identifies a history by its last change.
 type mark struct {
-	rev    int64
-	digest uint64
+	// rev has that change, or is 0 if there is none. upTo is how far the history is known, which
+	// is further only in a mirror of one prefix.
+	rev, upTo int64
+	digest    uint64
+	// whole is whether digest covers all of rev, of which a compaction may have left only a part.
+	whole bool
 	// key is the last that is known to have been put, which may be before rev.
 	key []byte
 }
 
 // advance moves the mark to a revision with these changes.
 func (m *mark) advance(rev int64, changes []Change) {
-	m.rev, m.digest = rev, digest(changes)
+	m.rev, m.upTo, m.digest, m.whole = rev, rev, digest(changes), true
 	for _, c := range changes {
 		if !c.Deleted {
 			m.key = c.Key

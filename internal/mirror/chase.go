@@ -14,6 +14,11 @@ const (
 	// chaseInterval is between reads of the head while the mirror is that far behind.
 	chaseInterval = 250 * time.Millisecond
 
+	// dearSeeding is the least that a seeding is reckoned to take where it costs more than time: it
+	// loses history that etcd has compacted, or downloads what mirror_keep was to spare. Under a prefix
+	// it would wait for the same scan of etcd's history as the replay does.
+	dearSeeding = 2 * time.Minute
+
 	// A seeding's speed is reckoned as if it had also moved assumedBytes in assumedTime,
 	// as a small one says little about a large one.
 	assumedBytes = 4 << 20
@@ -59,6 +64,9 @@ func (s *session) weighSeeding(backlog int64) error {
 	case s.chase == nil:
 		if size, err := s.etcdSize(); err == nil {
 			s.chase = &chase{now, backlog, time.Duration(float64(size) / s.seedSpeed * float64(time.Second))}
+			if store := s.readable.Load(); s.settings.Load().Keep && s.live.Load() != s || s.prefix != "" || store.Compacted() < store.Horizon() {
+				s.chase.seedTime = max(s.chase.seedTime, dearSeeding)
+			}
 		}
 	case s.chase.lost(now, backlog):
 		s.outrunAt = now

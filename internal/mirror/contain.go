@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime/debug"
+	"strings"
 	"time"
 
 	"go.etcd.io/etcd/server/v3/storage/backend"
@@ -16,6 +17,9 @@ import (
 
 // lockTimeout bounds the wait for a store whose failure may have left a lock held.
 const lockTimeout = 2 * time.Second
+
+// closeTimeout bounds the wait for a store that is to be kept.
+const closeTimeout = 10 * time.Second
 
 // poison fails the store, and returns the first reason that it was given.
 func (s *Store) poison(cause error) error {
@@ -33,6 +37,11 @@ func (h poisonHook) OnWrite(entry *zapcore.CheckedEntry, fields []zapcore.Field)
 			cause = fmt.Errorf("%s: %w", entry.Message, err)
 		}
 	}
+	// These are mvcc's words for a row that is not as it was written.
+	if strings.HasPrefix(entry.Message, "failed to unmarshal") || strings.HasPrefix(entry.Message, "range failed to find") {
+		cause = errors.Join(errUnreadable, cause)
+	}
+	h.store.faulted.Store(true)
 	if entry.Level == zapcore.PanicLevel {
 		h.store.wrecked.Store(true)
 	}

@@ -19,7 +19,7 @@ const catchUpRevisions = 1024
 // copyTo returns a new store under dir, with all that s held at one instant and none of its
 // free pages. s may be written meanwhile.
 func (s *Store) copyTo(ctx context.Context, dir string) (*Store, error) {
-	fresh, err := createStore(dir)
+	fresh, err := createStore(dir, s.prefix)
 	if err != nil {
 		return nil, err
 	}
@@ -64,7 +64,7 @@ func (s *Store) catchUp(other *Store) error {
 	var page Page
 	for head := other.Rev(); s.Rev() < head; {
 		from := s.Rev() + 1
-		if err := other.ReadPage(&page, from, min(from+catchUpRevisions, head+1)); err != nil {
+		if err := other.ReadPage(&page, from, min(other.Skip(from, catchUpRevisions), head+1)); err != nil {
 			return err
 		}
 		if from < other.Compacted() {
@@ -78,6 +78,9 @@ func (s *Store) catchUp(other *Store) error {
 			if err = errors.Join(err, s.commitIfDue()); err != nil {
 				return err
 			}
+		}
+		if err := s.Advance(page.Next - 1); err != nil {
+			return err
 		}
 	}
 	return nil

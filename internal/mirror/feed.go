@@ -9,6 +9,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"golang.org/x/sync/semaphore"
 
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
@@ -35,6 +36,8 @@ type feed struct {
 	link *upstream.Link
 	// from is the first revision that next returns. It may be raised.
 	from int64
+	// stream is set before the first response is received.
+	stream pb.Watch_WatchClient
 
 	ctx     context.Context
 	cancel  context.CancelFunc
@@ -50,13 +53,13 @@ type feed struct {
 	received atomic.Int64
 }
 
-// openFeed watches the whole keyspace from a revision until ctx ends or the feed is
+// openFeed watches a prefix from a revision until ctx ends or the feed is
 // closed. Fragments are a last resort: etcd's time to make one is quadratic in its events,
 // which is minutes for the revoke of a lease with 100,000 keys.
-func openFeed(ctx context.Context, link *upstream.Link, from int64, fragment bool) (*feed, error) {
+func openFeed(ctx context.Context, link *upstream.Link, prefix string, from int64, fragment bool) (*feed, error) {
 	f := &feed{link: link, from: from, ahead: make(chan *pb.WatchResponse, aheadResponses), room: semaphore.NewWeighted(aheadBytes)}
 	f.ctx, f.cancel = context.WithCancel(ctx)
-	key, end := keyspace.Prefix("")
+	key, end := keyspace.Prefix(prefix)
 	create := &pb.WatchCreateRequest{Key: key, RangeEnd: end, StartRevision: from, Fragment: fragment}
 	f.reading.Go(func() {
 		defer close(f.ahead)
@@ -79,6 +82,7 @@ func (f *feed) readAhead(create *pb.WatchCreateRequest) error {
 	if err != nil {
 		return err
 	}
+	f.stream = stream
 	// If Send fails, Recv has the reason.
 	_ = stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: create}})
 	for {
@@ -95,6 +99,16 @@ func (f *feed) readAhead(create *pb.WatchCreateRequest) error {
 			return f.ctx.Err()
 		}
 	}
+}
+
+var progressRequest = &pb.WatchRequest{RequestUnion: &pb.WatchRequest_ProgressRequest{ProgressRequest: &pb.WatchProgressRequest{}}}
+
+// requestProgress is for one goroutine. If it fails, so does next.
+func (f *feed) requestProgress() { _ = f.stream.Send(progressRequest) }
+
+// isProgress reports whether a response is the answer to a progress request.
+func isProgress(resp *pb.WatchResponse) bool {
+	return resp.WatchId == clientv3.InvalidWatchID && !resp.Created && !resp.Canceled && len(resp.Events) == 0
 }
 
 // weigh is a response's share of the room to read ahead. The largest still fits alone.
@@ -131,21 +145,25 @@ func cancellation(link *upstream.Link, resp *pb.WatchResponse) error {
 	return link.Explain(fmt.Errorf("etcd cancelled the mirror's watch: %s", resp.CancelReason))
 }
 
-// next returns the events of one whole revision.
-func (f *feed) next() ([]*mvccpb.Event, error) {
+// next returns one whole revision. If that has no events, it is etcd's word that there have been
+// none since the last, up to rev.
+func (f *feed) next() (rev int64, _ []*mvccpb.Event, _ error) {
 	for {
-		events, err := f.revision()
-		if err != nil || events[0].Kv.ModRevision >= f.from {
-			return events, err
+		rev, events, err := f.revision()
+		if err != nil || len(events) == 0 || rev >= f.from {
+			return rev, events, err
 		}
 	}
 }
 
-func (f *feed) revision() ([]*mvccpb.Event, error) {
+func (f *feed) revision() (int64, []*mvccpb.Event, error) {
 	for fragment := false; fragment || len(f.pending) == 0; {
 		resp, err := f.receive()
 		if err != nil {
-			return nil, err
+			return 0, nil, err
+		}
+		if isProgress(resp) && !fragment {
+			return resp.Header.GetRevision(), nil, nil
 		}
 		fragment = resp.Fragment
 	}
@@ -158,9 +176,9 @@ func (f *feed) revision() ([]*mvccpb.Event, error) {
 		f.pending = nil
 	}
 	if events[0].GetKv().GetModRevision() <= 0 {
-		return nil, errors.New("etcd sent an event without a revision")
+		return 0, nil, errors.New("etcd sent an event without a revision")
 	}
-	return events, nil
+	return events[0].Kv.ModRevision, events, nil
 }
 
 // A head is where the cluster was at some instant during a call to readHead.
@@ -171,10 +189,11 @@ type head struct {
 
 // readHead makes a linearizable read at known, the last compaction that the
 // caller knows of, so that one read also tells whether there has been another.
-func readHead(ctx context.Context, link *upstream.Link, known int64) (head, error) {
+func readHead(ctx context.Context, link *upstream.Link, prefix string, known int64) (head, error) {
 	kv := pb.NewKVClient(link.Own())
+	first, _ := keyspace.Prefix(prefix)
 	readAt := func(rev int64) (*pb.ResponseHeader, error) {
-		resp, err := kv.Range(ctx, &pb.RangeRequest{Key: []byte(keyspace.Lowest), CountOnly: true, Revision: rev})
+		resp, err := kv.Range(ctx, &pb.RangeRequest{Key: first, CountOnly: true, Revision: rev})
 		return resp.GetHeader(), link.Explain(err)
 	}
 	header, err := readAt(max(known, 1))

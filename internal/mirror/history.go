@@ -1,9 +1,10 @@
 package mirror
 
 import (
+	"cmp"
 	"context"
-	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -15,6 +16,8 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
+	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
 
 // Without a snapshot, only a watch shows history. Ten times a second at most, etcd reads all that
@@ -36,8 +39,13 @@ type slice struct {
 	first, last int64
 	// compacted says that etcd has compacted at first, and so may have nothing left of that.
 	compacted bool
-	// done belongs to whoever receives.
-	done bool
+	// gaps says that some revisions have no events. A slice that is open then ends with its first
+	// response, however far that reaches.
+	gaps, open bool
+	// done, began and an open slice's last belong to whoever receives. began is the revision of its
+	// first event.
+	done  bool
+	began int64
 	// rev and sub are the place of the last row, and belong to whoever writes.
 	rev, sub int64
 }
@@ -46,43 +54,62 @@ type slice struct {
 type piece struct {
 	slice  *slice
 	events []*mvccpb.Event
-	weight int64
+	// last is the slice's.
+	last, weight int64
 }
 
 // copyHistory writes the rows of the revisions from etcd's compaction to at's. etcd before 3.5.16
 // drops the deletes of the revision at which it compacts, so unless an event is certain to come,
 // silence means that there is none.
+//
+// Under a prefix, a thousand revisions with events may be spread over any number. So the last slice
+// of each round is open, and how far it gets is the width of the next round's.
 func (s *seeder) copyHistory(ctx context.Context, at head, certain bool) error {
-	width := int64(sliceRevisions)
+	width, gaps := int64(sliceRevisions), s.store.prefix != ""
 	if s.oneWatch {
 		width = at.rev
 	}
-	for first := max(firstWrite, at.compacted); first <= at.rev; {
-		var together []*slice
-		for room := min(maxSlices, max(minSlices, maxOffers/(at.rev-first+1))); room > 0 && first <= at.rev; room, first = room-1, first+width {
-			together = append(together, &slice{first: first, last: min(at.rev, first+width-1), compacted: first == at.compacted})
+	for first, round := max(firstWrite, at.compacted), 0; first <= at.rev; round++ {
+		room := min(maxSlices, max(minSlices, maxOffers/(at.rev-first+1)))
+		if gaps && round == 0 {
+			room = 1
 		}
-		if err := s.copySlices(ctx, together, certain); err != nil {
+		var together []*slice
+		for ; room > 0 && first <= at.rev; room, first = room-1, first+width {
+			together = append(together, &slice{first: first, last: min(at.rev, first+width-1), compacted: first == at.compacted, gaps: gaps})
+		}
+		last := together[len(together)-1]
+		if gaps {
+			last.open, last.last = true, at.rev
+		}
+		if err := s.copySlices(ctx, together, certain || gaps); err != nil {
 			return err
 		}
-		s.report(zap.Int64("revision", min(first, at.rev)), zap.Int64("target", at.rev))
+		if first = last.last + 1; gaps {
+			width = max(sliceRevisions, last.last-last.began+1)
+		}
+		s.report(zap.Int64("revision", last.last), zap.Int64("target", at.rev))
 	}
 	return nil
 }
 
 // mergesWatches reports whether the upstream is grpc-proxy, which merges watches on the same range
 // even while they are behind, and so loses their events. It gives itself away by ignoring a chosen ID.
-func (s *seeder) mergesWatches(ctx context.Context) (bool, error) {
+func mergesWatches(ctx context.Context, link *upstream.Link, prefix string) (bool, error) {
 	const chosen = 7
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	stream, err := pb.NewWatchClient(s.link.Own()).Watch(ctx)
+	stream, err := pb.NewWatchClient(link.Own()).Watch(ctx)
 	if err != nil {
 		return false, err
 	}
-	create := &pb.WatchCreateRequest{Key: []byte(keyspace.Lowest), WatchId: chosen}
+	first, _ := keyspace.Prefix(prefix)
+	create := &pb.WatchCreateRequest{Key: first, WatchId: chosen}
 	_ = stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: create}}) // Recv has the reason.
 	resp, err := stream.Recv()
+	if resp.GetCanceled() {
+		return false, cancellation(link, resp)
+	}
 	return resp.GetWatchId() != chosen, err
 }
 
@@ -123,13 +150,26 @@ func (s *seeder) receiveSlices(ctx context.Context, all []*slice, certain bool, 
 	if err != nil {
 		return err
 	}
-	// If a pass falls among the creates, it is then over the newest and shortest part. Where Send
-	// fails, Recv has the reason.
-	key, end := keyspace.Prefix("")
+	var sending sync.Mutex
+	send := func(req *pb.WatchRequest) {
+		sending.Lock()
+		defer sending.Unlock()
+		_ = stream.Send(req) // Recv has the reason.
+	}
+	// If a pass falls among the creates, it is then over the newest and shortest part.
+	key, end := keyspace.Prefix(s.store.prefix)
 	for _, sl := range slices.Backward(all) {
 		create := &pb.WatchCreateRequest{Key: key, RangeEnd: end, StartRevision: sl.first, Fragment: s.fragment}
-		_ = stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: create}})
+		send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: create}})
 	}
+	// With gaps, no event need come at a slice's end. Progress says that every watch has had all.
+	var asking contain.Group
+	defer func() { stop(); asking.Wait() }()
+	asking.Go(func() {
+		for all[0].gaps && wake.Sleep(watching, progressPace/4) {
+			send(progressRequest)
+		}
+	})
 	silence := contain.After(tombstoneWait, stop)
 	silence.Stop()
 	defer silence.Stop()
@@ -141,6 +181,10 @@ func (s *seeder) receiveSlices(ctx context.Context, all []*slice, certain bool, 
 			return ctx.Err()
 		} else if err != nil {
 			return err
+		}
+		// etcd holds a watch's events until it has acknowledged that, and lets progress pass.
+		if isProgress(resp) && len(byID) == len(all) && resp.Header.GetRevision() >= all[len(all)-1].last {
+			return nil
 		}
 		if resp.Created && len(byID) < len(all) {
 			byID[resp.WatchId] = all[len(all)-1-len(byID)]
@@ -159,11 +203,14 @@ func (s *seeder) receiveSlices(ctx context.Context, all []*slice, certain bool, 
 		}
 
 		reached := resp.Events[len(resp.Events)-1].GetKv().GetModRevision()
+		if sl.began = cmp.Or(sl.began, resp.Events[0].GetKv().GetModRevision()); sl.open && !resp.Fragment {
+			sl.last = min(sl.last, reached)
+		}
 		if sl.done = reached > sl.last || reached == sl.last && !resp.Fragment; sl.done {
 			left--
-			_ = stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CancelRequest{CancelRequest: &pb.WatchCancelRequest{WatchId: resp.WatchId}}})
+			send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CancelRequest{CancelRequest: &pb.WatchCancelRequest{WatchId: resp.WatchId}}})
 		}
-		if err := take(piece{sl, resp.Events, weigh(resp)}); err != nil {
+		if err := take(piece{sl, resp.Events, sl.last, weigh(resp)}); err != nil {
 			return err
 		}
 	}
@@ -176,17 +223,17 @@ func (p piece) put(tx backend.BatchTx) error {
 	for _, ev := range p.events {
 		rev := ev.GetKv().GetModRevision()
 		switch {
-		case rev > sl.last && sl.rev == sl.last:
+		case rev > p.last && (sl.rev == p.last || sl.gaps):
 			return nil
 		case rev == sl.rev:
 			sl.sub++
-		case rev == sl.rev+1 && sl.rev != 0, sl.rev == 0 && (rev == sl.first || sl.compacted && rev == sl.first+1):
+		case sl.gaps && rev > sl.rev && rev >= sl.first,
+			rev == sl.rev+1 && sl.rev != 0, sl.rev == 0 && (rev == sl.first || sl.compacted && rev == sl.first+1):
 			sl.rev, sl.sub = rev, 0
 		default:
-			return fmt.Errorf("%w: revision %d came where %d was due; a proxy with a namespace leaves such gaps, and cannot be an upstream",
-				errDiverged, rev, max(sl.first, sl.rev+1))
+			return errOutOfOrder(rev, max(sl.first, sl.rev+1))
 		}
-		if rev > sl.last {
+		if rev > p.last {
 			return nil
 		}
 		at, kv := revKey(rev, sl.sub), ev.Kv

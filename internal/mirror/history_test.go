@@ -3,6 +3,8 @@ package mirror
 import (
 	"fmt"
 	"math/rand/v2"
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -41,12 +43,13 @@ func TestSeedingFromWatchesGivesTheHistoryOfASnapshot(t *testing.T) {
 	link, err := upstreamtest.Connect(t, etcd.Addr).Link(t.Context())
 	require.NoError(t, err)
 
-	changesFrom := func(first int64, fill func(*seeder) error) []Change {
-		store, err := createStore(t.TempDir())
+	changesFrom := func(prefix string, first int64, fill func(*seeder) error) []Change {
+		store, err := createStore(t.TempDir(), prefix)
 		require.NoError(t, err)
 		t.Cleanup(func() { assert.NoError(t, store.Close()) })
 		require.NoError(t, fill(&seeder{link: link, store: store, fragment: true, log: zap.NewNop()}))
 		require.NoError(t, store.openKV())
+		require.NoError(t, store.Advance(last))
 		require.Equal(t, last, store.Rev())
 		var all []Change
 		for rev := first; rev <= last; rev++ {
@@ -62,10 +65,14 @@ func TestSeedingFromWatchesGivesTheHistoryOfASnapshot(t *testing.T) {
 			require.NoError(t, err)
 		}
 		first := max(2, compacted)
-		want := changesFrom(first, func(s *seeder) error { return s.fromSnapshot(t.Context(), func() error { return nil }) })
-		got := changesFrom(first, func(s *seeder) error { return s.fromRange(t.Context(), head{rev: last, compacted: compacted}) })
+		want := changesFrom("", first, func(s *seeder) error { return s.fromSnapshot(t.Context(), func() error { return nil }) })
 		require.NotEmpty(t, want)
-		require.Equal(t, want, got, "compacted at %d", compacted)
+		// These have a change in every revision, in nearly all, in half, in few, and in none.
+		for _, prefix := range []string{"", "other", "1", "7/", "none"} {
+			got := changesFrom(prefix, first, func(s *seeder) error { return s.fromRange(t.Context(), head{rev: last, compacted: compacted}) })
+			under := slices.DeleteFunc(slices.Clone(want), func(c Change) bool { return !strings.HasPrefix(string(c.Key), prefix) })
+			require.Equal(t, under, append([]Change{}, got...), "%q, compacted at %d", prefix, compacted)
+		}
 	}
 	rig.Eventually(t, "the watches to end", func() bool { return etcd.Metric("etcd_debugging_mvcc_watcher_total") == 0 })
 }

@@ -70,3 +70,14 @@ func (l *lagMeter) lag(now time.Time) time.Duration {
 	written := before.at.Add(time.Duration(share * float64(after.at.Sub(before.at))))
 	return now.Sub(written)
 }
+
+// currentAt is when the mirror was last known to lack nothing, or zero.
+func (l *lagMeter) currentAt() time.Time {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	reached := l.reached.Load()
+	if l.dropReached(reached); len(l.readings) == 0 || l.readings[0].rev > reached {
+		return time.Time{}
+	}
+	return l.readings[0].at
+}

@@ -37,6 +37,8 @@ type Sink interface {
 	Adopt(*Store)
 	// Apply gives it the next revision, which is already in the store.
 	Apply([]Change)
+	// Advance says that the revisions up to rev have no changes.
+	Advance(rev int64)
 	// Compact comes before the store drops the history before rev.
 	Compact(rev int64)
 	// Suspend takes the store away. A fault says why another may be long in coming.
@@ -51,16 +53,22 @@ type Mirror struct {
 	sink Sink
 	log  *zap.Logger
 	dir  atomic.Pointer[string]
+	// reconfigured tells of new settings.
+	settings     atomic.Pointer[Settings]
+	reconfigured wake.Signal
 
 	// floor belongs to the history being followed.
 	floor atomic.Pointer[floor]
 	// live is the session that has been shown to continue the sink's history.
 	live atomic.Pointer[session]
 	// changed tells of a new live session, or of its progress.
-	changed          wake.Signal
-	reseeds, watches atomic.Int64
-	meter            lagMeter
-	maxLag           atomic.Int64
+	changed wake.Signal
+	// provenPrefix is that of the last store that was live.
+	provenPrefix         atomic.Pointer[string]
+	reseeds, watches     atomic.Int64
+	checked, differences atomic.Int64
+	meter                lagMeter
+	maxLag               atomic.Int64
 
 	faultMu sync.Mutex
 	fault   error
@@ -71,11 +79,22 @@ type Mirror struct {
 	// while the sink has not adopted the store.
 	last, served mark
 	adopted      bool
+	// rescoped says that served is of another prefix. lastLive is the link of the last session that was live.
+	rescoped bool
+	lastLive *upstream.Link
+	// unproven is whether the store was kept, and has not been live since. source is the
+	// Settings' with which it last was.
+	unproven bool
+	source   string
+	timeline timeline
+	checks   checks
 	// servedKeys may stand in for the sink's last store, until it adopts the next.
 	servedKeys *fingerprint
 	// seededAt is when the last seeding began, and outrunAt when a store was last given up
 	// for a quicker way back.
 	seededAt, outrunAt time.Time
+	// startedAt is when Run began, and announced the seededAt of the last store that the log calls ready.
+	startedAt, announced time.Time
 	// seedSpeed is in bytes a second.
 	seedSpeed  float64
 	stallLimit time.Duration
@@ -89,10 +108,12 @@ type Mirror struct {
 
 // New returns a mirror of up that reports to sink.
 func New(up *upstream.Upstream, sink Sink, log *zap.Logger) *Mirror {
-	return &Mirror{
+	m := &Mirror{
 		up: up, sink: sink, log: log, fault: errors.New("the mirror is not seeded yet"),
-		stallLimit: minStall, minBacklog: minBacklog,
+		stallLimit: minStall, minBacklog: minBacklog, seedSpeed: seedSpeed(0, 0),
 	}
+	m.settings.Store(new(Settings))
+	return m
 }
 
 // SetDir says where the next store goes. It must be called before Run.
@@ -107,6 +128,20 @@ func (m *Mirror) Lag() time.Duration { return m.meter.lag(time.Now()) }
 
 // Reseeds counts the stores that had to be given up.
 func (m *Mirror) Reseeds() int64 { return m.reseeds.Load() }
+
+// CurrentAt is when the mirror was last known to lack nothing, or zero.
+func (m *Mirror) CurrentAt() time.Time { return m.meter.currentAt() }
+
+// Cluster is the ID of the one that is mirrored, or 0.
+func (m *Mirror) Cluster() uint64 {
+	if f := m.floor.Load(); f != nil {
+		return f.cluster
+	}
+	return 0
+}
+
+// Checks counts the comparisons with etcd that have found no difference, and those that have.
+func (m *Mirror) Checks() (same, different int64) { return m.checked.Load(), m.differences.Load() }
 
 // Watches counts the watches open on etcd.
 func (m *Mirror) Watches() int64 { return m.watches.Load() }
@@ -153,12 +188,27 @@ func (m *Mirror) Observe(cluster uint64, rev int64) {
 	}
 }
 
-// Run follows etcd until ctx ends or a session panics, and then removes the store.
-func (m *Mirror) Run(ctx context.Context) error {
+// Run follows etcd until ctx ends or a session panics, and then removes the store or keeps it.
+func (m *Mirror) Run(ctx context.Context) (err error) {
 	defer m.discard()
+	m.startedAt, m.checks.lastAt = time.Now(), time.Now()
+	m.takeKept()
+	err = m.followMembers(ctx)
+	sound := m.store != nil && !errors.Is(err, contain.ErrPanic) && !errors.Is(err, errDiverged)
+	if sound && m.settings.Load().Keep {
+		if failure := m.keep(); failure != nil {
+			m.log.Warn("cannot keep the mirror", zap.Error(failure))
+		} else {
+			m.log.Info("kept the mirror for the next start")
+		}
+	}
+	return err
+}
+
+func (m *Mirror) followMembers(ctx context.Context) error {
 	reconnect, reseed := wake.NewBackoff(minRetry, maxRetry), wake.NewBackoff(minRetry, maxReseedDelay)
 	for {
-		link, err := m.up.Link(ctx)
+		link, err := m.link(ctx)
 		if err != nil {
 			return err
 		}
@@ -193,21 +243,28 @@ func (m *Mirror) recover(err error) (costly bool) {
 	repeated := m.logged == err.Error()
 	m.logged = err.Error()
 
+	if errors.Is(err, errNewPrefix) {
+		m.rescoped = m.rescoped || m.served.upTo > 0
+		m.discard()
+		return false
+	}
 	if errors.Is(err, errDiverged) {
 		at := head{cluster: m.floor.Load().cluster, rev: m.Floor()}
 		if d, ok := errors.AsType[divergence](err); ok {
 			at = d.at
 		}
 		m.sink.Replace(at.rev)
-		m.served, m.servedKeys = mark{}, nil
+		m.served, m.servedKeys, m.rescoped = mark{}, nil, false
 		m.meter.reset()
 		m.floor.Store(&floor{cluster: at.cluster})
 	}
 	behind := errors.Is(err, errOvertaken) || errors.Is(err, errOutrun)
 	broken := errors.Is(err, ErrStore) || errors.Is(err, errDiverged)
 	lost := behind || broken
-	lasting := errors.Is(err, upstream.ErrCredential) || errors.Is(err, errUnsuitable) || broken && !m.adopted
+	lasting := errors.Is(err, upstream.ErrCredential) || errors.Is(err, errUnsuitable) || broken && !m.adopted && !m.unproven
 	switch {
+	case lost && m.unproven:
+		m.log.Warn("the kept mirror is of no use, so it is seeded again", zap.Error(err))
 	case behind:
 		m.log.Warn("the mirror is too far behind, and seeds again", zap.Error(err))
 	case broken || lasting && !repeated:
@@ -226,6 +283,8 @@ func (m *Mirror) recover(err error) (costly bool) {
 	if lasting {
 		m.adopted = false
 		m.sink.Suspend(err)
+	} else if time.Since(m.startedAt) >= awayAfter && m.up.Fault() != nil {
+		m.offerKept()
 	}
 	return lost
 }
@@ -238,5 +297,5 @@ func (m *Mirror) discard() {
 	if err := m.store.Close(); err != nil {
 		m.log.Warn("cannot remove the mirror's files", zap.Error(err))
 	}
-	m.store, m.adopted = nil, false
+	m.store, m.adopted, m.unproven = nil, false, false
 }

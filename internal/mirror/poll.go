@@ -24,7 +24,7 @@ func (s *session) poll() error {
 	if err := s.weighSeeding(s.start.rev - s.applied.Load()); err != nil {
 		return err
 	}
-	reportedAt, nextRound := time.Now(), time.Now()
+	reportedAt, settledAt, nextRound := time.Now(), time.Now(), time.Now()
 	for s.asked.Wait(s.ctx, s.untilNextPoll()) {
 		time.Sleep(time.Until(nextRound))
 		r := s.waiting.Swap(newRound())
@@ -39,8 +39,12 @@ func (s *session) poll() error {
 			heardAt = time.Now()
 			continue
 		}
-		if r.at.compacted > compacted {
-			compacted = r.at.compacted
+		if r.at.rev > s.applied.Load() {
+			s.wanted.Ring()
+		}
+		// History ages whether or not anything is written.
+		if r.at.compacted > compacted || s.readable.Load().Compacted() < s.readable.Load().Horizon() && time.Since(settledAt) >= pollInterval/2 {
+			compacted, settledAt = r.at.compacted, time.Now()
 			if err := s.locked(func() error { s.compactTo = compacted; return s.settle() }); err != nil {
 				return err
 			}

@@ -112,11 +112,13 @@ func revKey(main, sub int64) []byte {
 	return mvcc.RevToBytes(mvcc.Revision{Main: main, Sub: sub}, mvcc.NewRevBytes())
 }
 
-// markAt is the mark of the history up to rev.
-func (s *Store) markAt(rev int64) (m mark, err error) {
+// markAt is the mark of the history up to a revision.
+func (s *Store) markAt(upTo int64) (m mark, err error) {
 	var page Page
+	rev := s.lastChanged(upTo)
 	err = s.ReadPage(&page, rev, rev+1)
 	m.advance(rev, page.Changes)
+	m.upTo, m.whole = upTo, rev > max(1, s.Compacted())
 	return m, err
 }
 
@@ -188,8 +190,16 @@ func (s *Store) eachKey(rev int64, visit func(*mvccpb.KeyValue)) error {
 // Range answers a valid request with etcd's own code. The header holds only the
 // revision, and errors are mvcc's.
 func (s *Store) Range(ctx context.Context, req *pb.RangeRequest) (*pb.RangeResponse, error) {
+	if s.beyondHorizon(req) {
+		return nil, mvcc.ErrCompacted
+	}
 	return guarded(s, func() (*pb.RangeResponse, error) {
 		resp, _, err := txn.Range(ctx, zap.NewNop(), s.kv, req, true)
 		return resp, err
 	})
+}
+
+// beyondHorizon reports whether etcd would refuse a read as compacted.
+func (s *Store) beyondHorizon(req *pb.RangeRequest) bool {
+	return 0 < req.Revision && req.Revision < s.Horizon()
 }

@@ -3,59 +3,122 @@ package mirror
 import (
 	"context"
 	"fmt"
+	"math"
+	"math/rand/v2"
+	"slices"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/server/v3/storage/backend"
+	"go.etcd.io/etcd/server/v3/storage/schema"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
-// A sample is how many keys there were at a revision, and the state of one of
-// them. It tells two histories apart where compaction has left no events to compare.
+// A question is what a sample asks about the keys at a revision.
+type question struct {
+	rev    int64
+	prefix string
+	// keys are to be read. Empty ones are left out.
+	keys [][]byte
+	// Unless that is no revision, it asks for the first key that was last put from quietFrom to quietTo,
+	// in which the store has no change. For that etcd goes through all keys of the prefix.
+	quietFrom, quietTo int64
+}
+
+// A sample is how many keys there were at a revision, and the state of some of
+// them. It tells two histories apart where no events are to be compared.
 type sample struct {
-	rev   int64
-	key   []byte
+	question
 	count int64
-	kv    *mvccpb.KeyValue
+	kvs   []*mvccpb.KeyValue
 }
 
 type rangeFunc func(context.Context, *pb.RangeRequest) (*pb.RangeResponse, error)
 
-func takeSample(ctx context.Context, read rangeFunc, rev int64, key []byte) (*sample, error) {
-	first, end := keyspace.Prefix("")
-	all, err := read(ctx, &pb.RangeRequest{Key: first, RangeEnd: end, Revision: rev, CountOnly: true})
-	if err != nil {
-		return nil, err
+func takeSample(ctx context.Context, read rangeFunc, q question) (*sample, error) {
+	first, end := keyspace.Prefix(q.prefix)
+	requests := []*pb.RangeRequest{{Key: first, RangeEnd: end, CountOnly: true}}
+	if 0 < q.quietFrom && q.quietFrom <= q.quietTo {
+		requests = append(requests, &pb.RangeRequest{Key: first, RangeEnd: end, MinModRevision: q.quietFrom, MaxModRevision: q.quietTo, Limit: 1, KeysOnly: true})
 	}
-	s := &sample{rev: rev, key: key, count: all.Count}
-	if len(key) == 0 {
-		return s, nil
+	for _, key := range q.keys {
+		if len(key) > 0 {
+			requests = append(requests, &pb.RangeRequest{Key: key})
+		}
 	}
-	one, err := read(ctx, &pb.RangeRequest{Key: key, Revision: rev})
-	if len(one.GetKvs()) > 0 {
-		s.kv = one.Kvs[0]
+	s := &sample{question: q}
+	for _, req := range requests {
+		req.Revision = q.rev
+		resp, err := read(ctx, req)
+		if err != nil {
+			return nil, err
+		}
+		if req.CountOnly {
+			s.count = resp.Count
+		}
+		for _, kv := range resp.Kvs {
+			if s.kvs = append(s.kvs, kv); req.KeysOnly {
+				kv.Lease = 0 // Releases differ in whether they give it.
+			}
+		}
 	}
-	return s, err
+	return s, nil
 }
 
-func sampleEtcd(ctx context.Context, link *upstream.Link, rev int64, key []byte) (*sample, error) {
+func sampleEtcd(ctx context.Context, link *upstream.Link, q question) (*sample, error) {
 	return takeSample(ctx, func(ctx context.Context, req *pb.RangeRequest) (*pb.RangeResponse, error) {
 		resp, err := pb.NewKVClient(link.Own()).Range(ctx, req)
 		return resp, link.Explain(err)
-	}, rev, key)
+	}, q)
 }
 
 // compare returns errDiverged unless the store agrees with the sample.
 func (s *sample) compare(store *Store) error {
 	// It must not be cut short, or the store would go on unchecked.
-	own, err := takeSample(context.Background(), store.Range, s.rev, s.key)
+	own, err := takeSample(context.Background(), store.Range, s.question)
 	if err != nil {
 		return store.poison(err)
 	}
-	if own.count != s.count || !proto.Equal(own.kv, s.kv) {
+	if own.count != s.count || !slices.EqualFunc(own.kvs, s.kvs, sameKV) {
 		return fmt.Errorf("%w: the keys at revision %d have changed", errDiverged, s.rev)
+	}
+	return nil
+}
+
+func sameKV(a, b *mvccpb.KeyValue) bool { return proto.Equal(a, b) }
+
+// Large keys are left out of those picked at random, so that a sample stays cheap.
+const (
+	sampledKeys    = 16
+	maxSampledSize = 2 << 10
+)
+
+// someKeys returns a key, and those of the rows that follow some revisions picked at random.
+func (s *Store) someKeys(first []byte) ([][]byte, error) {
+	return guarded(s, func() ([][]byte, error) {
+		keys := [][]byte{first}
+		// A read with a limit would prefer the rows that are not committed.
+		s.backend.ForceCommit()
+		tx := s.backend.ReadTx()
+		tx.RLock()
+		defer tx.RUnlock()
+		for range sampledKeys {
+			if row := rowFrom(tx, 1+rand.N(s.Rev())); len(row) <= maxSampledSize {
+				key, _ := SplitRow(row)
+				keys = append(keys, slices.Clone(key))
+			}
+		}
+		return keys, nil
+	})
+}
+
+// rowFrom returns the first row at or after a revision, or nil.
+func rowFrom(tx backend.ReadTx, rev int64) []byte {
+	if _, rows := tx.UnsafeRange(schema.Key, revKey(rev, 0), revKey(math.MaxInt64, 0), 1); len(rows) > 0 {
+		return rows[0]
 	}
 	return nil
 }

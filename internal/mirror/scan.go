@@ -30,6 +30,9 @@ var errScanOvertaken = errors.New("a compaction overtook the read")
 // Nothing is held between pages, so a long scan delays no write. In return, one at the
 // current revision fails if that is compacted meanwhile.
 func (s *Store) Scan(ctx context.Context, req *pb.RangeRequest, visit func([]*mvccpb.KeyValue) bool) (*pb.RangeResponse, error) {
+	if s.beyondHorizon(req) {
+		return nil, mvcc.ErrCompacted
+	}
 	resp := &pb.RangeResponse{Header: new(pb.ResponseHeader)}
 	from, end, rev := req.Key, req.RangeEnd, req.Revision
 	if len(end) == 0 {

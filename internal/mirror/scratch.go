@@ -22,15 +22,15 @@ func newScratch(parent string) (*scratch, error) {
 	if err := os.MkdirAll(parent, 0o700); err != nil {
 		return nil, err
 	}
-	entries, err := os.ReadDir(parent)
-	if err != nil {
-		return nil, err
-	}
-	for _, entry := range entries {
-		if entry.IsDir() && strings.HasPrefix(entry.Name(), scratchPrefix) {
-			if leftover, err := lockScratch(filepath.Join(parent, entry.Name())); err == nil {
-				_ = leftover.remove()
-			}
+	for _, dir := range scratchesIn(parent) {
+		if isKept(dir) {
+			continue
+		}
+		// Its process may have kept it just now.
+		if leftover, err := lockScratch(dir); err == nil && isKept(dir) {
+			_ = leftover.lock.Close()
+		} else if err == nil {
+			_ = leftover.remove()
 		}
 	}
 	dir, err := os.MkdirTemp(parent, scratchPrefix)
@@ -39,6 +39,18 @@ func newScratch(parent string) (*scratch, error) {
 	}
 	return lockScratch(dir)
 }
+
+func scratchesIn(parent string) (dirs []string) {
+	entries, _ := os.ReadDir(parent) // Making a store there reports what is wrong.
+	for _, entry := range entries {
+		if entry.IsDir() && strings.HasPrefix(entry.Name(), scratchPrefix) {
+			dirs = append(dirs, filepath.Join(parent, entry.Name()))
+		}
+	}
+	return dirs
+}
+
+func isKept(dir string) bool { return fileutil.Exist(filepath.Join(dir, manifestName)) }
 
 func lockScratch(dir string) (*scratch, error) {
 	lock, err := fileutil.TryLockFile(filepath.Join(dir, "lock"), os.O_WRONLY|os.O_CREATE, fileutil.PrivateFileMode)

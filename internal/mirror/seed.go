@@ -43,7 +43,7 @@ var (
 	// how the proxy behind it learns what it is.
 	ErrNamespaced = status.Error(codes.PermissionDenied, "etcd_proxy: a snapshot cannot be confined to a namespace")
 
-	errUnsuitable = errors.New("the upstream is a proxy with a namespace, whose revisions have gaps; use the cluster, or a proxy without one")
+	errUnsuitable = errors.New("the upstream is of no use to this mirror")
 	errNoSnapshot = errors.New("etcd refused a snapshot")
 	// rawDenials are how etcd 3.4 refuses a snapshot.
 	rawDenials = []error{auth.ErrPermissionDenied, auth.ErrUserEmpty, auth.ErrInvalidAuthToken, auth.ErrAuthOldRevision}
@@ -61,7 +61,7 @@ type seeder struct {
 }
 
 func (s *session) seed() (*Store, error) {
-	store, err := createStore(*s.dir.Load())
+	store, err := createStore(*s.dir.Load(), s.prefix)
 	if err != nil {
 		return nil, err
 	}
@@ -70,10 +70,14 @@ func (s *session) seed() (*Store, error) {
 	// The feed is opened during the download. Afterwards it would start far behind, and a
 	// cluster that compacts often might never let it catch up.
 	began := time.Now()
-	openFeed := func() error { return s.openFeed(resumeFrom(s.start.rev, s.start.compacted)) }
-	if err = fill.fromSnapshot(s.ctx, openFeed); errors.Is(err, errNoSnapshot) {
-		s.log.Info("seeding from a range and a replay", zap.NamedError("reason", err))
-		if fill.oneWatch, err = fill.mergesWatches(s.ctx); err == nil && !fill.oneWatch {
+	openFeed := func() error { return s.openFeed(s.firstFed(s.start.rev, s.start.compacted)) }
+	if err = errNoSnapshot; s.prefix == "" {
+		if err = fill.fromSnapshot(s.ctx, openFeed); errors.Is(err, errNoSnapshot) {
+			s.log.Info("seeding from a range and a replay", zap.NamedError("reason", err))
+		}
+	}
+	if errors.Is(err, errNoSnapshot) {
+		if fill.oneWatch, err = mergesWatches(s.ctx, s.link, s.prefix); err == nil && !fill.oneWatch {
 			err = openFeed()
 		}
 		if err == nil {
@@ -82,6 +86,9 @@ func (s *session) seed() (*Store, error) {
 	}
 	if err == nil {
 		err = store.openKV()
+	}
+	if err == nil {
+		err = store.Advance(s.start.rev)
 	}
 	if err != nil {
 		return nil, errors.Join(err, store.Close())
@@ -108,7 +115,7 @@ func (s *seeder) fromSnapshot(ctx context.Context, granted func() error) error {
 	first, err := stream.Recv()
 	switch code := status.Code(err); {
 	case upstream.Is(err, ErrNamespaced):
-		return errUnsuitable
+		return fmt.Errorf("%w: it is a proxy with a namespace, whose revisions have gaps; set mirror_prefix, or use the cluster", errUnsuitable)
 	case upstream.Denied(err), upstream.Is(err, rawDenials...), code == codes.PermissionDenied, code == codes.Unimplemented:
 		return fmt.Errorf("%w: %s", errNoSnapshot, status.Convert(err).Message())
 	case err != nil:
@@ -189,7 +196,7 @@ func (s *seeder) fromRange(ctx context.Context, at head) error {
 // copyOlderRows writes the keys that are alive at rev and were put before it.
 // It reports whether any was put at rev itself.
 func (s *seeder) copyOlderRows(ctx context.Context, rev int64) (hasPuts bool, err error) {
-	key, end := keyspace.Prefix("")
+	key, end := keyspace.Prefix(s.store.prefix)
 	// No watch can start before rev, so these rows' order does not matter.
 	var copied int64
 	for limit := int64(firstPage); ; {

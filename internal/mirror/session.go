@@ -23,7 +23,10 @@ import (
 // headTimeout bounds each question to etcd.
 const headTimeout = 5 * time.Second
 
-var errMoved = errors.New("moving to another member")
+var (
+	errMoved     = errors.New("moving to another member")
+	errNewPrefix = errors.New("mirror_prefix has changed")
+)
 
 // A session is one watch on one member.
 type session struct {
@@ -32,6 +35,8 @@ type session struct {
 	feed   *feed
 	ctx    context.Context
 	cancel context.CancelCauseFunc
+	// prefix is the store's.
+	prefix string
 	// start is where etcd was when the session began.
 	start head
 
@@ -41,11 +46,7 @@ type session struct {
 	readable atomic.Pointer[Store]
 	// unbind keeps the store's failure from ending the session.
 	unbind func() bool
-	// verified is whether the feed is known to continue the store.
-	verified bool
-	// expected is etcd's keys at its last compaction, until the store has got
-	// there and been compared.
-	expected *sample
+	resumption
 	// compactTo is etcd's last compaction, which the store may be too far
 	// behind to apply yet.
 	compactTo int64
@@ -55,6 +56,11 @@ type session struct {
 	// waiting is the round that the next read of the head will answer.
 	waiting atomic.Pointer[round]
 	asked   wake.Bell
+	// wanted asks for progress, and refreshing is closed by the answer to the next request for that.
+	// progressed tells of any answer.
+	wanted     wake.Bell
+	refreshing atomic.Pointer[chan struct{}]
+	progressed wake.Signal
 	// chase belongs to poll, and is nil unless the mirror is far behind.
 	chase *chase
 }
@@ -64,15 +70,32 @@ func (m *Mirror) follow(ctx context.Context, link *upstream.Link) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	defer contain.OnDone(link.Context(), func() { cancel(errMoved) })()
-	s := &session{Mirror: m, link: link, ctx: ctx, cancel: cancel, asked: wake.NewBell(), unbind: func() bool { return false }}
+	s := &session{
+		Mirror: m, link: link, ctx: ctx, cancel: cancel, prefix: m.settings.Load().Prefix,
+		asked: wake.NewBell(), wanted: wake.NewBell(), unbind: func() bool { return false },
+	}
+	if m.store != nil && m.store.prefix != s.prefix {
+		return errNewPrefix
+	}
 	s.waiting.Store(newRound())
+	s.refreshing.Store(new(make(chan struct{})))
+	var heeding contain.Group
+	defer func() { cancel(nil); heeding.Wait() }()
+	heeding.Go(func() {
+		if m.reconfigured.Until(ctx, func() bool { return m.settings.Load().Prefix != s.prefix }) == nil {
+			cancel(errNewPrefix)
+		}
+	})
 	defer func() { s.unbind(); s.closeFeed() }()
 
 	if err := s.prepare(); err != nil {
 		cancel(err)
 		return verdict(ctx, err)
 	}
-	tasks := []func() error{s.receive, s.poll, s.giveDiskBack}
+	tasks := []func() error{s.receive, s.poll, s.giveDiskBack, s.keepChecking}
+	if s.prefix != "" {
+		tasks = append(tasks, s.askForProgress)
+	}
 	outcomes := make([]error, len(tasks))
 	var running contain.Group
 	for i, task := range tasks {
@@ -116,7 +139,7 @@ func (s *session) openFeed(from int64) (err error) {
 		return nil
 	}
 	s.closeFeed()
-	if s.feed, err = openFeed(s.ctx, s.link, from, s.oversized); err == nil {
+	if s.feed, err = openFeed(s.ctx, s.link, s.prefix, from, s.oversized); err == nil {
 		s.watches.Store(1)
 	}
 	return err
@@ -131,65 +154,48 @@ func (s *session) closeFeed() {
 
 // reach records the last revision that is in the store, and with the sink if that has the store.
 func (s *session) reach() {
-	s.applied.Store(s.last.rev)
-	s.meter.reached.Store(s.last.rev)
+	s.applied.Store(s.last.upTo)
+	s.meter.reached.Store(s.last.upTo)
 }
 
 func (s *session) prepare() (err error) {
 	if s.store != nil {
-		s.compactTo = s.store.Compacted()
+		s.compactTo = s.store.Horizon()
 	}
 	if s.start, err = s.checkHead(s.compactTo); err != nil {
 		return err
 	}
 	s.compactTo = s.start.compacted
+	if s.prefix != "" {
+		if err := s.checkProgress(); err != nil {
+			return err
+		}
+	}
 	if s.store == nil {
-		s.seededAt = time.Now()
-		if s.store, err = s.seed(); err != nil {
-			return err
-		}
-		if s.last, err = s.store.markAt(s.store.Rev()); err != nil {
-			return err
-		}
-		s.Observe(s.start.cluster, s.last.rev)
-	} else if s.compactTo == s.last.rev || s.compactTo == s.last.rev+1 {
-		// The feed can go on from here, but cannot repeat the last revision.
-		if s.expected, err = sampleEtcd(s.ctx, s.link, s.compactTo, s.last.key); err != nil {
-			return err
-		}
+		err = s.startAfresh()
+	} else {
+		err = s.resume()
+	}
+	if err != nil {
+		return err
 	}
 	s.use(s.store)
 	s.reach()
 	if err := s.checkSample(); err != nil {
 		return err
 	}
-
-	from := resumeFrom(s.last.rev, max(s.compactTo, s.store.Compacted()))
-	s.verified = from > s.last.rev
-	return s.openFeed(from)
+	return s.openFeed(s.from)
 }
 
-// resumeFrom is where a feed starts for a store that ends at last. It repeats that revision, to
-// show that it is the same history. A compacted revision may have lost its deletes, and so proves
-// nothing. It is not asked for, as etcd would serve the feed from history for a moment.
-func resumeFrom(last, compacted int64) int64 {
-	if last <= max(1, compacted) {
-		return last + 1
+func (s *session) startAfresh() (err error) {
+	s.seededAt = time.Now()
+	if s.store, err = s.seed(); err != nil {
+		return err
 	}
-	return last
-}
-
-// checkSample must follow each write to the store, before the sink hears of it.
-func (s *session) checkSample() error {
-	expected := s.expected
-	if expected == nil || expected.rev != s.store.Rev() {
-		return nil
-	}
-	s.expected = nil
-	err := expected.compare(s.store)
-	if errors.Is(err, errDiverged) {
-		return divergence{err, s.start}
-	}
+	s.timeline, s.checks = newTimeline(time.Now(), s.store), checks{lastAt: time.Now()}
+	s.last, err = s.store.markAt(s.store.Rev())
+	s.Observe(s.start.cluster, s.last.upTo)
+	s.resumeSeeded()
 	return err
 }
 
@@ -199,7 +205,7 @@ func (s *session) checkHead(compacted int64) (head, error) {
 	defer cancel()
 	known, least := s.floor.Load(), max(s.Floor(), s.applied.Load())
 	asked := time.Now()
-	at, err := readHead(ctx, s.link, compacted)
+	at, err := readHead(ctx, s.link, s.prefix, compacted)
 	switch {
 	case err != nil:
 		return at, err
@@ -223,50 +229,91 @@ type divergence struct {
 
 func (d divergence) Unwrap() error { return d.error }
 
+// placed adds the session's head to errDiverged.
+func (s *session) placed(err error) error {
+	if errors.Is(err, errDiverged) {
+		return divergence{err, s.start}
+	}
+	return err
+}
+
 func (s *session) receive() error {
 	if err := s.locked(s.settle); err != nil {
 		return err
 	}
 	for {
-		events, err := s.feed.next()
-		if err != nil {
+		rev, events, err := s.feed.next()
+		if errors.Is(err, errOvertaken) && s.from <= s.last.upTo && !s.verified && s.start.compacted <= s.last.upTo+1 {
+			// Nothing may be missing yet. The next session sees whether it is.
+			return errors.New("etcd has compacted the revision by which the mirror was to be checked")
+		} else if err != nil {
 			return err
 		}
-		err = s.locked(func() error {
-			if !s.verified {
-				changes, err := changesOf(events)
-				if err != nil {
-					return err
-				}
-				if s.verified = digest(changes) == s.last.digest; !s.verified {
-					return divergence{fmt.Errorf("%w: revision %d has changed", errDiverged, s.last.rev), s.start}
-				}
-				return s.settle()
-			}
-			changes, err := s.store.Apply(events)
-			if err != nil {
-				return err
-			}
-			if err := s.checkSample(); err != nil {
-				return err
-			}
-			s.last.advance(changes[0].Rev, changes)
-			s.Observe(s.start.cluster, s.last.rev)
-			if s.adopted {
-				s.served = s.last
-				s.sink.Apply(changes)
-			}
-			if put := lastingPut(events); put != nil {
-				s.link.SetLandmark(put)
-			}
-			s.reach()
-			s.stallLimit = minStall
-			return errors.Join(s.settle(), s.store.commitIfDue())
-		})
-		if err != nil {
+		if err := s.locked(func() error { return s.take(rev, events) }); err != nil {
 			return err
+		}
+		if len(events) == 0 {
+			s.progressed.Broadcast()
 		}
 	}
+}
+
+// take gives the store and the sink what the feed has brought. It needs s.mu.
+func (s *session) take(rev int64, events []*mvccpb.Event) error {
+	if !s.verified {
+		if old, err := s.verify(rev, events); err != nil {
+			return err
+		} else if old {
+			return s.settle()
+		}
+	}
+	if len(events) == 0 && (rev <= s.last.upTo || s.prefix == "") {
+		return nil
+	}
+	changes, err := s.write(rev, events)
+	if err != nil {
+		return err
+	}
+	s.Observe(s.start.cluster, rev)
+	if s.expected != nil && s.adopted {
+		// The sink gets these revisions with the store, once that has passed the sample.
+		s.sink.Suspend(nil)
+		s.adopted = false
+	}
+	if s.adopted {
+		if s.served = s.last; len(changes) > 0 {
+			s.sink.Apply(changes)
+		} else {
+			s.sink.Advance(rev)
+		}
+	}
+	if put := lastingPut(events); put != nil {
+		s.link.SetLandmark(put)
+	}
+	s.reach()
+	s.stallLimit = minStall
+	return errors.Join(s.settle(), s.store.commitIfDue())
+}
+
+func (s *session) write(rev int64, events []*mvccpb.Event) (changes []Change, err error) {
+	if len(events) == 0 {
+		err = s.store.Advance(rev)
+	} else {
+		changes, err = s.store.Apply(events)
+	}
+	if err == nil {
+		err = s.checkSample()
+	}
+	if err != nil {
+		return nil, err
+	}
+	if s.last.upTo = rev; len(changes) > 0 {
+		s.last.advance(rev, changes)
+	}
+	for _, c := range changes {
+		s.timeline.Written += int64(rowOverhead + len(c.Row))
+	}
+	return changes, nil
 }
 
 // lastingPut returns a put that can be read at the revision of events, or nil. A nested
@@ -292,20 +339,14 @@ func (s *session) locked(f func() error) error {
 
 // settle does whatever was waiting for the store to get this far.
 func (s *session) settle() error {
-	if !s.verified {
+	if !s.verified || s.expected != nil {
 		return nil
 	}
 	defer s.changed.Broadcast()
-	if s.compactTo > s.store.Compacted() && s.compactTo <= s.last.rev {
-		if s.adopted {
-			s.sink.Compact(s.compactTo)
-		}
-		if err := s.store.Compact(s.compactTo); err != nil {
-			return err
-		}
-		s.renewLandmark()
+	if err := s.compact(); err != nil {
+		return err
 	}
-	if s.last.rev < s.start.rev || s.live.Load() == s {
+	if s.last.upTo < s.start.rev || s.live.Load() == s {
 		return nil
 	}
 	if !s.adopted {
@@ -314,7 +355,13 @@ func (s *session) settle() error {
 		}
 	}
 	s.renewLandmark()
-	s.logged = ""
+	s.lastLive = s.link
+	s.provenPrefix.Store(&s.prefix)
+	if !s.announced.Equal(s.seededAt) {
+		s.log.Info("the mirror is ready", zap.Int64("revision", s.last.upTo),
+			zap.Int64("compact_revision", s.store.Compacted()), zap.Duration("took", time.Since(s.seededAt)))
+	}
+	s.logged, s.announced, s.unproven, s.source = "", s.seededAt, false, s.settings.Load().Source
 	s.live.Store(s)
 	return nil
 }
@@ -322,27 +369,13 @@ func (s *session) settle() error {
 // renewLandmark gives the upstream a put that compaction has not taken: the last one
 // if its key is still there, and otherwise that of the first key.
 func (s *session) renewLandmark() {
-	first, end := keyspace.Prefix("")
+	first, end := keyspace.Prefix(s.prefix)
 	for _, req := range []*pb.RangeRequest{{Key: s.last.key}, {Key: first, RangeEnd: end, Limit: 1}} {
 		if resp, _ := s.store.Range(s.ctx, req); len(resp.GetKvs()) > 0 {
 			s.link.SetLandmark(resp.Kvs[0])
 			return
 		}
 	}
-}
-
-// continuesServed reports whether nothing in the store contradicts what the sink was served.
-func (s *session) continuesServed() (bool, error) {
-	switch {
-	case s.served.rev > max(1, s.store.Compacted()):
-		held, err := s.store.markAt(s.served.rev)
-		return held.digest == s.served.digest, err
-	case s.servedKeys != nil:
-		agrees, err := s.servedKeys.agrees(s.store)
-		s.store.continues = agrees
-		return agrees, err
-	}
-	return true, nil
 }
 
 // adopt hands the store to the sink.
@@ -352,11 +385,9 @@ func (s *session) adopt() error {
 		return err
 	}
 	if !continues {
-		s.sink.Replace(s.last.rev)
+		s.sink.Replace(s.last.upTo)
 	}
-	s.served, s.servedKeys, s.adopted = s.last, nil, true
+	s.served, s.servedKeys, s.rescoped, s.adopted = s.last, nil, false, true
 	s.sink.Adopt(s.store)
-	s.log.Info("the mirror is ready", zap.Int64("revision", s.last.rev),
-		zap.Int64("compact_revision", s.store.Compacted()), zap.Duration("took", time.Since(s.seededAt)))
 	return nil
 }

@@ -36,6 +36,12 @@ func (j *journal) Compact(rev int64) { j.note(j.reached(), "compact %d", rev) }
 func (j *journal) Suspend(error)     { j.note(0, "suspend") }
 func (j *journal) Replace(int64)     { j.note(0, "replace") }
 
+func (j *journal) Advance(rev int64) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.rev = rev
+}
+
 func (j *journal) Apply(changes []Change) {
 	j.mu.Lock()
 	defer j.mu.Unlock()

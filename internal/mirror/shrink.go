@@ -45,8 +45,9 @@ func (s *session) giveDiskBack() error {
 		}
 		used = nil
 		allowed, err := s.etcdSize()
-		if err != nil {
-			allowed = 2 * need // Some releases tell only root.
+		// Some releases tell only root. And a store with other contents than etcd's has other needs.
+		if err != nil || s.prefix != "" || store.Compacted() < store.Horizon() {
+			allowed = 2 * need
 		}
 		if size <= allowed+spareDisk {
 			continue
@@ -81,6 +82,7 @@ func (s *session) shrink(old *Store) error {
 			err = fresh.Compact(old.Compacted())
 		}
 		if err == nil {
+			fresh.horizon.Store(old.Horizon())
 			s.use(fresh)
 			s.sink.Adopt(fresh)
 		}

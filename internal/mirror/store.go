@@ -19,6 +19,7 @@ import (
 	"go.etcd.io/etcd/server/v3/storage/schema"
 
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 )
 
 const (
@@ -37,6 +38,8 @@ var (
 	// errDiverged marks an upstream whose history is not the mirror's.
 	errDiverged = errors.New("etcd's history is not the one mirrored")
 	errClosed   = errors.New("it is closed")
+	// errUnreadable marks a failure that a row itself has caused.
+	errUnreadable = errors.New("a row is missing or malformed")
 )
 
 // A Store is etcd's mvcc store at etcd's own revisions. One goroutine may write
@@ -45,26 +48,31 @@ type Store struct {
 	scratch *scratch
 	backend backend.Backend
 	kv      mvcc.KV
+	// prefix is that of all its keys. gaps is nil if that is empty.
+	prefix string
+	gaps   *gaps
 
 	// failed ends, with ErrStore as its cause, when the store fails or closes.
 	failed context.Context
 	fail   context.CancelCauseFunc
 	// wrecked is set by a panic, after which the backend cannot even be closed.
 	wrecked atomic.Bool
+	// faulted is set by any fault, even one after the store was told to close.
+	faulted atomic.Bool
 	// users is held for reading by each call into mvcc, and for writing by Close.
 	users sync.RWMutex
 
-	rev, compacted atomic.Int64
-	continues      bool
-	catalogs       catalogs
+	rev, compacted, horizon atomic.Int64
+	continues               bool
+	catalogs                catalogs
 
 	uncommitted int
 	committedAt time.Time
 }
 
-// NewStore returns an empty store in a new directory under dir.
-func NewStore(dir string) (*Store, error) {
-	s, err := createStore(dir)
+// NewStore returns an empty store for the keys under a prefix, in a new directory under dir.
+func NewStore(dir, prefix string) (*Store, error) {
+	s, err := createStore(dir, prefix)
 	if err != nil {
 		return nil, err
 	}
@@ -76,14 +84,18 @@ func NewStore(dir string) (*Store, error) {
 
 // createStore returns a store with no file. Seeding fills the file or the
 // backend before it opens the next layer.
-func createStore(dir string) (*Store, error) {
+func createStore(dir, prefix string) (*Store, error) {
 	scratch, err := newScratch(dir)
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrStore, err)
 	}
-	s := &Store{scratch: scratch}
+	return newStore(scratch, prefix), nil
+}
+
+func newStore(scratch *scratch, prefix string) *Store {
+	s := &Store{scratch: scratch, prefix: prefix}
 	s.failed, s.fail = context.WithCancelCause(context.Background())
-	return s, nil
+	return s
 }
 
 func (s *Store) openBackend() error {
@@ -101,12 +113,17 @@ func (s *Store) openBackend() error {
 }
 
 func (s *Store) openKV() error {
-	return s.guard(func() error {
+	return s.guard(func() (err error) {
 		// Rows keep their lease IDs, but only etcd expires leases.
-		s.kv = Uncounted{mvcc.NewStore(s.logger(), faultableBackend{s.backend}, &lease.FakeLessor{}, mvcc.StoreConfig{})}
+		kv := mvcc.NewStore(s.logger(), faultableBackend{s.backend}, &lease.FakeLessor{}, mvcc.StoreConfig{})
+		s.kv = Uncounted{kv}
 		s.rev.Store(s.kv.Rev())
 		s.compacted.Store(max(0, s.kv.FirstRev()))
-		return nil
+		s.horizon.Store(s.Compacted())
+		if s.prefix != "" {
+			s.gaps, err = openGaps(kv, s.backend)
+		}
+		return err
 	})
 }
 
@@ -152,6 +169,16 @@ func (s *Store) Rev() int64 { return s.rev.Load() }
 // Compacted is the first revision that can still be read, or 0.
 func (s *Store) Compacted() int64 { return s.compacted.Load() }
 
+// Horizon is etcd's last compaction, as far as the store has come. What the store has from before
+// that is for watches only.
+func (s *Store) Horizon() int64 { return s.horizon.Load() }
+
+// Prefix is that of all the keys that it can have.
+func (s *Store) Prefix() string { return s.prefix }
+
+// Covers reports whether every key of a range, as on the wire, is under Prefix.
+func (s *Store) Covers(key, end []byte) bool { return keyspace.Namespace(s.prefix).Covers(key, end) }
+
 // Continues reports whether the keys that the store has from before its compaction are known
 // to be as the sink was served them. A cluster that was restored can look merely compacted.
 func (s *Store) Continues() bool { return s.continues }
@@ -160,10 +187,14 @@ func (s *Store) Continues() bool { return s.continues }
 // them as etcd did.
 func (s *Store) Apply(events []*mvccpb.Event) ([]Change, error) {
 	rev := events[0].Kv.ModRevision
-	if want := s.Rev() + 1; rev != want {
-		return nil, fmt.Errorf("%w: revision %d came where %d was due; a proxy with a namespace leaves such gaps, and cannot be an upstream", errDiverged, rev, want)
+	if want := s.Rev() + 1; rev < want || rev > want && s.gaps == nil {
+		return nil, errOutOfOrder(rev, want)
 	}
 	err := s.guard(func() error {
+		if s.gaps != nil {
+			s.gaps.skipTo(rev - 1)
+			s.gaps.note(rev)
+		}
 		txn := s.kv.Write(traceutil.TODO())
 		defer txn.End()
 		for i, ev := range events {
@@ -191,6 +222,10 @@ func (s *Store) Apply(events []*mvccpb.Event) ([]Change, error) {
 	return changesOf(events)
 }
 
+func errOutOfOrder(rev, due int64) error {
+	return fmt.Errorf("%w: revision %d came where %d was due; a proxy with a namespace leaves such gaps, and can be an upstream only with mirror_prefix", errDiverged, rev, due)
+}
+
 // commitIfDue moves recent writes from memory to the file.
 func (s *Store) commitIfDue() error {
 	if s.uncommitted < commitBytes && time.Since(s.committedAt) < commitInterval {
@@ -207,13 +242,25 @@ func (s *Store) Compact(rev int64) error {
 			return s.poison(err)
 		}
 		s.compacted.Store(rev)
+		s.horizon.Store(max(rev, s.Horizon()))
+		if s.gaps != nil {
+			s.gaps.forgetBefore(rev)
+		}
 		return nil
 	})
 }
 
 // Close waits for readers, and removes the store's files.
 func (s *Store) Close() error {
-	_ = s.poison(errClosed)
+	_ = s.closeWithin(lockTimeout)
+	return s.scratch.remove()
+}
+
+// closeFile waits for readers, and returns nil if the file then has all that was written.
+func (s *Store) closeFile() error { return s.closeWithin(closeTimeout) }
+
+func (s *Store) closeWithin(patience time.Duration) error {
+	err := s.poison(errClosed)
 	closed := make(chan struct{})
 	contain.Go(func() {
 		defer close(closed)
@@ -221,16 +268,23 @@ func (s *Store) Close() error {
 	})
 	select {
 	case <-closed:
-	case <-time.After(lockTimeout):
+	case <-time.After(patience):
+		s.faulted.Store(true)
 	}
-	if s.wrecked.Load() {
+	switch {
+	case s.wrecked.Load():
 		// The file stays open for good, so only this frees its space.
 		_ = os.Truncate(s.scratch.file(), 0)
+		fallthrough
+	case s.faulted.Load():
+		return errors.Join(err, errors.New("it did not close cleanly"))
+	case errors.Is(err, errClosed):
+		return nil
 	}
-	return s.scratch.remove()
+	return err
 }
 
-// release ignores errors, as the file is about to be removed.
+// release ignores errors: a commit that fails sets faulted.
 func (s *Store) release() {
 	s.users.Lock()
 	defer s.users.Unlock()

@@ -16,7 +16,7 @@ func put(key string, created, rev, version int64) []*mvccpb.Event {
 // storeWithKey returns a store in which "a" was created at revision 2.
 func storeWithKey(t *testing.T) *Store {
 	t.Helper()
-	s, err := NewStore(t.TempDir())
+	s, err := NewStore(t.TempDir(), "")
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = s.Close() })
 	_, err = s.Apply(put("a", 2, 2, 1))

@@ -36,8 +36,8 @@ type Versions struct {
 //
 // While the key lives, each put leads to the one before: that is what the key held one revision
 // earlier. Nothing leads across a time in which the key did not exist, as mvcc does not show its
-// list of a key's revisions, and a life may be one revision long. So there each revision is tried
-// in turn. That reads only mvcc's index, whatever was written to other keys.
+// list of a key's revisions, and a life may be one revision long. So there each revision that has
+// changes is tried in turn. That reads only mvcc's index, whatever was written to other keys.
 func (s *Store) Versions(ctx context.Context, q VersionQuery) (Versions, error) {
 	var found Versions
 	rev, size, began := s.Rev(), 0, time.Now()
@@ -91,8 +91,8 @@ func (s *Store) stepBack(key []byte, from int64) (backStep, error) {
 		}
 		// The key does not exist at absent, nor at any revision from there to from.
 		absent := from
-		for ; absent > from-probesPerRead; absent-- {
-			if absent <= firstWrite {
+		for probes := 0; probes < probesPerRead; probes, absent = probes+1, absent-1 {
+			if absent = s.lastChanged(absent); absent <= firstWrite {
 				return backStep{}, nil
 			}
 			before, err := tx.Range(context.Background(), key, nil, mvcc.RangeOptions{Rev: absent - 1, CountOnly: true})

@@ -16,7 +16,7 @@ import (
 // of "a", newest first.
 func storeWithLives(t *testing.T, random *rand.Rand) (*Store, []*mvccpb.Event) {
 	t.Helper()
-	s, err := NewStore(t.TempDir())
+	s, err := NewStore(t.TempDir(), "")
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = s.Close() })
 	live := map[string]*mvccpb.KeyValue{}

@@ -124,21 +124,28 @@ func (viaStamp) RequireTransportSecurity() bool { return false }
 // ErrCredential marks a fault that only a change of credential or role mends.
 var ErrCredential = errors.New("the proxy's credential is not enough")
 
-// Explain turns etcd's refusal to show the proxy the whole keyspace into advice.
+// Explain turns etcd's refusal to show the proxy what it mirrors into advice.
 // Other errors are returned as they are.
 func (l *Link) Explain(err error) error {
-	user := l.user
+	if err == nil {
+		return nil
+	}
+	user, prefix := l.user, l.up.confinedTo()
 	switch {
 	case Is(err, rpctypes.ErrGRPCAuthFailed):
 		return fmt.Errorf("%w: etcd refused the password of user %q", ErrCredential, user)
 	case Is(err, rpctypes.ErrGRPCUserEmpty) && user == "":
-		return fmt.Errorf(`%w: etcd has auth on; set username and password to a user with read on --prefix ""`, ErrCredential)
+		return fmt.Errorf(`%w: etcd has auth on; set username and password to a user with read on --prefix %q`, ErrCredential, prefix)
 	case Is(err, rpctypes.ErrGRPCPermissionDenied):
 		who := fmt.Sprintf("user %q", user)
 		if user == "" {
 			who = "the user that the client certificate names"
 		}
-		return fmt.Errorf(`%w: %s may not read the whole keyspace; grant it a role with read on --prefix ""`, ErrCredential, who)
+		what := "the whole keyspace"
+		if prefix != "" {
+			what = "all of mirror_prefix"
+		}
+		return fmt.Errorf(`%w: %s may not read %s; grant it a role with read on --prefix %q`, ErrCredential, who, what, prefix)
 	}
 	return err
 }

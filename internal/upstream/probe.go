@@ -206,7 +206,8 @@ func (c *conn) probe(ctx context.Context) error {
 
 	// etcd checks the credential after it has heard from a quorum, so a refusal says as
 	// much of its health as an answer.
-	resp, err := kv.Range(ctx, &pb.RangeRequest{Key: []byte(keyspace.Lowest), CountOnly: true})
+	first, _ := keyspace.Prefix(c.up.confinedTo())
+	resp, err := kv.Range(ctx, &pb.RangeRequest{Key: first, CountOnly: true})
 	if Denied(err) {
 		return nil
 	} else if err != nil {

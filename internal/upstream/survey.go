@@ -1,10 +1,12 @@
 package upstream
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
@@ -68,8 +70,22 @@ func (u *Upstream) AuthEnabled(ctx context.Context) bool {
 		return false
 	}
 	_, err := pb.NewKVClient(lead.client).Range(ctx, &pb.RangeRequest{Key: []byte(keyspace.Lowest), CountOnly: true, Serializable: true})
+	if err == nil {
+		u.authOffAt.Store(new(time.Now()))
+	} else if Denied(err) {
+		u.ForgetAuthOff()
+	}
 	return Denied(err)
 }
+
+// AuthOffAt is when AuthEnabled last found auth off, or zero if it may have been turned on since.
+func (u *Upstream) AuthOffAt() time.Time { return *cmp.Or(u.authOffAt.Load(), new(time.Time)) }
+
+// ForgetAuthOff is for any sign that auth is on.
+func (u *Upstream) ForgetAuthOff() { u.authOffAt.Store(new(time.Time)) }
+
+// RecallAuthOff gives AuthOffAt its value from before a restart, unless it has had another since.
+func (u *Upstream) RecallAuthOff(at time.Time) { u.authOffAt.CompareAndSwap(nil, &at) }
 
 // Started returns the members that have client URLs, as the list is now if it can be read, and
 // whether that came with ProxiedKey.

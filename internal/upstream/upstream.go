@@ -64,6 +64,11 @@ type Upstream struct {
 	// stopped is set when Run ends. No call is taken after that.
 	stopped bool
 
+	// prefix is that of the keys which the proxy's own credential has to read.
+	prefix string
+	// authOffAt is nil until anything is known of that.
+	authOffAt atomic.Pointer[time.Time]
+
 	succession
 	addressBook
 	report
@@ -117,6 +122,19 @@ func (u *Upstream) Configure(cfg Config) {
 		u.pools[class].emptySince = time.Time{}
 	}
 	u.steerNow.Ring()
+}
+
+// Confine says that the proxy's own credential need read only the keys under a prefix.
+func (u *Upstream) Confine(prefix string) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	u.prefix = prefix
+}
+
+func (u *Upstream) confinedTo() string {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	return u.prefix
 }
 
 // Run keeps connections to healthy members until ctx ends.

@@ -30,11 +30,11 @@ func runSeed(t *trial) {
 	w := t.newWriter(l)
 
 	t.phase("write few", func(ctx context.Context) error { return w.fill(ctx, 0, few) })
-	small := seedProxy(t, "few")
+	small := seedProxy(t, "few", "")
 	checkSeeded(t, l, "check few")
 
 	t.longPhase("write all", 2, func(ctx context.Context) error { return w.fill(ctx, few, all) })
-	large := seedProxy(t, "all")
+	large := seedProxy(t, "all", "")
 	t.record(seedTime, large.wall)
 	t.record(seedPeak, large.end.highWater)
 	t.record(seedAnon, large.peakAnon)
@@ -46,11 +46,11 @@ func runSeed(t *trial) {
 
 // seedProxy starts a proxy and waits until it is ready. The time counts from
 // the start of the process, since seeding begins before the phase can.
-func seedProxy(t *trial, name string) cost {
+func seedProxy(t *trial, name, cluster string) cost {
 	t.exitIfStopped()
 	t.caddy()
 	start := time.Now()
-	t.serve(rig.ProxyOptions{NoWait: true})
+	t.serve(rig.ProxyOptions{Cluster: cluster, NoWait: true})
 	launch := time.Since(start)
 	c := t.phase("seed "+name, func(ctx context.Context) error { return until(ctx, 5*pollInterval, t.proxy.Ready) })
 	c.wall += launch.Seconds()

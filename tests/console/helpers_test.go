@@ -49,7 +49,7 @@ func start(t *testing.T, auth bool, options rig.ProxyOptions, etcdFlags ...strin
 	if auth {
 		w.enableAuth()
 	}
-	options.Cluster = "username root\npassword " + password
+	options.Cluster += "\nusername root\npassword " + password
 	options.Endpoints, options.Site = []string{w.etcd.Addr}, options.Site+"\netcd_console"
 	w.proxy = rig.StartProxy(t, options)
 	return w

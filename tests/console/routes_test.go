@@ -184,3 +184,15 @@ func TestATailEndsWhenTheHistoryIsReplaced(t *testing.T) {
 	w.etcd.Start()
 	open.expectEnd(http.StatusServiceUnavailable)
 }
+
+func TestAKeyOutsideTheMirrorIsNotCalledMissing(t *testing.T) {
+	t.Parallel()
+	w := start(t, false, rig.ProxyOptions{Cluster: "mirror_prefix /a/"})
+	v := w.visitor()
+	tail := v.tail("")
+	w.put("/b/1", "outside")
+	w.put("/a/2", "inside")
+	tail.expectKey("/a/2")
+	v.expect(http.StatusUnprocessableEntity, "/api/key?key=/b/1", "/api/history?key=/b/1", "/api/tail?prefix=/b/")
+	v.awaitText("/api/session", `"partial":true`)
+}

@@ -18,8 +18,14 @@ import (
 // linked starts a proxy that reaches etcd only through a link.
 func linked(t *testing.T, etcd *rig.Etcd) (*rig.Proxy, *rig.Link) {
 	t.Helper()
+	return linkedWith(t, etcd, "")
+}
+
+// linkedWith is linked with more lines for the etcd block.
+func linkedWith(t *testing.T, etcd *rig.Etcd, cluster string) (*rig.Proxy, *rig.Link) {
+	t.Helper()
 	link := rig.NewLink(t, etcd.Addr)
-	return rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{link.Addr}, Cluster: "member_sync off", Handler: "reads mirror"}), link
+	return rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{link.Addr}, Cluster: "member_sync off\n" + cluster, Handler: "reads mirror"}), link
 }
 
 // sever keeps all that happens from now on from the proxy, until Heal.
@@ -108,13 +114,13 @@ func run(t *testing.T, program string, args ...string) string {
 }
 
 // restore starts the member again from a snapshot, with its cluster's old ID.
-func restore(t *testing.T, etcd *rig.Etcd, snapshot string) {
+func restore(t *testing.T, etcd *rig.Etcd, snapshot string, flags ...string) {
 	t.Helper()
 	etcd.Kill()
 	etcd.DataDir = filepath.Join(t.TempDir(), "restored")
 	peer := "http://" + etcd.PeerAddr
-	run(t, "etcdutl", "snapshot", "restore", snapshot, "--data-dir", etcd.DataDir, "--name", etcd.Name,
-		"--initial-cluster", etcd.Name+"="+peer, "--initial-advertise-peer-urls", peer)
+	run(t, "etcdutl", append([]string{"snapshot", "restore", snapshot, "--data-dir", etcd.DataDir, "--name", etcd.Name,
+		"--initial-cluster", etcd.Name + "=" + peer, "--initial-advertise-peer-urls", peer}, flags...)...)
 	etcd.Start()
 	etcd.WaitReady()
 }

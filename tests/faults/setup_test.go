@@ -42,7 +42,7 @@ func reconfigure(t *testing.T, proxy *rig.Proxy, change func(*rig.ProxyOptions))
 
 // proxyStatus is a cluster's entry in GET /etcd/status.
 type proxyStatus struct {
-	Ready                     bool
+	Ready, Auth               bool
 	Reason, Role              string
 	Revision                  int64
 	UpstreamRevision          int64   `json:"upstream_revision"`
@@ -107,11 +107,16 @@ func siteSaying(addr, text string) string {
 
 func requireSays(t *testing.T, addr, text string) {
 	t.Helper()
+	require.Equal(t, text, says(t, addr))
+}
+
+func says(t *testing.T, addr string) string {
+	t.Helper()
 	client := http.Client{Timeout: patience, Transport: &http.Transport{DisableKeepAlives: true}}
 	resp, err := client.Get("http://" + addr)
 	require.NoError(t, err)
 	body, err := io.ReadAll(resp.Body)
 	require.NoError(t, err)
 	require.NoError(t, resp.Body.Close())
-	require.Equal(t, text, string(body))
+	return string(body)
 }

@@ -69,6 +69,19 @@ func TestMirrorOfEtcd34HasEtcdsHistory(t *testing.T) {
 	}
 }
 
+func TestAPrefixMirrorRefusesAnEtcdWhoseProgressOvertakesEventsUnlessAProxyIsBetween(t *testing.T) {
+	etcd := startEtcd34(t)
+	direct := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{etcd.Addr}, Cluster: "mirror_prefix /a/", NoWait: true})
+	rig.Eventually(t, "the reason", func() bool {
+		_, page := direct.GetSite("/readyz")
+		return strings.Contains(page, "needs etcd 3.4.31 or later")
+	})
+	upper := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{etcd.Addr}})
+	lower := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{upper.Addr}, Cluster: "mirror_prefix /a/"})
+	rev := rig.Put(t, rig.Client(t, etcd.Addr), "/b/", "")
+	rig.Eventually(t, "progress", func() bool { return lower.Metric("caddy_etcd_revision") == float64(rev) })
+}
+
 func TestWatchesAndLeasesWorkOnEtcd34AcrossItsRestart(t *testing.T) {
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	defer cancel()

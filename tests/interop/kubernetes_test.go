@@ -17,7 +17,7 @@ import (
 )
 
 func TestKubernetesRunsOnTheProxy(t *testing.T) {
-	onEachReadsSetting(t, func(t *testing.T, etcd *rig.Etcd, proxy *rig.Proxy) {
+	onEachKubernetesSetting(t, func(t *testing.T, etcd *rig.Etcd, proxy *rig.Proxy) {
 		kube := startAPIServer(t, "http://"+proxy.Addr)
 
 		// ConfigMaps come from the watch cache. For Secrets, each read and watch
@@ -96,7 +96,7 @@ func TestKubernetesIsKnownByItsCertificate(t *testing.T) {
 }
 
 func TestKubernetesCompactsThroughTheProxy(t *testing.T) {
-	onEachReadsSetting(t, func(t *testing.T, _ *rig.Etcd, proxy *rig.Proxy) {
+	onEachKubernetesSetting(t, func(t *testing.T, _ *rig.Etcd, proxy *rig.Proxy) {
 		kube := startAPIServer(t, "http://"+proxy.Addr, "--etcd-compaction-interval=1s")
 		namespace := kube.namespace(t, "compaction")
 		secrets, configMaps := namespace+"/secrets", namespace+"/configmaps"

@@ -2,11 +2,14 @@ package robustness
 
 import (
 	"context"
+	"fmt"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/tests/v3/robustness/client"
 	"go.etcd.io/etcd/tests/v3/robustness/identity"
 	"go.etcd.io/etcd/tests/v3/robustness/model"
@@ -37,36 +40,41 @@ type recorder struct {
 	cluster *rig.EtcdCluster
 	proxies []*rig.Proxy
 	traffic traffic.Traffic
+	// prefix is the proxies' mirror_prefix, if any.
+	prefix  string
 	clients *client.ClientSet
 
 	// finish ends loops.
 	finish chan struct{}
 	loops  sync.WaitGroup
-	// followers watch every key on each proxy, up to the revision sent on last.
+	// followers watch all that each proxy mirrors, up to the revision in last once that is set.
 	followers errgroup.Group
-	last      chan int64
+	last      atomic.Int64
 }
 
-func record(t *testing.T, members int, load traffic.Traffic) *recorder {
+func record(t *testing.T, members int, load traffic.Traffic, prefix string) *recorder {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	r := &recorder{
-		t: t, ctx: ctx, traffic: load,
+		t: t, ctx: ctx, traffic: load, prefix: prefix,
 		// The write-ahead log is the record of what was persisted, so it is synced.
 		cluster: rig.Cluster(t, members, rig.EtcdOptions{Fsync: true}),
 		clients: client.NewSet(identity.NewIDProvider(), time.Now()),
 		finish:  make(chan struct{}),
-		last:    make(chan int64, 1),
+	}
+	cluster := "mirror_keep\nmirror_check 200ms"
+	if prefix != "" {
+		cluster += "\nmirror_prefix " + prefix
 	}
 	for _, reads := range []string{"upstream", "mirror"} {
 		r.proxies = append(r.proxies, rig.StartProxy(t, rig.ProxyOptions{
 			Endpoints: r.cluster.Endpoints(),
+			Cluster:   cluster,
 			Handler:   "progress_interval 100ms\nreads " + reads,
 		}))
 	}
 	t.Cleanup(func() {
 		cancel()
-		close(r.last)
 		r.loops.Wait()
 		_ = r.followers.Wait() // stop reports it, if the test gets that far.
 		r.clients.Close()
@@ -81,11 +89,16 @@ func (r *recorder) start() {
 	r.t.Helper()
 	endpoints, log := r.endpoints(), zap.NewNop()
 	require.NoError(r.t, traffic.CheckEmptyDatabaseAtStart(r.ctx, log, endpoints, r.clients))
-	r.followers.Go(func() error {
-		return client.CollectClusterWatchEvents(r.ctx, client.CollectClusterWatchEventsParam{
-			Lg: log, Endpoints: endpoints, MaxRevisionChan: r.last, ClientSet: r.clients,
-		})
-	})
+	for _, endpoint := range endpoints {
+		c := r.client(endpoint)
+		r.followers.Go(func() error { return r.follow(c) })
+	}
+	if r.prefix != "" {
+		for writer := range 4 {
+			c := r.client(endpoints[writer%len(endpoints)])
+			r.loops.Go(func() { r.writeOutside(c, writer) })
+		}
+	}
 
 	limiter := rate.NewLimiter(requestsPerSecond, requestsPerSecond/10)
 	keys, objects := traffic.NewKeyStore(10, "key"), traffic.NewKubernetesStorage()
@@ -99,6 +112,59 @@ func (r *recorder) start() {
 	require.NoError(r.t, traffic.SimulateWatchTraffic(r.ctx, &r.loops, &watchers, endpoints, r.clients, r.traffic, traffic.RunWatchLoopParam{
 		Config: watchers, QPSLimiter: limiter, KeyStore: keys, Storage: objects, Finish: r.finish, Logger: log,
 	}))
+}
+
+func (r *recorder) client(endpoints ...string) *client.RecordingClient {
+	c, err := r.clients.NewClient(endpoints)
+	require.NoError(r.t, err)
+	return c
+}
+
+// follow watches all that is mirrored up to the last revision, and asks for progress whenever that is quiet.
+func (r *recorder) follow(c *client.RecordingClient) error {
+	ctx, cancel := context.WithCancel(r.ctx)
+	defer c.Close()
+	defer cancel()
+	next := int64(2)
+	watch := c.Watch(ctx, r.prefix, next, true, true, false)
+	for last := r.last.Load(); last == 0 || next <= last; last = r.last.Load() {
+		select {
+		case <-ctx.Done():
+			return fmt.Errorf("a follower has come to revision %d of %d", next-1, last)
+		case <-time.After(100 * time.Millisecond):
+			_ = c.RequestProgress(ctx) // The next may get through.
+		case resp, open := <-watch:
+			if len(resp.Events) > 0 {
+				next = resp.Events[len(resp.Events)-1].Kv.ModRevision + 1
+			} else if !open || resp.Canceled {
+				next = max(next, resp.CompactRevision)
+				watch = c.Watch(ctx, r.prefix, next, true, true, false)
+			}
+		}
+	}
+	return nil
+}
+
+// writeOutside makes most of the writes. Some are transactions across the prefix's edge.
+func (r *recorder) writeOutside(c *client.RecordingClient, writer int) {
+	defer c.Close()
+	for i := 0; r.ctx.Err() == nil; i++ {
+		select {
+		case <-r.finish:
+			return
+		case <-time.After(10 * time.Millisecond):
+		}
+		value := func() string { return fmt.Sprint(r.clients.IdentityProvider().NewRequestID()) }
+		ops := []clientv3.Op{clientv3.OpPut(fmt.Sprint("outside", writer), value())}
+		if i%10 == 0 {
+			ops = append(ops, clientv3.OpPut(fmt.Sprint(r.prefix, "-edge", writer), value()))
+		}
+		ctx, cancel := context.WithTimeout(r.ctx, traffic.RequestTimeout)
+		if _, err := c.Txn(ctx).Then(ops...).Commit(); err != nil {
+			time.Sleep(traffic.RequestTimeout) // Each failure makes the validator's search wider.
+		}
+		cancel()
+	}
 }
 
 // compact keeps compacting through the first proxy. The second has to find out
@@ -137,11 +203,9 @@ func (r *recorder) stop() history {
 	r.loops.Wait()
 
 	// The validator needs the last persisted request to be one that succeeded.
-	c, err := r.clients.NewClient(r.endpoints())
+	final, err := r.client(r.endpoints()...).Put(r.ctx, r.prefix+"-final", "true")
 	require.NoError(r.t, err)
-	final, err := c.Put(r.ctx, "final", "true")
-	require.NoError(r.t, err)
-	r.last <- final.Header.Revision
+	r.last.Store(final.Header.Revision)
 	require.NoError(r.t, r.followers.Wait())
 	reports := r.clients.Reports()
 

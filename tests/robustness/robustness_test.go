@@ -11,13 +11,18 @@ import (
 )
 
 func TestGuaranteesHoldThroughKillsReloadsRestartsAndCompactions(t *testing.T) {
-	for name, load := range map[string]traffic.Traffic{
-		"etcd":       traffic.EtcdPutDeleteLease,
-		"kubernetes": traffic.Kubernetes,
+	for name, c := range map[string]struct {
+		load   traffic.Traffic
+		prefix string
+	}{
+		"etcd":                   {traffic.EtcdPutDeleteLease, ""},
+		"kubernetes":             {traffic.Kubernetes, ""},
+		"etcd on a prefix":       {traffic.EtcdPutDeleteLease, "k"},
+		"kubernetes on a prefix": {traffic.Kubernetes, "/registry/"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			r := record(t, 3, load)
+			r := record(t, 3, c.load, c.prefix)
 			r.compact()
 			r.advance()
 			// Every member dies once, so the leader and each proxy's member do.
@@ -29,7 +34,13 @@ func TestGuaranteesHoldThroughKillsReloadsRestartsAndCompactions(t *testing.T) {
 				}
 				r.cluster.Start()
 				r.advance()
-				r.proxies[i%len(r.proxies)].Restart()
+				// The first two keep their mirrors, and the last is killed.
+				restarted := r.proxies[i%len(r.proxies)]
+				if i < len(r.proxies) {
+					require.Zero(t, restarted.Metric("caddy_etcd_mirror_differences_total"))
+					require.NoError(t, restarted.Stop())
+				}
+				restarted.Restart()
 				r.advance()
 			}
 			h := r.stop()
@@ -61,7 +72,7 @@ func TestGuaranteesHoldThroughKillsReloadsRestartsAndCompactions(t *testing.T) {
 
 func TestValidatorCatchesADroppedEvent(t *testing.T) {
 	t.Parallel()
-	r := record(t, 1, traffic.EtcdPutDeleteLease)
+	r := record(t, 1, traffic.EtcdPutDeleteLease, "")
 	r.advance()
 	h := r.stop()
 	h.requireValid(t)

@@ -111,8 +111,9 @@ func (c *comparison) settle(direct *rig.Etcd, rev int64) {
 }
 
 // restrict turns auth on. It returns root's token, and the proxy's options for a
-// user who may read everything but may not take a snapshot.
-func restrict(t *testing.T, etcd *rig.Etcd) (token, options string) {
+// user who may read all that is watched but may not take a snapshot.
+func restrict(t *testing.T, etcd *rig.Etcd, l *workload) (token, options string) {
+	key, end := l.everything()
 	ctx, client := bounded(t), etcd.Client()
 	must := func(_ any, err error) { require.NoError(t, err) }
 	for _, name := range []string{"root", "reader"} {
@@ -120,7 +121,7 @@ func restrict(t *testing.T, etcd *rig.Etcd) (token, options string) {
 		must(client.UserAdd(ctx, name, "secret"))
 		must(client.UserGrantRole(ctx, name, name))
 	}
-	must(client.RoleGrantPermission(ctx, "reader", "\x00", "\x00", clientv3.PermissionType(clientv3.PermRead)))
+	must(client.RoleGrantPermission(ctx, "reader", key, end, clientv3.PermissionType(clientv3.PermRead)))
 	must(client.AuthEnable(ctx))
 	root, err := client.Authenticate(ctx, "root", "secret")
 	require.NoError(t, err)
@@ -143,12 +144,15 @@ func TestEventStreamsEqualEtcds(t *testing.T) {
 		}},
 		{"compacted at a last revision of deletes", func(l *workload, s *server) { l.compact(s, l.writeDeletes(s, false)) }},
 	}
-	for i, seeding := range []string{"snapshot", "range"} {
+	for i, seeding := range []string{"snapshot", "range", "prefix"} {
 		for j, past := range pasts {
 			t.Run(seeding+"/"+past.name, func(t *testing.T) {
 				t.Parallel()
 				l := &workload{Rand: rand.New(rand.NewPCG(*seed, uint64(i*len(pasts)+j)))}
-				compareWithEtcd(t, l, seeding == "range", past.write)
+				if seeding == "prefix" {
+					l.prefix = "a"
+				}
+				compareWithEtcd(t, l, seeding != "snapshot", past.write)
 			})
 		}
 	}
@@ -165,17 +169,22 @@ func compareWithEtcd(t *testing.T, l *workload, fromRange bool, past func(*workl
 	options := rig.ProxyOptions{Endpoints: []string{etcd.Addr}}
 	if fromRange {
 		var token string
-		token, options.Cluster = restrict(t, etcd)
+		token, options.Cluster = restrict(t, etcd, l)
 		direct.ctx = metadata.AppendToOutgoingContext(direct.ctx, rpctypes.TokenFieldNameGRPC, token)
 	}
+	if l.prefix != "" {
+		options.Cluster, options.Handler = options.Cluster+"\nmirror_prefix "+l.prefix, "reads mirror"
+	}
+	options.Cluster += "\nmirror_check 100ms"
 	proxy := rig.StartProxy(t, options)
-	require.Equal(t, fromRange, strings.Contains(proxy.Log(), "seeding from a range"))
+	require.Equal(t, fromRange && l.prefix == "", strings.Contains(proxy.Log(), "seeding from a range"))
 	via := dial(t, proxy.Addr)
 	via.ctx = direct.ctx
 
 	c := &comparison{t: t, etcd: record(direct.watch()), proxy: record(via.watch())}
 	for round := range 6 {
-		everything := &create{Key: []byte("\x00"), RangeEnd: []byte("\x00"), PrevKv: true, StartRevision: max(1, l.compacted)}
+		key, end := l.everything()
+		everything := &create{Key: []byte(key), RangeEnd: []byte(end), PrevKv: true, StartRevision: max(1, l.compacted)}
 		c.create(everything, l.compacted)
 		for range 12 {
 			c.create(l.watch(), l.compacted)
@@ -187,6 +196,10 @@ func compareWithEtcd(t *testing.T, l *workload, fromRange bool, past func(*workl
 		}
 		deletes := l.writeDeletes(via, round%2 == 0)
 		l.rev = via.txn(l.putOp(l.key()))
+		if l.prefix != "" {
+			l.rev = direct.txn(l.putOp("outside"))
+			compareReads(t, l, direct, via)
+		}
 		c.settle(etcd, l.rev)
 
 		for range 5 {
@@ -202,6 +215,19 @@ func compareWithEtcd(t *testing.T, l *workload, fromRange bool, past func(*workl
 		}
 	}
 	require.Greater(t, c.compared, 1000, "the workload is too quiet to prove anything")
+	require.Zero(t, proxy.Metric("caddy_etcd_reseeds_total"))
+}
+
+// compareReads reads all that is watched, now and at revisions around the history's ends.
+func compareReads(t *testing.T, l *workload, direct, via *server) {
+	key, end := l.everything()
+	for _, rev := range []int64{0, l.compacted - 1, l.compacted, l.compacted + l.Int64N(l.rev-l.compacted), l.rev, l.rev + 1} {
+		req := &pb.RangeRequest{Key: []byte(key), RangeEnd: []byte(end), Revision: rev}
+		want, wantErr := direct.Range(direct.ctx, req)
+		got, err := via.Range(via.ctx, req)
+		require.Equal(t, fmt.Sprint(wantErr), fmt.Sprint(err), "at revision %d", rev)
+		requireSame(t, []*pb.RangeResponse{want}, []*pb.RangeResponse{got}, req.String())
+	}
 }
 
 func TestCompactionMadeElsewhereIsFollowed(t *testing.T) {

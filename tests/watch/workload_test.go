@@ -1,12 +1,15 @@
 package watch_test
 
 import (
+	"cmp"
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"strings"
 
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
 // keys is sorted, and has both ends of the keyspace and keys that prefix others.
@@ -15,6 +18,8 @@ var keys = []string{"\x00", "a", "a\x00", "a/1", "a/2", "a/3", "a0", "b", "b/1",
 // A workload makes random writes. A seed gives the same ones on every run.
 type workload struct {
 	*rand.Rand
+	// prefix, unless empty, is that of the only keys that are watched. Most writes are then outside it.
+	prefix string
 	leases []int64
 	// rev and compacted are the cluster's.
 	rev, compacted int64
@@ -56,6 +61,9 @@ func (l *workload) ops() []*pb.RequestOp {
 }
 
 func (l *workload) write(s *server) {
+	for l.prefix != "" && l.IntN(3) > 0 {
+		l.rev = s.txn(l.putOp("outside"))
+	}
 	switch n := l.IntN(20); {
 	case n < 2:
 		lease, err := s.LeaseGrant(s.ctx, &pb.LeaseGrantRequest{ID: 1 + l.Int64N(1<<62), TTL: 3600})
@@ -96,8 +104,16 @@ func (l *workload) compact(s *server, rev int64) {
 	l.compacted = rev
 }
 
+// everything is the range of all keys that are watched.
+func (l *workload) everything() (key, end string) {
+	return cmp.Or(l.prefix, "\x00"), clientv3.GetPrefixRangeEnd(l.prefix)
+}
+
 func (l *workload) watch() *create {
 	key, end := l.span()
+	for l.prefix != "" && (!strings.HasPrefix(key, l.prefix) || end == "\x00" || end > clientv3.GetPrefixRangeEnd(l.prefix)) {
+		key, end = l.span()
+	}
 	c := &create{Key: []byte(key), RangeEnd: []byte(end), PrevKv: l.IntN(2) == 0, Fragment: l.IntN(2) == 0}
 	for _, filter := range []pb.WatchCreateRequest_FilterType{pb.WatchCreateRequest_NOPUT, pb.WatchCreateRequest_NODELETE} {
 		if l.IntN(5) == 0 {

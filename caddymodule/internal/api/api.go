@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"go.uber.org/zap"
 	"google.golang.org/grpc/codes"
@@ -28,6 +29,8 @@ type Options struct {
 	watchproxy.WatchOptions
 	ReadOnly    bool
 	MirrorReads bool
+	// StaleReads is how long after etcd is lost the mirror answers serializable reads.
+	StaleReads time.Duration
 
 	// Advertise gives the client URLs in MemberList. If it gives none they are the
 	// address that the client used, or with AdvertiseMembers, etcd's own.

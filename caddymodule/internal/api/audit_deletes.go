@@ -91,6 +91,11 @@ func (h *Handler) findDeleted(op *operation) {
 	if r.incomplete = err != nil || len(page.Changes) == 0; r.incomplete {
 		return
 	}
+	// A mirror of one prefix has only a part of the revision.
+	for t := range touches(op.message) {
+		r.incomplete = r.incomplete || t.action == deletesKey && len(t.end) > 0 && !store.Covers(t.key, t.end)
+	}
+	r.incomplete = r.incomplete || revokes && store.Prefix() != ""
 	changes := page.Changes[:min(len(page.Changes), maxAuditKeys+1)]
 	switch {
 	case revokes && !endsLease(store, changes, revoke.ID):

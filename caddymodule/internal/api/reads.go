@@ -6,6 +6,7 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"go.etcd.io/etcd/api/v3/version"
 	"google.golang.org/grpc/mem"
 
@@ -19,13 +20,15 @@ const (
 	// mirrorPatience is how long a read waits for its permission and for a mirror that lags,
 	// before etcd is asked instead. Waiting for room and reading do not count.
 	mirrorPatience = 2 * time.Second
+	// lastWordWait is how long a stale read waits for an etcd that is not yet known to be lost.
+	lastWordWait = 250 * time.Millisecond
 	// maxViews is how often a read starts, if its store is replaced or compacted under it.
 	maxViews = 3
 )
 
 // rangeFromMirror answers Range from the mirror. Whatever is in doubt goes to
 // etcd, whose answer or refusal is right by definition: an invalid request, a
-// caller who may not be allowed, a mirror that is not following.
+// caller who may not be allowed, a mirror that is not following or lacks some of the keys.
 func (h *Handler) rangeFromMirror(op *operation) error {
 	if err := h.tryMirror(op); !errors.Is(err, watchproxy.ErrNoAnswer) {
 		return err
@@ -39,7 +42,7 @@ func (h *Handler) tryMirror(op *operation) error {
 	defer l.room.leave()
 	_, knownOrder := pb.RangeRequest_SortOrder_name[int32(l.req.SortOrder)]
 	_, knownTarget := pb.RangeRequest_SortTarget_name[int32(l.req.SortTarget)]
-	if len(l.req.Key) == 0 || !knownOrder || !knownTarget {
+	if len(l.req.Key) == 0 || !knownOrder || !knownTarget || !h.cluster.Watches.Covers(l.req.Key, l.req.RangeEnd) {
 		return watchproxy.ErrNoAnswer
 	}
 	// The mirror has the code of 3.7, which answers keys_only from its index, where there
@@ -58,10 +61,14 @@ func (h *Handler) tryMirror(op *operation) error {
 }
 
 func (h *Handler) list(call *rpc.Stream, l *listing) (mem.BufferSlice, error) {
+	who := upstream.CredentialOf(call.Context(), call.Metadata())
 	for range maxViews {
-		view, err := h.viewFor(call.Context(), upstream.CredentialOf(call.Context(), call.Metadata()), l.req)
+		view, err := h.viewFor(call.Context(), who, l.req)
+		if err != nil && h.opts.StaleReads > 0 && l.req.Serializable && !upstream.RequiresLeader(call.Metadata()) && !upstream.Denied(err) {
+			view, err = h.staleViewFor(call.Context(), who, l.req)
+		}
 		if err != nil {
-			return nil, err
+			return nil, watchproxy.ErrNoAnswer
 		}
 		if reply, err := l.read(call.Context(), view); !errors.Is(err, watchproxy.ErrNoAnswer) {
 			return reply, err
@@ -74,8 +81,29 @@ func (h *Handler) list(call *rpc.Stream, l *listing) (mem.BufferSlice, error) {
 func (h *Handler) viewFor(ctx context.Context, who upstream.Credential, req *pb.RangeRequest) (watchproxy.View, error) {
 	ctx, cancel := wake.Briefly(ctx, mirrorPatience)
 	defer cancel()
-	if h.cluster.Fault() != nil || h.cluster.Auth.Try(ctx, who, req.Key, req.RangeEnd) != nil {
+	if err := h.cluster.Fault(); err != nil {
 		return watchproxy.View{}, watchproxy.ErrNoAnswer
 	}
+	if err := h.cluster.Auth.Try(ctx, who, req.Key, req.RangeEnd); err != nil {
+		return watchproxy.View{}, err
+	}
 	return h.cluster.Watches.View(ctx)
+}
+
+// staleViewFor returns the mirror if etcd is lost, the mirror was current lately, and etcd had let who
+// read what req asks for.
+func (h *Handler) staleViewFor(ctx context.Context, who upstream.Credential, req *pb.RangeRequest) (watchproxy.View, error) {
+	ctx, cancel := wake.Briefly(ctx, lastWordWait)
+	defer cancel()
+	// A member without a leader still answers a serializable read. And the upstream takes a moment to
+	// notice a loss.
+	fault := h.cluster.Upstream.Fault()
+	if errors.Is(fault, rpctypes.ErrNoLeader) || fault == nil && h.cluster.Auth.Answers(ctx, who, req.Key, req.RangeEnd) {
+		return watchproxy.View{}, watchproxy.ErrNoAnswer
+	}
+	view, currentAt, err := h.cluster.Watches.StaleView()
+	if err != nil || time.Since(currentAt) > h.opts.StaleReads || !h.cluster.Auth.WasAllowed(who, req.Key, req.RangeEnd, currentAt) {
+		return watchproxy.View{}, watchproxy.ErrNoAnswer
+	}
+	return view, nil
 }

@@ -23,7 +23,7 @@ func (h *Handler) unlocks(ctx context.Context, req proto.Message) bool {
 	}
 	var row *pb.RangeResponse
 	store, err := h.cluster.Watches.Latest(ctx)
-	if err == nil {
+	if err == nil && store.Covers(key, nil) {
 		row, _ = store.Range(ctx, &pb.RangeRequest{Key: key})
 	}
 	switch {

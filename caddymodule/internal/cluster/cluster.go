@@ -22,6 +22,7 @@ import (
 	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/authz"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/lease"
 	"github.com/caddyetcd/caddy-etcd/watchproxy"
@@ -39,8 +40,10 @@ type Config struct {
 	// Storage keeps the members' addresses, for discovery and for a standby.
 	Storage standby.Storage
 
-	MirrorDir    string
-	MaxLag       time.Duration
+	MirrorDir string
+	MaxLag    time.Duration
+	// Mirror gets its Source from the rest.
+	Mirror       mirror.Settings
 	StrictLeases bool
 
 	// Embedded is whether the endpoint is a member in this process.
@@ -111,7 +114,9 @@ func (c *Cluster) Configure(cfg Config) {
 	if cfg.Discovery.Token != "" {
 		cfg.Upstream.TokenKey = src.key()
 	}
+	cfg.Mirror.Source = fmt.Sprint(src.key(), " ", cfg.SRV)
 	c.config.Store(&cfg)
+	c.Watches.Configure(cfg.Mirror)
 	c.configureUpstream()
 	c.source = src
 	if moved && src.resolves {
@@ -125,6 +130,7 @@ func (c *Cluster) Configure(cfg Config) {
 	c.start.Do(func() {
 		c.running.Go(func() { c.Upstream.Run(c.ctx) })
 		c.running.Go(func() { c.Watches.Run(c.ctx) })
+		c.running.Go(func() { c.Auth.Run(c.ctx) })
 		c.running.Go(func() { c.Leases.Run(c.ctx) })
 	})
 }

@@ -10,6 +10,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 )
 
 // inspectWait bounds the wait for members that do not answer.
@@ -33,6 +34,13 @@ type Status struct {
 	Revision         int64 `json:"revision"`
 	UpstreamRevision int64 `json:"upstream_revision"`
 	CompactRevision  int64 `json:"compact_revision"`
+	// UpstreamCompactRevision is etcd's. With history, CompactRevision is older.
+	UpstreamCompactRevision int64 `json:"upstream_compact_revision"`
+	// MirrorPrefix is empty if all keys are mirrored.
+	MirrorPrefix keyspace.Text `json:"mirror_prefix"`
+	// MirrorChecks counts the comparisons with etcd, and MirrorDifferences those that found one.
+	MirrorChecks      int64 `json:"mirror_checks"`
+	MirrorDifferences int64 `json:"mirror_differences"`
 	// LagSeconds is the age of the oldest write that the mirror lacks.
 	LagSeconds float64 `json:"lag_seconds"`
 
@@ -130,6 +138,7 @@ func (c *Cluster) status(members []*pb.Member) Status {
 	s := Status{
 		Ready: true, Role: c.role(), LagSeconds: w.Lag.Seconds(),
 		Revision: w.Revision, UpstreamRevision: w.UpstreamRevision, CompactRevision: w.CompactRevision,
+		UpstreamCompactRevision: w.UpstreamCompactRevision, MirrorPrefix: keyspace.Text(c.config.Load().Mirror.Prefix), MirrorChecks: w.Checks, MirrorDifferences: w.Differences,
 		Watches: w.Watches, CatchingUp: w.CatchingUp, Streams: w.Streams,
 		UpstreamWatches: w.UpstreamWatches, Reseeds: w.Reseeds, Cancels: w.Cancels, Events: w.Events,
 		Clients: clients.Accounts, Refusals: clients.Refused.ByReason(),

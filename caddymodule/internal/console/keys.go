@@ -28,6 +28,8 @@ const (
 	historyPatience = 200 * time.Millisecond
 )
 
+var errNotMirrored = refuse(http.StatusUnprocessableEntity, "That is outside this proxy's mirror_prefix. Use etcdctl, or the console of a proxy that mirrors it.")
+
 type (
 	hotRow struct {
 		inspect.HotKey
@@ -121,6 +123,9 @@ func (c *Console) beginRead(ctx context.Context, call call) (keyRead, error) {
 	if _, err := c.gate.readable(ctx, call.visitor, keyspace.RangeOf([]byte(key), nil)); err != nil {
 		return keyRead{}, err
 	}
+	if !c.cluster.Watches.Covers([]byte(key), nil) {
+		return keyRead{}, errNotMirrored
+	}
 	store, err := c.cluster.Watches.Latest(ctx)
 	return keyRead{store, []byte(key), revision}, err
 }
@@ -133,7 +138,7 @@ func (c *Console) key(ctx context.Context, call call) (version, error) {
 	resp, err := read.store.Range(ctx, &pb.RangeRequest{Key: read.key, Revision: read.revision})
 	switch {
 	case errors.Is(err, mvcc.ErrCompacted):
-		return version{}, refuse(http.StatusGone, "etcd has compacted that revision. The oldest that is left is %d.", read.store.Compacted())
+		return version{}, refuse(http.StatusGone, "etcd has compacted that revision. The oldest that is left is %d.", read.store.Horizon())
 	case errors.Is(err, mvcc.ErrFutureRev):
 		return version{}, refuse(http.StatusNotFound, "There is no such revision yet. The latest is %d.", read.store.Rev())
 	case err != nil:

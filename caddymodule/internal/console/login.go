@@ -20,6 +20,7 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/time/rate"
 
+	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
@@ -146,5 +147,7 @@ func (c *Console) session(call call) error {
 		// User is empty while auth is off.
 		User string `json:"user"`
 		Root bool   `json:"root"`
-	}{c.name, call.visitor.user, call.visitor.root})
+		// Partial says that the proxy has a mirror_prefix.
+		Partial bool `json:"partial,omitempty"`
+	}{c.name, call.visitor.user, call.visitor.root, !c.cluster.Watches.Covers(keyspace.Prefix(""))})
 }

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
+	"strings"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -91,7 +92,13 @@ func (c *Console) tail(call call) error {
 	if err != nil {
 		return err
 	}
+	if strings.HasPrefix(store.Prefix(), prefix) {
+		prefix = store.Prefix()
+	}
 	key, end := keyspace.Prefix(prefix)
+	if !store.Covers(key, end) {
+		return errNotMirrored
+	}
 	t.follower = c.cluster.Watches.FollowEncoded(watchproxy.Selection{Key: key, End: end, Resume: true, After: store.Rev()}, c.noSnapshots)
 	defer t.follower.Close()
 

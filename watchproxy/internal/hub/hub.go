@@ -80,6 +80,17 @@ func (h *Hub) Apply(changes []mirror.Change) {
 	}
 }
 
+// Advance lets live watches pass revisions that have no changes.
+func (h *Hub) Advance(rev int64) {
+	for _, sh := range h.shards {
+		sh.locked(func() {
+			sh.rev, sh.head = rev, rev
+			sh.callAwaiting()
+		})
+		sh.inSteps(func() (errand, bool) { return nil, sh.answerDue() })
+	}
+}
+
 // Compact dooms the watches that are behind rev. They are told in their turn.
 func (h *Hub) Compact(rev int64) {
 	for _, sh := range h.shards {
@@ -94,7 +105,11 @@ func (h *Hub) Adopt(store *mirror.Store) {
 	h.large.clear()
 	for _, sh := range h.shards {
 		var missed int64
-		sh.locked(func() { missed = sh.rev + 1 })
+		var prefix string
+		sh.locked(func() { missed, prefix = sh.rev+1, sh.prefix })
+		if prefix != store.Prefix() {
+			sh.retireOutside(store)
+		}
 		if missed <= store.Rev() {
 			sh.eachWatch(func(ref index.Ref, w *index.Watch) {
 				if w.Lane() == index.Live && w.Next <= store.Rev() {
@@ -132,7 +147,7 @@ func (h *Hub) Suspend(fault error) {
 // clients list again.
 func (h *Hub) Replace(rev int64) {
 	h.Suspend(nil)
-	notice := wire.Compacted(max(rev, 1), "etcd_proxy: the cluster was restored or replaced, so its history is not the one watched")
+	notice := wire.Compacted(max(rev, 1), "etcd_proxy: the cluster was restored or replaced, or the mirror differed from it, so its history is not the one watched")
 	for _, sh := range h.shards {
 		sh.eachStream((*Stream).forgetHistory)
 		sh.eachWatch(func(ref index.Ref, w *index.Watch) { sh.streamOf(w).retire(ref, notice, reasonHistoryLost) })
@@ -183,9 +198,11 @@ const (
 	ReasonDenied
 	ReasonInvalid
 	reasonLimit
+	reasonOutside
 )
 
 var reasonNames = [...]string{
 	reasonClient: "client", reasonStreamClosed: "stream_closed", reasonCompacted: "compacted",
 	reasonHistoryLost: "history_lost", ReasonDenied: "denied", ReasonInvalid: "invalid", reasonLimit: "limit",
+	reasonOutside: "outside_prefix",
 }

@@ -59,6 +59,8 @@ type trip struct {
 	riders   refs
 	// page is the revisions from at that have been read.
 	page [][]mirror.Change
+	// pageEnd is the first revision that it does not cover.
+	pageEnd int64
 	// touched are the streams that have been queued events from the page.
 	touched []*Stream
 	// ending is set once the riders are to get off short of the present.
@@ -131,7 +133,9 @@ func (sh *shard) drive(r *ride, now time.Time) (_ errand, idle time.Duration) {
 				return next, 0
 			}
 			r.at = r.page[0][0].Rev + 1
-			r.page[0], r.page = nil, r.page[1:]
+			if r.page[0], r.page = nil, r.page[1:]; len(r.page) == 0 {
+				r.at = r.pageEnd
+			}
 		case len(r.touched) > 0:
 			sh.sendReplayed(r)
 		case r.ending || r.at > sh.head || sh.index.Count(lane) == 0:
@@ -234,24 +238,34 @@ func (sh *shard) board(r *ride) {
 
 // readPage takes the next page from the ring, or returns the errand that reads it.
 func (sh *shard) readPage(r *ride) errand {
-	store, from, to := sh.store, r.at, min(r.at+r.pageSize, sh.head+1)
-	if r.page = sh.hub.ring.read(nil, from, to); len(r.page) > 0 {
+	// Revisions without changes make a page longer, but it never passes a stop.
+	store, from := sh.store, r.at
+	to := min(store.Skip(from, r.pageSize), sh.head+1)
+	if i := r.nextStop(from); i < len(r.stops) {
+		to = min(to, r.stops[i].first)
+	}
+	if page, held := sh.hub.ring.read(from, to); held {
+		r.turnTo(page, to)
 		return nil
 	}
 	return func() func() {
 		err := store.ReadPage(&r.buffer, from, to)
-		page := r.buffer.Revisions(make([][]mirror.Change, 0, to-from))
+		page := r.buffer.Revisions(make([][]mirror.Change, 0, min(to-from, r.pageSize)))
 		return func() {
 			switch {
 			case err != nil:
 				sh.noteFailure(store, err)
 			case sh.store != store || from < sh.compacted:
-			case len(page) == 0:
-				r.at = r.buffer.Next
 			default:
-				r.page = page
+				r.turnTo(page, r.buffer.Next)
 			}
 		}
+	}
+}
+
+func (r *ride) turnTo(page [][]mirror.Change, end int64) {
+	if r.page, r.pageEnd = page, end; len(page) == 0 {
+		r.at = end
 	}
 }
 

@@ -1,6 +1,8 @@
 package hub
 
 import (
+	"slices"
+	"sort"
 	"sync"
 
 	"github.com/caddyetcd/caddy-etcd/internal/mirror"
@@ -16,40 +18,42 @@ const (
 // current reads them there without letting go of its shard's lock, and so becomes live
 // however fast they come.
 type ring struct {
-	mu        sync.Mutex
-	revisions [ringRevisions][]mirror.Change
-	// It holds the revisions from first up to next.
-	first, next int64
-	bytes       int
+	mu sync.Mutex
+	// revisions are all that have changes, from the revision first onwards. It is empty after clear.
+	revisions [][]mirror.Change
+	first     int64
+	bytes     int
 }
 
 func (r *ring) add(changes []mirror.Change) {
-	rev, size := changes[0].Rev, wire.SizeOf(changes)
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.first == r.next {
-		r.first, r.next = rev, rev
+	if len(r.revisions) == 0 {
+		r.first = changes[0].Rev
 	}
-	for r.bytes += size; r.first < r.next && (r.bytes > ringBytes || rev-r.first == ringRevisions); r.first++ {
-		r.bytes -= wire.SizeOf(r.revisions[r.first%ringRevisions])
-		r.revisions[r.first%ringRevisions] = nil
+	r.revisions, r.bytes = append(r.revisions, changes), r.bytes+wire.SizeOf(changes)
+	for len(r.revisions) > 1 && (r.bytes > ringBytes || len(r.revisions) > ringRevisions) {
+		r.first, r.bytes = r.revisions[0][0].Rev+1, r.bytes-wire.SizeOf(r.revisions[0])
+		r.revisions[0], r.revisions = nil, r.revisions[1:]
 	}
-	r.revisions[rev%ringRevisions], r.next = changes, rev+1
 }
 
-// read appends the revisions from up to to, or none if it has let go of the first.
-func (r *ring) read(revisions [][]mirror.Change, from, to int64) [][]mirror.Change {
+// read returns the revisions from up to to that have changes, unless it has let go of some.
+func (r *ring) read(from, to int64) (_ [][]mirror.Change, held bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for rev := from; rev >= r.first && rev < min(to, r.next); rev++ {
-		revisions = append(revisions, r.revisions[rev%ringRevisions])
+	if len(r.revisions) == 0 || from < r.first {
+		return nil, false
 	}
-	return revisions
+	return slices.Clone(r.revisions[r.find(from):r.find(to)]), true
+}
+
+func (r *ring) find(rev int64) int {
+	return sort.Search(len(r.revisions), func(i int) bool { return r.revisions[i][0].Rev >= rev })
 }
 
 func (r *ring) clear() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	clear(r.revisions[:])
-	r.first, r.next, r.bytes = 0, 0, 0
+	r.revisions, r.bytes = nil, 0
 }

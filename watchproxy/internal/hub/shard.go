@@ -45,6 +45,8 @@ type shard struct {
 
 	// store is nil while the mirror is being seeded.
 	store *mirror.Store
+	// prefix is that of the last store.
+	prefix string
 	// fault is why there is no store, if the wait for one may be long.
 	fault error
 	// wrecked is set for good by a panic, after which the watches are not touched.
@@ -205,11 +207,24 @@ func (sh *shard) adopt(store *mirror.Store) {
 	if sh.rev+1 < store.Compacted() && !store.Continues() {
 		sh.unbrokenFrom = store.Compacted()
 	}
-	sh.store, sh.fault, sh.storeFailed = store, nil, false
+	sh.store, sh.prefix, sh.fault, sh.storeFailed = store, store.Prefix(), nil, false
 	sh.rev, sh.head, sh.compacted = store.Rev(), store.Rev(), store.Compacted()
 	sh.callAwaiting()
 	sh.work.Ring()
 }
+
+// retireOutside ends the watches that a store of another prefix cannot serve.
+func (sh *shard) retireOutside(store *mirror.Store) {
+	notice := wire.Ended(store.Rev(), outside)
+	sh.eachWatch(func(ref index.Ref, w *index.Watch) {
+		if !store.Covers(sh.index.Range(ref)) {
+			sh.streamOf(w).retire(ref, notice, reasonOutside)
+		}
+	})
+}
+
+// outside does not say what the prefix is, which a client under a namespace must not learn.
+const outside = "etcd_proxy: the range is not within this proxy's mirror_prefix"
 
 // forgetHistory is for a shard that has no active watch, and whose streams have forgotten theirs.
 func (sh *shard) forgetHistory() {

@@ -16,6 +16,7 @@ import (
 	"go.etcd.io/etcd/server/v3/storage/mvcc"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/wire"
 )
 
@@ -46,6 +47,7 @@ type simClient struct {
 type simulation struct {
 	*world
 	*rand.Rand
+	keys        []string
 	clients     []*simClient
 	compactions []int64
 }
@@ -60,6 +62,10 @@ func TestHubDeliversWhatMVCCWould(t *testing.T) {
 				sh.sizes = sizes{step: 1 << s.IntN(10), previous: 1 << s.IntN(4), page: 1 << s.IntN(6), lookup: s.Int64N(3)}
 				sh.sizes.nearHead = sh.sizes.page << s.IntN(3)
 				sh.forgetHistory()
+			}
+			// Every other one mirrors a prefix, and so has gaps.
+			if s.keys = simKeys; seed%2 == 1 {
+				s.Prefix, s.keys = "p", []string{"pa", "pa/1", "pa/2", "pb", "pb/1", "pc", "pd", "pe"}
 			}
 			s.Seed(0)
 			for range 3 {
@@ -108,12 +114,11 @@ func (s *simulation) act() {
 
 // followInSteps is Apply with others getting their turn between its steps.
 func (s *simulation) followInSteps() {
-	at := int(s.Store.Rev()) - 1
-	if at == len(s.History) {
+	changes := s.Write()
+	if changes == nil {
+		s.Follow()
 		return
 	}
-	changes, err := s.Store.Apply(s.History[at])
-	require.NoError(s.T, err)
 	s.Floor.Store(max(s.Floor.Load(), changes[0].Rev))
 	s.hub.ring.add(changes)
 	revision := s.hub.large.of(changes)
@@ -164,9 +169,10 @@ func (s *simulation) interject() {
 func (s *simulation) compacted() int64 { return s.compactions[len(s.compactions)-1] }
 
 func (s *simulation) span() (key, end []byte) {
-	i := s.IntN(len(simKeys) - 1)
-	ends := []string{"", "\x00", simKeys[i+1+s.IntN(len(simKeys)-i-1)]}
-	return []byte(simKeys[i]), []byte(ends[s.IntN(len(ends))])
+	i := s.IntN(len(s.keys) - 1)
+	_, last := keyspace.Prefix(s.Prefix)
+	ends := []string{"", string(last), s.keys[i+1+s.IntN(len(s.keys)-i-1)]}
+	return []byte(s.keys[i]), []byte(ends[s.IntN(len(ends))])
 }
 
 // mvccEnd turns a range end on the wire into mvcc's.
@@ -181,20 +187,25 @@ func mvccEnd(end []byte) []byte {
 }
 
 func (s *simulation) write() {
+	if s.Prefix != "" && s.IntN(2) == 0 {
+		for range 1 << s.IntN(6) {
+			s.Commit(func(txn mvcc.TxnWrite) { txn.Put([]byte("outside"), nil, lease.NoLease) })
+		}
+	}
 	s.Commit(func(txn mvcc.TxnWrite) {
 		if s.IntN(6) == 0 {
 			key, end := s.span()
 			txn.DeleteRange(key, mvccEnd(end))
 			return
 		}
-		for _, i := range s.Perm(len(simKeys))[:1+s.IntN(3)] {
+		for _, i := range s.Perm(len(s.keys))[:1+s.IntN(3)] {
 			switch n := s.IntN(20); {
 			case n < 4:
-				txn.DeleteRange([]byte(simKeys[i]), nil)
+				txn.DeleteRange([]byte(s.keys[i]), nil)
 			case n == 4:
-				txn.Put([]byte(simKeys[i]), make([]byte, bufferLimit/6), lease.NoLease)
+				txn.Put([]byte(s.keys[i]), make([]byte, bufferLimit/6), lease.NoLease)
 			default:
-				txn.Put([]byte(simKeys[i]), fmt.Append(nil, s.Uint32()), lease.LeaseID(s.IntN(3)))
+				txn.Put([]byte(s.keys[i]), fmt.Append(nil, s.Uint32()), lease.LeaseID(s.IntN(3)))
 			}
 		}
 	})
@@ -281,7 +292,7 @@ func (w *simWatch) vouch(t testing.TB, rev int64) {
 // settle runs until every watch has started and has had everything.
 func (s *simulation) settle() {
 	for range 4 {
-		s.Commit(func(txn mvcc.TxnWrite) { txn.Put([]byte("a"), nil, lease.NoLease) })
+		s.Commit(func(txn mvcc.TxnWrite) { txn.Put([]byte(s.keys[0]), nil, lease.NoLease) })
 	}
 	for s.Follow() {
 		s.step(s.hub.shards[0])

@@ -70,6 +70,10 @@ func (s *Stream) create(c *wire.Create) {
 		s.refuse(mvcc.ErrWatcherDuplicateID.Error(), ReasonInvalid)
 		return
 	}
+	if !sh.store.Covers(c.Key, c.End) {
+		s.refuse(outside, reasonOutside)
+		return
+	}
 	if why := s.admit(int64(1 + index.SizeOf(c.Key, c.End)/bytesPerCharge)); why != "" {
 		s.refuse(why, reasonLimit)
 		return

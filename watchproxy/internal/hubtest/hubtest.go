@@ -3,6 +3,7 @@ package hubtest
 
 import (
 	"path/filepath"
+	"slices"
 	"sync/atomic"
 	"testing"
 
@@ -25,6 +26,8 @@ type World struct {
 	// any watch should have had.
 	Etcd mvcc.WatchableKV
 	feed mvcc.WatchStream
+	// Prefix is that of the keys that the next Seed mirrors.
+	Prefix string
 	// History holds the events of each revision from 2 onwards.
 	History [][]*mvccpb.Event
 	Store   *mirror.Store
@@ -51,17 +54,17 @@ func New(t testing.TB) *World {
 
 // Seed gives the sink a new store that has all of the history.
 func (w *World) Seed(compacted int64) {
-	store, err := mirror.NewStore(w.T.TempDir())
+	store, err := mirror.NewStore(w.T.TempDir(), w.Prefix)
 	require.NoError(w.T, err)
 	w.T.Cleanup(func() { _ = store.Close() }) // A test may have closed it.
-	for _, events := range w.History {
-		_, err := store.Apply(events)
-		require.NoError(w.T, err)
+	w.Store = store
+	for w.Write() != nil {
+		continue
 	}
+	require.NoError(w.T, store.Advance(w.Etcd.Rev()))
 	if compacted > 0 {
 		require.NoError(w.T, store.Compact(compacted))
 	}
-	w.Store = store
 	w.Sink.Adopt(store)
 }
 
@@ -76,16 +79,32 @@ func (w *World) Commit(f func(mvcc.TxnWrite)) {
 	}
 }
 
-// Follow gives the mirror the next revision, if there is one.
-func (w *World) Follow() bool {
-	at := int(w.Store.Rev()) - 1
-	if at == len(w.History) {
-		return false
+// Write gives the store the next revision that has changes under its prefix, and returns those, if there is one.
+func (w *World) Write() []mirror.Change {
+	for _, events := range w.History[w.Store.Rev()-1:] {
+		events = slices.DeleteFunc(slices.Clone(events), func(ev *mvccpb.Event) bool { return !w.Store.Covers(ev.Kv.Key, nil) })
+		if len(events) > 0 {
+			changes, err := w.Store.Apply(events)
+			require.NoError(w.T, err)
+			return changes
+		}
 	}
-	changes, err := w.Store.Apply(w.History[at])
-	require.NoError(w.T, err)
-	w.Sink.Apply(changes)
-	return true
+	return nil
+}
+
+// Follow gives the mirror the next revision with changes or, if there is none, the cluster's
+// progress. It reports whether the mirror has moved.
+func (w *World) Follow() bool {
+	if changes := w.Write(); changes != nil {
+		w.Sink.Apply(changes)
+		return true
+	}
+	behind := w.Store.Rev() < w.Etcd.Rev()
+	if behind {
+		require.NoError(w.T, w.Store.Advance(w.Etcd.Rev()))
+		w.Sink.Advance(w.Store.Rev())
+	}
+	return behind
 }
 
 // Put commits a value of some size, and has the mirror follow.

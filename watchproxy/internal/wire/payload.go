@@ -85,6 +85,11 @@ func Refused(rev int64, why string) *Payload {
 	return &Payload{Rev: rev, Data: appendString(slices.Concat(createdData, canceledData), fieldCancelReason, why)}
 }
 
+// Ended ends a watch for a reason of the proxy's own.
+func Ended(rev int64, why string) *Payload {
+	return &Payload{Rev: rev, Data: appendString(slices.Clone(canceledData), fieldCancelReason, why)}
+}
+
 // Compacted ends a watch whose history is gone. Like etcd's, it has no revision in its
 // header.
 func Compacted(compacted int64, why string) *Payload {

@@ -106,6 +106,7 @@ export function keysView({ parameters: { prefix = "" }, session, signal }) {
     prefix && above("keys", "Keys", "prefix"),
     el("div", { class: "bar" }, title(prefix ? trail(prefix) : "Keys"), el("a", { class: "button", href: address("tail", { prefix }) }, "Live tail")),
     !session.root && note("Only the keys that etcd lets you read are shown and counted."),
+    session.partial && note("Only the keys under this proxy's mirror_prefix are shown and counted."),
     finder(prefix),
     section("tree", "Largest first", button("Refresh", sizes.reload), sizes),
     section("hot", "Hottest", null,

@@ -1,0 +1,230 @@
+package mirror
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/version"
+	"go.uber.org/zap"
+
+	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+)
+
+// A store is kept by closing it and then writing a manifest beside its file, with that file's
+// checksum. Whoever opens it again removes the manifest first. So a process that is killed, at any
+// moment, leaves either a store as it was closed, or one without a manifest, which is deleted. The
+// checksum also finds what a loss of power has left unwritten, so nothing is synced.
+
+const (
+	manifestName = "kept.json"
+	// keptFormat changes whenever the manifest or the file is to be read differently.
+	keptFormat = 1
+	// awayAfter is how long etcd has to answer at the start, before a kept store is served unchecked.
+	awayAfter = 1500 * time.Millisecond
+	// neighbourWait is how much older than the newest a kept store may be, and be left for another proxy.
+	neighbourWait = time.Hour
+)
+
+type manifest struct {
+	Format int `json:"format"`
+	// MVCC is the release of etcd whose code wrote the file.
+	MVCC     string `json:"mvcc"`
+	Size     int64  `json:"size"`
+	Checksum uint32 `json:"crc32c"`
+
+	Name   string `json:"name"`
+	Source string `json:"source"`
+	Prefix []byte `json:"prefix"`
+
+	Cluster  uint64   `json:"cluster"`
+	Revision int64    `json:"revision"`
+	Floor    int64    `json:"floor"`
+	Horizon  int64    `json:"etcd_compact_revision"`
+	Timeline timeline `json:"timeline"`
+	// CurrentAt is when the store was last known to lack nothing, and AuthOffAt when etcd last let
+	// anybody read.
+	CurrentAt time.Time `json:"current_at"`
+	AuthOffAt time.Time `json:"auth_off_at"`
+}
+
+// A sealed manifest has a checksum of its own.
+type sealed struct {
+	Manifest json.RawMessage `json:"manifest"`
+	Checksum uint32          `json:"crc32c"`
+}
+
+var castagnoli = crc32.MakeTable(crc32.Castagnoli)
+
+func (m *manifest) encode() ([]byte, error) {
+	text, err := json.Marshal(m)
+	if err != nil {
+		return nil, err
+	}
+	return json.Marshal(sealed{text, crc32.Checksum(text, castagnoli)})
+}
+
+func decodeManifest(text []byte) (*manifest, error) {
+	var s sealed
+	var m manifest
+	switch {
+	case json.Unmarshal(text, &s) != nil || json.Unmarshal(s.Manifest, &m) != nil:
+		return nil, errors.New("its manifest cannot be read")
+	case m.Format != keptFormat || m.MVCC != version.Cluster(version.Version):
+		return nil, fmt.Errorf("it has format %d of etcd %s, and this build has %d of %s", m.Format, m.MVCC, keptFormat, version.Cluster(version.Version))
+	case crc32.Checksum(s.Manifest, castagnoli) != s.Checksum || len(m.Timeline.Points) == 0:
+		return nil, errors.New("its manifest is damaged")
+	}
+	return &m, nil
+}
+
+func checksum(path string) (size int64, sum uint32, _ error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return 0, 0, err
+	}
+	defer file.Close()
+	hash := crc32.New(castagnoli)
+	size, err = io.Copy(hash, file)
+	return size, hash.Sum32(), err
+}
+
+// keep closes the store, and leaves it for the next process. If that fails, it removes it.
+func (m *Mirror) keep() error {
+	store, settings := m.store, m.settings.Load()
+	m.sink.Suspend(nil)
+	m.store, m.adopted = nil, false
+	described := manifest{
+		Format: keptFormat, MVCC: version.Cluster(version.Version), Name: settings.Name, Source: m.source, Prefix: []byte(store.prefix),
+		Cluster: m.floor.Load().cluster, Revision: store.Rev(), Floor: m.Floor(), Horizon: store.Horizon(), Timeline: m.timeline,
+		CurrentAt: m.CurrentAt(), AuthOffAt: m.up.AuthOffAt(),
+	}
+	err := store.closeFile()
+	if err == nil {
+		described.Size, described.Checksum, err = checksum(store.scratch.file())
+	}
+	var text []byte
+	if err == nil {
+		text, err = described.encode()
+	}
+	if err == nil {
+		err = os.WriteFile(filepath.Join(store.scratch.dir, manifestName), text, 0o600)
+	}
+	if err != nil {
+		return errors.Join(err, store.scratch.remove())
+	}
+	return store.scratch.lock.Close()
+}
+
+// A candidate is a kept store that is this cluster's, or whose manifest cannot say.
+type candidate struct {
+	dir string
+	// described is empty if err is set.
+	described *manifest
+	err       error
+}
+
+// candidates returns the newest first.
+func (m *Mirror) candidates() (all []candidate) {
+	for _, dir := range scratchesIn(*m.dir.Load()) {
+		text, err := os.ReadFile(filepath.Join(dir, manifestName))
+		if err != nil {
+			continue
+		}
+		if described, err := decodeManifest(text); err != nil {
+			all = append(all, candidate{dir, new(manifest), err})
+		} else if described.Name == m.settings.Load().Name {
+			all = append(all, candidate{dir, described, nil})
+		}
+	}
+	slices.SortFunc(all, func(a, b candidate) int { return b.described.CurrentAt.Compare(a.described.CurrentAt) })
+	return all
+}
+
+// takeKept goes on from a store that an earlier process has kept, if there is one that is sound.
+func (m *Mirror) takeKept() {
+	for _, c := range m.candidates() {
+		if m.store != nil && c.err == nil {
+			if m.CurrentAt().Sub(c.described.CurrentAt) < neighbourWait {
+				continue
+			}
+			c.err = errors.New("no proxy has come for it")
+		}
+		found, err := lockScratch(c.dir)
+		if err != nil {
+			continue // Another process has taken it.
+		}
+		began, store := time.Now(), newStore(found, m.settings.Load().Prefix)
+		if err = errors.Join(c.err, os.Remove(filepath.Join(c.dir, manifestName))); err == nil {
+			err = m.openKept(store, c.described)
+		}
+		if err == nil {
+			m.log.Info("opened the kept mirror", zap.Int64("revision", store.Rev()), zap.Duration("took", time.Since(began)))
+		} else {
+			m.log.Warn("dropping a kept mirror", zap.String("dir", c.dir), zap.Error(errors.Join(err, store.Close())))
+		}
+	}
+}
+
+func (m *Mirror) openKept(store *Store, described *manifest) error {
+	switch {
+	case !m.settings.Load().Keep:
+		return errors.New("mirror_keep is off")
+	case string(described.Prefix) != store.prefix:
+		return fmt.Errorf("it has the prefix %q", described.Prefix)
+	}
+	if size, sum, err := checksum(store.scratch.file()); err != nil || size != described.Size || sum != described.Checksum {
+		return errors.Join(err, errors.New("its file is not as it was closed"))
+	}
+	if err := errors.Join(store.openBackend(), store.openKV()); err != nil {
+		return err
+	}
+	if err := store.Advance(described.Revision); err != nil || store.Rev() != described.Revision {
+		return errors.Join(err, fmt.Errorf("it is at revision %d, and was closed at %d", store.Rev(), described.Revision))
+	}
+	store.horizon.Store(max(store.Compacted(), described.Horizon))
+	last, err := store.markAt(store.Rev())
+	if err != nil {
+		return err
+	}
+	m.store, m.last, m.timeline, m.source, m.unproven, m.seededAt = store, last, described.Timeline, described.Source, true, time.Now()
+	m.floor.Store(&floor{cluster: described.Cluster})
+	m.Observe(described.Cluster, max(described.Floor, store.Rev()))
+	m.meter.reached.Store(store.Rev())
+	m.meter.note(reading{described.CurrentAt, store.Rev()})
+	if m.source == m.settings.Load().Source {
+		m.up.RecallAuthOff(described.AuthOffAt)
+	}
+	return nil
+}
+
+// offerKept gives the sink a kept store that etcd is not there to vouch for, unless there is a sign
+// that it is another cluster's.
+func (m *Mirror) offerKept() {
+	answering := m.up.Origin().Cluster
+	if m.unproven && !m.adopted && m.source == m.settings.Load().Source && (answering == 0 || answering == m.floor.Load().cluster) {
+		m.served, m.adopted = m.last, true
+		m.sink.Adopt(m.store)
+		m.log.Warn("etcd is away, so registries and etcd_watch serve the kept mirror", zap.Int64("revision", m.store.Rev()))
+	}
+}
+
+// link waits for a member.
+func (m *Mirror) link(ctx context.Context) (*upstream.Link, error) {
+	if m.unproven && !m.adopted {
+		brief, cancel := context.WithDeadline(ctx, m.startedAt.Add(awayAfter))
+		defer cancel()
+		if link, err := m.up.Link(brief); err == nil {
+			return link, nil
+		}
+		m.offerKept()
+	}
+	return m.up.Link(ctx)
+}

@@ -1,0 +1,31 @@
+package mirror
+
+import "time"
+
+// Settings are what the config says of the mirror. The zero value mirrors every key, as etcd has it.
+type Settings struct {
+	// Prefix is that of the only keys to mirror.
+	Prefix string
+
+	// Keep has the store left on disk at the end, and looked for at the start. Name tells it from
+	// those of other clusters in the directory, and Source says how the cluster is found.
+	Keep         bool
+	Name, Source string
+
+	// History is how long to keep what etcd has compacted, within HistorySize bytes.
+	History     time.Duration
+	HistorySize int64
+
+	// Check is between comparisons with etcd. Zero is none.
+	Check time.Duration
+}
+
+// Configure may be called at any time. A new Prefix means a new seeding.
+func (m *Mirror) Configure(s Settings) {
+	m.settings.Store(&s)
+	m.reconfigured.Broadcast()
+	m.changed.Broadcast()
+}
+
+// Prefix is that of the Settings. The store may still be of an earlier one.
+func (m *Mirror) Prefix() string { return m.settings.Load().Prefix }
