@@ -55,38 +55,53 @@ var onePrefixScenario = scenario{
 }
 
 var (
-	gapSeeding = measure{Name: "start to ready, over that with a gap of one", Unit: inTimes}
-	gapReplay  = measure{Name: "CPU to start and replay, over that", Unit: inTimes, Target: upTo(1.25)}
+	gapFollowing = measure{Name: "CPU to follow, over that with a gap of one", Unit: inTimes, Target: upTo(1.25)}
+	gapReplay    = measure{Name: "CPU to seed and replay, over that", Unit: inTimes, Target: upTo(1.25)}
 )
 
 var gapScenario = scenario{
 	name:     "gap",
-	about:    "a mirror of one prefix seeds and replays 20,000 revisions, with a gap of a billion in their middle",
+	about:    "a mirror of one prefix follows, seeds and replays 20,000 revisions, with a gap of a billion in their middle",
 	peers:    []peer{proxy},
-	measures: []measure{gapSeeding, gapReplay},
+	measures: []measure{gapFollowing, gapReplay},
 	run: func(t *trial) {
-		var wall, cpu [2]float64
-		for i, gap := range []int{1, 1e9} {
-			load, half := workload{space: byte(i)}, t.size(10_000)
-			l := newLedger(load, 2*half)
-			write := func(ctx context.Context) error { return t.newWriter(l).flood(ctx, half, historyWriters, half) }
-			t.phase("write", write)
-			t.skipRevisions(gap)
-			t.phase("write more", write)
-			for range turns {
-				seeding := seedProxy(t, "gap", mirrorOf(load))
-				f := t.newFleet(l, shape{watches: half, streams: 1, connections: 1})
-				f.startRevision = firstRevision
-				replayed := t.phase("replay", f.catchUp)
-				wall[i], cpu[i] = wall[i]+seeding.wall, cpu[i]+replayed.end.cpu
-				f.close()
-				t.proxy.Kill()
-				t.server = nil
-			}
+		var one, billion gapCost
+		for range turns {
+			one.add(t, 1)
+			billion.add(t, 1e9)
 		}
-		t.record(gapSeeding, wall[1]/wall[0])
-		t.record(gapReplay, cpu[1]/cpu[0])
+		t.record(gapFollowing, billion.following/one.following)
+		t.record(gapReplay, billion.replay/one.replay)
 	},
+}
+
+// A gapCost is in seconds of the proxy's CPU.
+type gapCost struct{ following, replay float64 }
+
+// add measures one history with a gap. That replaces the store, since etcd reads all of its history for a mirror that seeds.
+func (c *gapCost) add(t *trial, gap int) {
+	t.etcd.Kill()
+	t.startEtcd(rig.EtcdOptions{})
+	half := t.size(10_000)
+	l := newLedger(workload{}, 2*half)
+	write := func(ctx context.Context) error { return t.newWriter(l).flood(ctx, half, historyWriters, half) }
+	watch := func(name string, work func(ctx context.Context) error) cost {
+		f := t.newFleet(l, shape{watches: half, streams: 1, connections: 1})
+		f.startRevision = firstRevision
+		spent := t.phase(name, func(ctx context.Context) error { return inOrder(ctx, f.create, work, f.drain) })
+		f.close()
+		t.proxy.Kill()
+		t.server = nil
+		return spent
+	}
+
+	seedProxy(t, "empty", mirrorOf(workload{}))
+	t.phase("write", write)
+	t.skipRevisions(gap)
+	c.following += watch("follow", write).end.cpu
+
+	seedProxy(t, "history", mirrorOf(workload{}))
+	c.replay += watch("replay", func(context.Context) error { return nil }).end.cpu
 }
 
 // skipRevisions has etcd make no revision up to one that is so many further, and compact nothing.

@@ -74,7 +74,7 @@ func runTrial(ctx context.Context, s settings, sc scenario, p peer) outcome {
 	var running sync.WaitGroup
 	running.Go(func() {
 		t.Logf("starting")
-		options := rig.EtcdOptions{Fsync: !s.NoFsync}
+		var options rig.EtcdOptions
 		if sc.tls {
 			t.tls = new(tls.Config)
 			t.certFile, t.keyFile, t.tls.RootCAs = rig.SelfSigned(t, "bench")
@@ -85,11 +85,10 @@ func runTrial(ctx context.Context, s settings, sc scenario, p peer) outcome {
 		if sc.tokens != "" {
 			options.Flags = append(options.Flags, t.tokenFlags(sc.tokens)...)
 		}
-		t.etcd = rig.Cluster(t, 1, options).Members[0]
+		t.startEtcd(options)
 		if sc.tokens != "" {
 			t.enableAuth()
 		}
-		t.etcdMeter = &meter{name: "etcd", process: t.etcd.Process}
 		sc.run(t)
 	})
 	running.Wait()
@@ -103,6 +102,13 @@ func runTrial(ctx context.Context, s settings, sc scenario, p peer) outcome {
 		t.Logf("%s: %s", out.stop.Kind, out.stop.Reason)
 	}
 	return out
+}
+
+// startEtcd gives the trial an empty store.
+func (t *trial) startEtcd(options rig.EtcdOptions) {
+	options.Fsync = !t.NoFsync
+	t.etcd = rig.Cluster(t, 1, options).Members[0]
+	t.etcdMeter = &meter{name: "etcd", process: t.etcd.Process}
 }
 
 func (t *trial) outcome() outcome {
