@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net/http"
 	"time"
+	"unique"
 
 	"google.golang.org/grpc/status"
 
@@ -30,7 +31,7 @@ type Detachment struct {
 // ServeDetached is Serve for a handler that either fails or calls Consume. It returns at once,
 // and the call keeps nothing of r.
 func ServeDetached(w http.ResponseWriter, r *http.Request, limit int, d Detachment, h Handler) {
-	s := &Stream{method: r.URL.Path, connection: d.Stream.Connection()}
+	s := &Stream{method: unique.Make(r.URL.Path), connection: d.Stream.Connection()}
 	link := &detached{Stream: d.Stream, call: s}
 	s.in, s.out = frameReader{src: link, limit: limit}, link
 	s.ctx, s.cancel = context.WithCancelCause(d.Values)

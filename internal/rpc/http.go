@@ -11,6 +11,7 @@ import (
 	"strconv"
 	"strings"
 	"time"
+	"unique"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/encoding"
@@ -51,7 +52,7 @@ func Serve(w http.ResponseWriter, r *http.Request, limit int, h Handler) {
 		http.Error(w, "gRPC needs HTTP/2: use TLS, or add h2c to the server's protocols", http.StatusHTTPVersionNotSupported)
 		return
 	}
-	s := &Stream{method: r.URL.Path, connection: maphash.String(peerSeed, r.RemoteAddr), in: frameReader{src: r.Body, limit: limit}}
+	s := &Stream{method: unique.Make(r.URL.Path), connection: maphash.String(peerSeed, r.RemoteAddr), in: frameReader{src: r.Body, limit: limit}}
 	out := &httpSink{w: w, stream: s}
 	s.out = out
 	if own, ok := r.Context().(*abortable); ok {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"math"
+	"unique"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
@@ -52,7 +53,7 @@ func (l Local) start(ctx context.Context, method string) *localCall {
 		responses: frameReader{src: responsesOut, limit: math.MaxInt32},
 		done:      make(chan struct{}),
 	}
-	s := &Stream{method: method, in: frameReader{src: requestsOut, limit: l.Limit}, out: pipeSink{responsesIn}}
+	s := &Stream{method: unique.Make(method), in: frameReader{src: requestsOut, limit: l.Limit}, out: pipeSink{responsesIn}}
 	s.md, _ = metadata.FromOutgoingContext(ctx)
 	s.ctx, s.cancel = context.WithCancelCause(ctx)
 	contain.OnDone(s.ctx, func() { _ = requestsOut.Close() })

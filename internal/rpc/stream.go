@@ -10,6 +10,7 @@ import (
 	"errors"
 	"io"
 	"slices"
+	"unique"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/mem"
@@ -26,11 +27,11 @@ import (
 type Handler func(*Stream) error
 
 // A Stream is one call. One goroutine may receive while another sends. Both
-// are released when its context ends.
+// are released when its context ends. There may be millions, and it just fits in 256 bytes.
 type Stream struct {
 	ctx        context.Context
 	cancel     context.CancelCauseFunc
-	method     string
+	method     unique.Handle[string]
 	connection uint64
 	md         metadata.MD
 	in         frameReader
@@ -111,7 +112,7 @@ func (s *Stream) Detached() bool {
 }
 
 // Method is the full name, such as "/etcdserverpb.KV/Range".
-func (s *Stream) Method() string { return s.method }
+func (s *Stream) Method() string { return s.method.Value() }
 
 // Connection is the same for calls that share one, and seldom otherwise.
 func (s *Stream) Connection() uint64 { return s.connection }

@@ -53,7 +53,9 @@ type outbox struct {
 	// ready is whether the stream is in its connection's queue, and sending whether a
 	// batch is out. It is never both.
 	ready, sending bool
-	nextReady      *Stream
+	// closed is whether the stream has ended, and takes no more.
+	closed    bool
+	nextReady *Stream
 }
 
 func (s *Stream) full() bool { return s.pending >= bufferLimit }

@@ -43,7 +43,6 @@ type Stream struct {
 	shard   *shard
 	conn    *Conn
 	client  Client
-	number  uint32
 	// changed tells that a batch has been sent, or that the last watch has caught up.
 	changed wake.Signal
 
@@ -55,7 +54,6 @@ type Stream struct {
 	nextID                  int64
 
 	outbox
-	closed bool
 	// taking is the last pass, in each lane, whose revision the stream has begun to take.
 	taking [index.Aside]uint64
 	// stalled are the watches that were set aside because the stream was full.
@@ -64,6 +62,8 @@ type Stream struct {
 	// is among those that each lane's ride has touched. Whoever drops a list clears its flag.
 	resuming bool
 	replayed [index.Aside]bool
+	// number never changes. It stands here to fill the word, so that a Stream fits in 288 bytes.
+	number uint32
 
 	progress progress
 }
