@@ -36,15 +36,15 @@ type Proxy struct {
 	hub         *hub.Hub
 	connections *connections
 	followers   followers
-	stopwatch   stopwatch
+	stopwatch   *stopwatch
 }
 
 // New returns a Proxy that does nothing until Run.
 func New(up *upstream.Upstream, auth *authz.Authorizer, log *zap.Logger) *Proxy {
 	p := &Proxy{up: up, auth: auth, connections: &connections{open: map[uint64]*connection{}}}
 	p.hub = hub.New(min(maxShards, max(2, runtime.GOMAXPROCS(0))), func() int64 { return p.mirror.Floor() })
-	p.stopwatch.Sink = p.hub
-	p.mirror = mirror.New(up, &p.stopwatch, log)
+	p.stopwatch = &stopwatch{Sink: p.hub}
+	p.mirror = mirror.New(up, p.stopwatch, log)
 	return p
 }
 
