@@ -197,7 +197,8 @@ func TestWhileEtcdIsDownWithAuthOff(t *testing.T) {
 		return err == nil && strings.Contains(local.get("/api/clients").body, "/a/1")
 	})
 	w.etcd.Kill()
-	local.await(http.StatusServiceUnavailable, "/api/key?key=/a/1")
+	// A value is refused at once, but the tree only when etcd's last word on auth has grown old.
+	local.await(http.StatusServiceUnavailable, "/api/keys")
 	local.awaitText("/api/overview", `"ready":false`)
 	local.expect(http.StatusOK, "/", "/api/session", "/api/members")
 	local.expect(http.StatusServiceUnavailable, keyed...)
@@ -219,7 +220,7 @@ func TestWhileEtcdIsDownWithAuthOn(t *testing.T) {
 	require.NoError(t, w.proxy.Reconfigure(w.proxy.Options))
 
 	ann.await(http.StatusServiceUnavailable, "/api/session")
-	root.await(http.StatusServiceUnavailable, "/api/key?key=/a/1")
+	root.await(http.StatusServiceUnavailable, "/api/keys")
 	root.awaitText("/api/overview", `"ready":false`)
 	root.expect(http.StatusOK, "/", "/api/session", "/api/clients")
 	root.expect(http.StatusServiceUnavailable, keyed...)
