@@ -31,15 +31,9 @@ type fixture struct {
 
 func start(t *testing.T) *fixture {
 	f := &fixture{etcd: rig.StartEtcd(t, "--bcrypt-cost=4")}
-	ok := func(_ any, err error) { require.NoError(t, err) }
 	client, ctx := f.etcd.Client(), t.Context()
-	for _, user := range []string{"root", "ann"} {
-		ok(client.RoleAdd(ctx, user))
-		ok(client.UserAdd(ctx, user, "secret"))
-		ok(client.UserGrantRole(ctx, user, user))
-	}
-	ok(client.RoleGrantPermission(ctx, "ann", "hers", "", clientv3.PermissionType(clientv3.PermRead)))
-	ok(client.AuthEnable(ctx))
+	hers := rig.Permission{Kind: clientv3.PermissionType(clientv3.PermRead), Key: "hers"}
+	rig.EnableAuth(t, client, "secret", rig.NewUser("ann", "secret", hers))
 	for user, token := range map[string]*upstream.Credential{"root": &f.root, "ann": &f.ann} {
 		login, err := client.Authenticate(ctx, user, "secret")
 		require.NoError(t, err)

@@ -24,10 +24,10 @@ var bounds = []string{"\x00", "a", "a\x00", "aa", "ab", "b", "ba", "c", "d", "\x
 
 func pick[T any](rng *rand.Rand, from []T) T { return from[rng.IntN(len(from))] }
 
-func randomPermission(rng *rand.Rand) permission {
+func randomPermission(rng *rand.Rand) rig.Permission {
 	first := rng.IntN(len(bounds) - 1)
 	ends := []string{"", "\x00", pick(rng, bounds[first+1:]), pick(rng, bounds[first+1:])}
-	return permission{clientv3.PermissionType(rng.IntN(3)), bounds[first], pick(rng, ends)}
+	return rig.Permission{Kind: clientv3.PermissionType(rng.IntN(3)), Key: bounds[first], End: pick(rng, ends)}
 }
 
 func TestVerdictsAreEtcdsForRandomUsersRolesAndRanges(t *testing.T) {
@@ -35,7 +35,7 @@ func TestVerdictsAreEtcdsForRandomUsersRolesAndRanges(t *testing.T) {
 	for kind, flags := range tokenKinds {
 		t.Run(kind, func(t *testing.T) {
 			t.Parallel()
-			ctx, rng := bounded(t), rand.New(rand.NewPCG(1, uint64(len(kind))))
+			ctx, rng := rig.Bounded(t), rand.New(rand.NewPCG(1, uint64(len(kind))))
 			etcd := startEtcd(t, flags(t, 600)...)
 			admin := etcd.Client()
 			roles, users := make([]string, 10), []string{"root", "mirror"}
@@ -47,11 +47,11 @@ func TestVerdictsAreEtcdsForRandomUsersRolesAndRanges(t *testing.T) {
 				user := fmt.Sprint("user", i)
 				addUser(t, admin, user)
 				for range rng.IntN(4) {
-					ok(t)(admin.UserGrantRole(ctx, user, pick(rng, roles)))
+					rig.Must(t)(admin.UserGrantRole(ctx, user, pick(rng, roles)))
 				}
 				users = append(users, user)
 			}
-			enableAuth(t, admin)
+			rig.EnableAuth(t, admin, password("root"), mirrorUser)
 			direct := rig.Conn(t, etcd.Addr)
 			proxied := rig.Conn(t, startProxy(t, etcd.Addr, credential("mirror"), "reads mirror").Addr)
 
@@ -110,7 +110,7 @@ func TestVerdictsAreEtcdsOnLongStreamsWhileRolesChange(t *testing.T) {
 	for kind, flags := range tokenKinds {
 		t.Run(kind, func(t *testing.T) {
 			t.Parallel()
-			ctx, rng := bounded(t), rand.New(rand.NewPCG(2, uint64(len(kind))))
+			ctx, rng := rig.Bounded(t), rand.New(rand.NewPCG(2, uint64(len(kind))))
 			word := func(most int) (w string) {
 				for range 1 + rng.IntN(most) {
 					w += pick(rng, []string{"a", "a", "b", "b", "c", "\x00", "\xff"})
@@ -127,7 +127,7 @@ func TestVerdictsAreEtcdsOnLongStreamsWhileRolesChange(t *testing.T) {
 			for _, user := range users {
 				addUser(t, etcd.Client(), user)
 			}
-			enableAuth(t, etcd.Client())
+			rig.EnableAuth(t, etcd.Client(), password("root"), mirrorUser)
 			proxy := startProxy(t, etcd.Addr, credential("mirror"), "")
 			conns := []*grpc.ClientConn{rig.Conn(t, etcd.Addr), rig.Conn(t, proxy.Addr)}
 			admins := []*clientv3.Client{clientAs(t, etcd.Addr, "root"), clientAs(t, proxy.Addr, "root")}
@@ -150,7 +150,7 @@ func TestVerdictsAreEtcdsOnLongStreamsWhileRolesChange(t *testing.T) {
 					}
 					for added := 0; added < 4; {
 						if r := someRange(2); !keyspace.Inverted([]byte(r[0]), []byte(r[1])) {
-							ok(t)(admin.RoleGrantPermission(ctx, user, r[0], r[1], read))
+							rig.Must(t)(admin.RoleGrantPermission(ctx, user, r[0], r[1], clientv3.PermissionType(clientv3.PermRead)))
 							granted[user], added = append(granted[user], r), added+1
 						}
 					}
@@ -184,12 +184,12 @@ func TestVerdictsAreEtcdsOnLongStreamsWhileRolesChange(t *testing.T) {
 
 func TestOneCallersReadIsNotServedToAnother(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), startEtcd(t)
 	admin := etcd.Client()
-	put(t, admin, "a", "secret")
-	addUser(t, admin, "alice", onPrefix(read, "a"))
-	addUser(t, admin, "bob", onPrefix(read, "b"))
-	enableAuth(t, admin)
+	rig.Put(t, admin, "a", "secret")
+	addUser(t, admin, "alice", rig.Read("a"))
+	addUser(t, admin, "bob", rig.Read("b"))
+	rig.EnableAuth(t, admin, password("root"), mirrorUser)
 	options := rig.ProxyOptions{Endpoints: []string{etcd.Addr}, Cluster: credential("root")}
 	mirror := addSite(t, &options, "reads mirror")
 	for _, addr := range []string{rig.StartProxy(t, options).Addr, mirror} {
@@ -223,28 +223,28 @@ func requireRefusedInTime(ctx context.Context, t *testing.T, conn *grpc.ClientCo
 
 func TestAuthChangesMadeOnEtcdTakeEffectWithinTwoSeconds(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), startEtcd(t)
 	proxy := startProxy(t, etcd.Addr, credential("mirror"), "reads mirror")
 	conn, admin := rig.Conn(t, proxy.Addr), etcd.Client()
-	addUser(t, admin, "alice", onPrefix(read, "a"))
+	addUser(t, admin, "alice", rig.Read("a"))
 	require.Equal(t, allowed, watchVerdict(ctx, conn, "a", ""))
 
-	enableAuth(t, admin)
+	rig.EnableAuth(t, admin, password("root"), mirrorUser)
 	requireRefusedInTime(ctx, t, conn, anonymous)
 
 	root, alice := clientAs(t, etcd.Addr, "root"), as(ctx, login(t, conn, "alice"))
 	watch := watching(t, clientAs(t, proxy.Addr, "alice"), "a")
-	put(t, root, "a", "1")
+	rig.Put(t, root, "a", "1")
 	require.Equal(t, []string{"PUT a=1"}, events(t, watch, 1))
 	require.Equal(t, allowed, watchVerdict(alice, conn, "a", ""))
 
-	ok(t)(root.UserRevokeRole(ctx, "alice", "alice"))
+	rig.Must(t)(root.UserRevokeRole(ctx, "alice", "alice"))
 	requireRefusedInTime(alice, t, conn, denied)
 
-	ok(t)(root.UserGrantRole(ctx, "alice", "alice"))
+	rig.Must(t)(root.UserGrantRole(ctx, "alice", "alice"))
 	require.Equal(t, allowed, watchVerdict(alice, conn, "a", ""), "a grant counts at once")
 
-	ok(t)(root.AuthDisable(ctx))
+	rig.Must(t)(root.AuthDisable(ctx))
 	require.Equal(t, allowed, watchVerdict(ctx, conn, "a", ""))
 	proxy.WaitReady()
 	require.Zero(t, proxy.Metric("caddy_etcd_reseeds_total"))
@@ -252,28 +252,28 @@ func TestAuthChangesMadeOnEtcdTakeEffectWithinTwoSeconds(t *testing.T) {
 
 func TestAuthChangesMadeThroughTheProxyTakeEffectAtOnce(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), startEtcd(t)
 	proxy := startProxy(t, etcd.Addr, credential("mirror"), "reads mirror")
 	conn, admin := rig.Conn(t, proxy.Addr), rig.Client(t, proxy.Addr)
-	addUser(t, admin, "alice", onPrefix(read, "a"))
+	addUser(t, admin, "alice", rig.Read("a"))
 	require.Equal(t, allowed, watchVerdict(ctx, conn, "a", ""))
-	enableAuth(t, admin)
+	rig.EnableAuth(t, admin, password("root"), mirrorUser)
 	require.Equal(t, anonymous, watchVerdict(ctx, conn, "a", ""))
 
 	root, alice := clientAs(t, proxy.Addr, "root"), as(ctx, login(t, conn, "alice"))
 	require.Equal(t, allowed, watchVerdict(alice, conn, "a", ""))
-	ok(t)(root.UserRevokeRole(ctx, "alice", "alice"))
+	rig.Must(t)(root.UserRevokeRole(ctx, "alice", "alice"))
 	require.Equal(t, denied, watchVerdict(alice, conn, "a", ""))
 	require.Equal(t, denied, readVerdict(alice, conn, "a", ""))
 }
 
 func TestRolesApplyToKeysAsStoredUnderANamespace(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), startEtcd(t)
 	admin := etcd.Client()
-	addUser(t, admin, "tenant", onPrefix(readWrite, "/ns/"))
-	addUser(t, admin, "outsider", onPrefix(readWrite, "a"))
-	enableAuth(t, admin)
+	addUser(t, admin, "tenant", rig.ReadWrite("/ns/"))
+	addUser(t, admin, "outsider", rig.ReadWrite("a"))
+	rig.EnableAuth(t, admin, password("root"), mirrorUser)
 	conn := rig.Conn(t, startProxy(t, etcd.Addr, credential("mirror"), "namespace /ns/\nreads mirror").Addr)
 	for user, want := range map[string]string{"tenant": allowed, "outsider": denied} {
 		ctx := as(ctx, login(t, conn, user))
@@ -286,8 +286,8 @@ func TestRolesApplyToKeysAsStoredUnderANamespace(t *testing.T) {
 
 func TestAWatchWaitsWhileEtcdCannotBeAsked(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := bounded(t), startEtcd(t)
-	enableAuth(t, etcd.Client())
+	ctx, etcd := rig.Bounded(t), startEtcd(t)
+	rig.EnableAuth(t, etcd.Client(), password("root"), mirrorUser)
 	proxy := startProxy(t, etcd.Addr, credential("root"), "")
 	conn := rig.Conn(t, proxy.Addr)
 	etcd.Kill()

@@ -35,9 +35,9 @@ func TestAChainServesHistoryWatchesAndRecipesFromOneWatchOnEtcd(t *testing.T) {
 	for name, build := range chains {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			ctx, etcd := bounded(t), startEtcd(t)
+			ctx, etcd := rig.Bounded(t), startEtcd(t)
 			admin := etcd.Client()
-			first := put(t, admin, "k0", "old")
+			first := rig.Put(t, admin, "k0", "old")
 			addr, proxy := build(t, etcd.Addr, "")
 			client := rig.Client(t, addr)
 
@@ -48,14 +48,14 @@ func TestAChainServesHistoryWatchesAndRecipesFromOneWatchOnEtcd(t *testing.T) {
 			var last int64
 			for i, watch := range watches {
 				key := fmt.Sprint("k", i)
-				last = put(t, admin, key, "new")
+				last = rig.Put(t, admin, key, "new")
 				require.Equal(t, []string{"PUT " + key + "=new"}, events(t, watch, 1))
 			}
 			require.Equal(t, []string{"PUT k0=old", "PUT k0=new"}, events(t, client.Watch(ctx, "k0", clientv3.WithRev(first)), 2))
 			// grpc-proxy has two watches of its own, by which it notices a lost leader.
 			rig.Eventually(t, "etcd to hold one watch for them all", func() bool { return etcd.Metric("etcd_debugging_mvcc_watcher_total") <= 3 })
 
-			ok(t)(client.Compact(ctx, last))
+			rig.Must(t)(client.Compact(ctx, last))
 			require.Equal(t, last, (<-rig.Client(t, addr).Watch(ctx, "k0", clientv3.WithRev(first))).CompactRevision)
 			requireRecipesWork(t, addr)
 			requireVersionOf(t, etcd, proxy)
@@ -69,19 +69,19 @@ func TestAChainGivesNoCallerMoreThanEtcdWould(t *testing.T) {
 	for name, build := range chains {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			ctx, etcd := bounded(t), startEtcd(t)
+			ctx, etcd := rig.Bounded(t), startEtcd(t)
 			admin := etcd.Client()
-			addUser(t, admin, "alice", onPrefix(readWrite, "a"))
-			addUser(t, admin, "bob", onPrefix(readWrite, "b"))
+			addUser(t, admin, "alice", rig.ReadWrite("a"))
+			addUser(t, admin, "bob", rig.ReadWrite("b"))
 			// grpc-proxy's health check is anonymous, so auth comes on afterwards.
 			addr, proxy := build(t, etcd.Addr, credential("mirror"))
-			enableAuth(t, admin)
+			rig.EnableAuth(t, admin, password("root"), mirrorUser)
 			conn, caddy := rig.Conn(t, addr), rig.Conn(t, proxy.Addr)
 			rig.Eventually(t, "auth to be on", func() bool { return watchVerdict(ctx, caddy, "a", "") == anonymous })
 
 			alice, bob := as(ctx, login(t, conn, "alice")), as(ctx, login(t, conn, "bob"))
 			client := clientAs(t, addr, "alice")
-			rev := put(t, client, "a", "1")
+			rev := rig.Put(t, client, "a", "1")
 			require.Equal(t, []string{"PUT a=1"}, events(t, client.Watch(ctx, "a", clientv3.WithRev(rev)), 1))
 			require.Contains(t, watchVerdict(bob, conn, "a", ""), "permission denied")
 			require.Contains(t, watchVerdict(ctx, conn, "a", ""), "user name is empty")
@@ -110,10 +110,10 @@ func TestAReadOnlyProxyCanBeAnUpstream(t *testing.T) {
 	t.Parallel()
 	etcd := startEtcd(t)
 	admin := etcd.Client()
-	first := put(t, admin, "a", "1")
-	put(t, admin, "a", "2")
+	first := rig.Put(t, admin, "a", "1")
+	rig.Put(t, admin, "a", "2")
 	outer := startProxy(t, startProxy(t, etcd.Addr, "", "read_only").Addr, "", "")
 	watch := watching(t, rig.Client(t, outer.Addr), "a", clientv3.WithRev(first))
-	put(t, admin, "a", "3")
+	rig.Put(t, admin, "a", "3")
 	require.Equal(t, []string{"PUT a=1", "PUT a=2", "PUT a=3"}, events(t, watch, 3))
 }

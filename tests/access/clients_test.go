@@ -17,9 +17,9 @@ import (
 
 func TestMemberListChangesOnlyClientURLs(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), startEtcd(t)
 	admin := etcd.Client()
-	ok(t)(admin.MemberAddAsLearner(ctx, []string{"http://" + rig.Addr(t)}))
+	rig.Must(t)(admin.MemberAddAsLearner(ctx, []string{"http://" + rig.Addr(t)}))
 	options := rig.ProxyOptions{Endpoints: []string{etcd.Addr}}
 	a, b := rig.Addr(t), rig.Addr(t)
 	listed, members := addSite(t, &options, "advertise "+a+" https://"+b), addSite(t, &options, "advertise members")
@@ -54,7 +54,7 @@ func TestAnAutoSyncingClientStaysOnTheProxy(t *testing.T) {
 	rig.Eventually(t, "the client to sync", func() bool { return !slices.Equal(client.Endpoints(), []string{proxy.Addr}) })
 	require.Equal(t, []string{"http://" + proxy.Addr}, client.Endpoints())
 	watch := watching(t, client, "a")
-	put(t, client, "a", "1")
+	rig.Put(t, client, "a", "1")
 	require.Equal(t, []string{"PUT a=1"}, events(t, watch, 1))
 	require.EqualValues(t, 1, proxy.Metric("caddy_etcd_watches"))
 }
@@ -73,7 +73,7 @@ func TestConcurrencyRecipesWork(t *testing.T) {
 func requireRecipesWork(t *testing.T, addr string) {
 	t.Helper()
 	const workers, rounds = 3, 10
-	ctx := bounded(t)
+	ctx := rig.Bounded(t)
 	var sessions []*concurrency.Session
 	var group errgroup.Group
 	for range workers {

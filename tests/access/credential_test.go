@@ -20,7 +20,7 @@ func TestTheMirrorOutlivesItsToken(t *testing.T) {
 		t.Run(kind, func(t *testing.T) {
 			t.Parallel()
 			etcd := startEtcd(t, append(flags(t, 2), "--log-level=debug")...)
-			enableAuth(t, etcd.Client())
+			rig.EnableAuth(t, etcd.Client(), password("root"), mirrorUser)
 			link := rig.NewLink(t, etcd.Addr)
 			proxy := startProxy(t, link.Addr, credential("mirror")+"member_sync off", "")
 			watch := watching(t, clientAs(t, proxy.Addr, "root"), "a")
@@ -35,9 +35,9 @@ func TestTheMirrorOutlivesItsToken(t *testing.T) {
 				if kind == "simple" {
 					return mirrorTokenDeleted.MatchString(etcd.Log())
 				}
-				return readVerdict(as(bounded(t), younger), direct, "a", "") == invalidToken
+				return readVerdict(as(rig.Bounded(t), younger), direct, "a", "") == invalidToken
 			})
-			put(t, clientAs(t, etcd.Addr, "root"), "a", "1")
+			rig.Put(t, clientAs(t, etcd.Addr, "root"), "a", "1")
 			link.Retarget(etcd.Addr)
 
 			require.Equal(t, []string{"PUT a=1"}, events(t, watch, 1))
@@ -49,25 +49,25 @@ func TestTheMirrorOutlivesItsToken(t *testing.T) {
 
 func TestAChangedCredentialTakesEffectWithNoReseed(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), startEtcd(t)
 	admin := etcd.Client()
-	addUser(t, admin, "successor", readAll)
-	enableAuth(t, admin)
+	addUser(t, admin, "successor", rig.Read(""))
+	rig.EnableAuth(t, admin, password("root"), mirrorUser)
 	proxy := startProxy(t, etcd.Addr, credential("mirror"), "")
 	root := clientAs(t, etcd.Addr, "root")
 	watch := watching(t, clientAs(t, proxy.Addr, "root"), "a")
 
-	ok(t)(root.UserDelete(ctx, "mirror"))
+	rig.Must(t)(root.UserDelete(ctx, "mirror"))
 	rig.Eventually(t, "the proxy to report its password", func() bool {
 		_, reason := proxy.GetSite("/readyz")
 		return strings.Contains(reason, `etcd refused the password of user "mirror"`)
 	})
-	put(t, root, "a", "1")
+	rig.Put(t, root, "a", "1")
 	options := proxy.Options
 	options.Cluster = credential("successor")
 	require.NoError(t, proxy.Reconfigure(options))
 	proxy.WaitReady()
-	put(t, root, "a", "2")
+	rig.Put(t, root, "a", "2")
 
 	require.Equal(t, []string{"PUT a=1", "PUT a=2"}, events(t, watch, 2))
 	require.Zero(t, proxy.Metric("caddy_etcd_reseeds_total"))
@@ -77,9 +77,9 @@ func TestAWeakCredentialIsToldWhatToGrant(t *testing.T) {
 	t.Parallel()
 	etcd := startEtcd(t)
 	admin := etcd.Client()
-	addUser(t, admin, "partial", onPrefix(read, "a"))
-	addUser(t, admin, "lowest", permission{read, "\x00", "m"})
-	enableAuth(t, admin)
+	addUser(t, admin, "partial", rig.Read("a"))
+	addUser(t, admin, "lowest", rig.Permission{Kind: clientv3.PermissionType(clientv3.PermRead), Key: "\x00", End: "m"})
+	rig.EnableAuth(t, admin, password("root"), mirrorUser)
 	proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{etcd.Addr}, NoWait: true})
 	for _, c := range []struct{ cluster, advice string }{
 		{"", `set username and password to a user with read on --prefix ""`},
@@ -98,16 +98,16 @@ func TestAWeakCredentialIsToldWhatToGrant(t *testing.T) {
 	}
 
 	// This is what the advice amounts to in etcdctl.
-	ok(t)(clientAs(t, etcd.Addr, "root").RoleGrantPermission(bounded(t), "partial", "\x00", "\x00", read))
+	rig.Permit(t, clientAs(t, etcd.Addr, "root"), "partial", rig.Read(""))
 	proxy.WaitReady()
 }
 
 func TestTokensAndPasswordsStayOutOfTheLog(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), startEtcd(t)
 	admin := etcd.Client()
-	addUser(t, admin, "alice", onPrefix(readWrite, "a"))
-	enableAuth(t, admin)
+	addUser(t, admin, "alice", rig.ReadWrite("a"))
+	rig.EnableAuth(t, admin, password("root"), mirrorUser)
 	proxy := rig.StartProxy(t, rig.ProxyOptions{
 		Endpoints: []string{etcd.Addr}, Cluster: credential("mirror"), Global: "debug", Site: "log",
 	})
@@ -120,7 +120,7 @@ func TestTokensAndPasswordsStayOutOfTheLog(t *testing.T) {
 	require.Equal(t, allowed, readVerdict(as(ctx, token), conn, "a", ""))
 	require.Equal(t, denied, readVerdict(as(ctx, token), conn, "b", ""))
 	require.Equal(t, allowed, watchVerdict(as(ctx, token), conn, "a", ""))
-	put(t, clientAs(t, proxy.Addr, "alice"), "a", "1", clientv3.WithPrevKV())
+	rig.Put(t, clientAs(t, proxy.Addr, "alice"), "a", "1", clientv3.WithPrevKV())
 
 	code, _ := fetch(t, http.MethodPost, proxy.Addr, "/v3/auth/authenticate", `{"name":"alice","password":"`+password("alice")+`"}`)
 	require.Equal(t, http.StatusOK, code)

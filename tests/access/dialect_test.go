@@ -33,7 +33,7 @@ func (g gateways) post(t *testing.T, path, body string, headers ...string) (code
 func TestGatewayErrorsHaveTheShapeOfEtcdsRelease(t *testing.T) {
 	t.Parallel()
 	etcd := startEtcd(t)
-	enableAuth(t, etcd.Client())
+	rig.EnableAuth(t, etcd.Client(), password("root"), mirrorUser)
 	g := gateways{etcd.Addr, startProxy(t, etcd.Addr, credential("mirror"), "").Addr}
 	_, unary := g.post(t, "/v3/kv/range", `{"key":"YQ=="}`)
 	_, stream := g.post(t, "/v3/maintenance/snapshot", `{}`, "Authorization", login(t, rig.Conn(t, etcd.Addr), "mirror"))
@@ -54,7 +54,7 @@ func TestGatewayErrorsHaveTheShapeOfEtcdsRelease(t *testing.T) {
 func TestTheGatewayIsAsLenientAsEtcdsRelease(t *testing.T) {
 	t.Parallel()
 	etcd := startEtcd(t)
-	put(t, etcd.Client(), "a", "1")
+	rig.Put(t, etcd.Client(), "a", "1")
 	g := gateways{etcd.Addr, startProxy(t, etcd.Addr, "", "").Addr}
 	const served, refused = http.StatusOK, http.StatusBadRequest
 	old := rig.EtcdBefore(t, version.V3_6)
@@ -96,9 +96,9 @@ func TestAGatewayStreamIsAsLenientAsEtcdsRelease(t *testing.T) {
 
 func TestKeysOnlyShowsALeaseIfEtcdsReleaseDoes(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), startEtcd(t)
 	admin := etcd.Client()
-	put(t, admin, "a", "1", clientv3.WithLease(grant(t, admin)))
+	rig.Put(t, admin, "a", "1", clientv3.WithLease(grant(t, admin)))
 	proxy := startProxy(t, etcd.Addr, "", "reads mirror")
 
 	req := &pb.RangeRequest{Key: []byte("a"), KeysOnly: true}

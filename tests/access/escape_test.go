@@ -132,7 +132,7 @@ func decodeReply(raw json.RawMessage, httpStatus int, reply proto.Message) error
 // the leases that are not in leases.
 func clusterState(t *testing.T, c *clientv3.Client, except string, leases ...clientv3.LeaseID) (state []string) {
 	t.Helper()
-	ctx := bounded(t)
+	ctx := rig.Bounded(t)
 	kvs, err := c.Get(ctx, "", clientv3.WithPrefix())
 	require.NoError(t, err)
 	for _, kv := range kvs.Kvs {
@@ -175,16 +175,16 @@ func TestNothingEscapesANamespaceOrReadOnly(t *testing.T) {
 			foreign, own := grant(t, admin), grant(t, admin)
 			outside := []string{"\x00", "/", "/ns", "/ns0", "/out", "/out/1", "\xff"}
 			for _, key := range append([]string{"/out/" + secret}, outside...) {
-				put(t, admin, key, secret, clientv3.WithLease(foreign))
+				rig.Put(t, admin, key, secret, clientv3.WithLease(foreign))
 			}
-			put(t, admin, "/ns//out/1", "inside", clientv3.WithLease(own))
+			rig.Put(t, admin, "/ns//out/1", "inside", clientv3.WithLease(own))
 			addUser(t, admin, "root")
 			addUser(t, admin, "alice")
 			state := func() []string {
 				if !readOnly {
 					return clusterState(t, admin, "/ns/", foreign)
 				}
-				leases, err := admin.Leases(bounded(t))
+				leases, err := admin.Leases(rig.Bounded(t))
 				require.NoError(t, err)
 				return append(clusterState(t, admin, "nothing", foreign, own), fmt.Sprint(leases.Revision, len(leases.Leases)))
 			}
@@ -202,7 +202,7 @@ func TestNothingEscapesANamespaceOrReadOnly(t *testing.T) {
 					var calls errgroup.Group
 					for range attempts(method, offered) {
 						req := f.fill(dynamicpb.NewMessage(method.Input()))
-						calls.Go(func() error { return attempt(bounded(t), send, method, req, offered, confined) })
+						calls.Go(func() error { return attempt(rig.Bounded(t), send, method, req, offered, confined) })
 					}
 					require.NoError(t, calls.Wait(), "%s over %s", method.Name(), protocol)
 					require.Equal(t, before, state(), "after %s over %s", method.Name(), protocol)
@@ -255,7 +255,7 @@ func TestAMethodThatALaterEtcdAddsIsRefusedUnderARestriction(t *testing.T) {
 	confined, readOnly := addSite(t, &options, "namespace /ns/"), addSite(t, &options, "read_only")
 	open := rig.StartProxy(t, options).Addr
 	for addr, want := range map[string]codes.Code{open: codes.Unimplemented, confined: codes.PermissionDenied, readOnly: codes.PermissionDenied} {
-		err := rig.Conn(t, addr).Invoke(bounded(t), "/etcdserverpb.KV/Later", &pb.RangeRequest{}, &pb.RangeResponse{})
+		err := rig.Conn(t, addr).Invoke(rig.Bounded(t), "/etcdserverpb.KV/Later", &pb.RangeRequest{}, &pb.RangeResponse{})
 		require.Equal(t, want, status.Code(err), err)
 	}
 }

@@ -113,7 +113,7 @@ func requireVersionOf(t *testing.T, etcd *rig.Etcd, proxy *rig.Proxy) {
 // next message.
 func streamed(t *testing.T, addr, path string, body io.Reader, headers ...string) (next func() string) {
 	t.Helper()
-	resp, err := request(bounded(t), httpClient(t), http.MethodPost, "http://"+addr+path, body, headers...)
+	resp, err := request(rig.Bounded(t), httpClient(t), http.MethodPost, "http://"+addr+path, body, headers...)
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = resp.Body.Close() })
 	require.Equal(t, http.StatusOK, resp.StatusCode)
@@ -129,7 +129,7 @@ func streamed(t *testing.T, addr, path string, body io.Reader, headers ...string
 
 func TestGatewayStreamsDeliverEachMessageAsEtcdsDo(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), startEtcd(t)
 	proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{etcd.Addr}, Site: "log\nencode gzip {\nminimum_length 1\n}"})
 	admin, elections := etcd.Client(), v3electionpb.NewElectionClient(rig.Conn(t, etcd.Addr))
 	won, err := elections.Campaign(ctx, &v3electionpb.CampaignRequest{Name: []byte("e"), Lease: int64(grant(t, admin))})
@@ -144,7 +144,7 @@ func TestGatewayStreamsDeliverEachMessageAsEtcdsDo(t *testing.T) {
 		direct, proxied := streamed(t, etcd.Addr, path, strings.NewReader(body)), streamed(t, proxy.Addr, path, strings.NewReader(body))
 		require.Equal(t, direct(), proxied(), path)
 		for _, size := range []int{1, 100 << 10, 2} {
-			ok(t)(elections.Proclaim(ctx, &v3electionpb.ProclaimRequest{Leader: won.Leader, Value: make([]byte, size)}))
+			rig.Must(t)(elections.Proclaim(ctx, &v3electionpb.ProclaimRequest{Leader: won.Leader, Value: make([]byte, size)}))
 			require.Equal(t, direct(), proxied(), path)
 		}
 	}
@@ -157,12 +157,12 @@ func TestEachChunkOfAGatewayWatchIsOneMessage(t *testing.T) {
 	proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{etcd.Addr}, Site: "log\nencode gzip"})
 	conn, err := net.Dial("tcp", proxy.Addr)
 	require.NoError(t, err)
-	context.AfterFunc(bounded(t), func() { _ = conn.Close() })
+	context.AfterFunc(rig.Bounded(t), func() { _ = conn.Close() })
 	const create = `{"create_request":{"key":"YQ=="}}`
-	ok(t)(fmt.Fprintf(conn, "POST /v3/watch HTTP/1.1\r\nHost: %s\r\nAccept-Encoding: gzip\r\nContent-Length: %d\r\n\r\n%s", proxy.Addr, len(create), create))
+	rig.Must(t)(fmt.Fprintf(conn, "POST /v3/watch HTTP/1.1\r\nHost: %s\r\nAccept-Encoding: gzip\r\nContent-Length: %d\r\n\r\n%s", proxy.Addr, len(create), create))
 	wire := textproto.NewReader(bufio.NewReader(conn))
-	ok(t)(wire.ReadLine())
-	ok(t)(wire.ReadMIMEHeader())
+	rig.Must(t)(wire.ReadLine())
+	rig.Must(t)(wire.ReadMIMEHeader())
 
 	admin := etcd.Client()
 	for _, next := range []int{1, 3 << 10, 200 << 10, 1, 1} {
@@ -171,16 +171,16 @@ func TestEachChunkOfAGatewayWatchIsOneMessage(t *testing.T) {
 		size, err := strconv.ParseInt(line, 16, 32)
 		require.NoError(t, err)
 		chunk := make([]byte, int(size)+len("\r\n"))
-		ok(t)(io.ReadFull(wire.R, chunk))
+		rig.Must(t)(io.ReadFull(wire.R, chunk))
 		require.True(t, json.Valid(chunk), "a chunk of %d bytes: %.40q", size, chunk)
-		put(t, admin, "a", strings.Repeat("x", next))
+		rig.Put(t, admin, "a", strings.Repeat("x", next))
 	}
 }
 
 func TestAWatchWithAnUnsendableTokenIsRefused(t *testing.T) {
 	t.Parallel()
 	etcd := startEtcd(t)
-	enableAuth(t, etcd.Client())
+	rig.EnableAuth(t, etcd.Client(), password("root"), mirrorUser)
 	proxy := startProxy(t, etcd.Addr, credential("mirror"), "")
 	next := streamed(t, proxy.Addr, "/v3/watch", strings.NewReader(`{"create_request":{"key":"YQ=="}}`), "Authorization", "é")
 	require.Contains(t, next(), normalized(invalidToken))
@@ -194,9 +194,9 @@ func TestAGatewayWatchTakesRequestsWhileItAnswers(t *testing.T) {
 	t.Cleanup(func() { _ = requests.Close() })
 	next := streamed(t, proxy.Addr, "/v3/watch", io.MultiReader(strings.NewReader(`{"create_request":{"key":"YQ==","watch_id":7}}`), body))
 	require.Contains(t, next(), `"created":true`)
-	put(t, etcd.Client(), "a", "1")
+	rig.Put(t, etcd.Client(), "a", "1")
 	require.Contains(t, next(), `"value":"MQ=="`)
-	ok(t)(io.WriteString(requests, `{"cancel_request":{"watch_id":7}}`))
+	rig.Must(t)(io.WriteString(requests, `{"cancel_request":{"watch_id":7}}`))
 	require.Contains(t, next(), `"canceled":true`)
 }
 
@@ -205,7 +205,7 @@ func TestAGatewayWatchEndsWithItsClient(t *testing.T) {
 	proxy := startProxy(t, startEtcd(t).Addr, "", "")
 	for _, rest := range []string{"", "\n", "not JSON" + strings.Repeat(" ", 64<<10)} {
 		body := strings.NewReader(`{"create_request":{"key":"YQ=="}}` + rest)
-		resp, err := request(bounded(t), httpClient(t), http.MethodPost, "http://"+proxy.Addr+"/v3/watch", body)
+		resp, err := request(rig.Bounded(t), httpClient(t), http.MethodPost, "http://"+proxy.Addr+"/v3/watch", body)
 		require.NoError(t, err)
 		require.NoError(t, resp.Body.Close())
 		rig.Eventually(t, fmt.Sprintf("a stream to end whose request goes on with %.8q", rest), func() bool { return proxy.Metric("caddy_etcd_streams") == 0 })
@@ -222,7 +222,7 @@ func TestAGatewayStreamMayEndBeforeItsRequest(t *testing.T) {
 		client := httpClient(t)
 		client.Transport.(*http.Transport).Protocols = protocols
 		post := func(path string, body io.Reader, want int) {
-			resp, err := request(bounded(t), client, http.MethodPost, "http://"+proxy.Addr+path, body)
+			resp, err := request(rig.Bounded(t), client, http.MethodPost, "http://"+proxy.Addr+path, body)
 			require.NoError(t, err, protocols)
 			reply, err := io.ReadAll(resp.Body)
 			require.NoError(t, errors.Join(err, resp.Body.Close()))
@@ -267,7 +267,7 @@ func TestAnOversizedJSONRequestIsRefusedWithTheReason(t *testing.T) {
 func TestBasicAuthIsForCaddyAndATokenForEtcd(t *testing.T) {
 	t.Parallel()
 	etcd := startEtcd(t)
-	enableAuth(t, etcd.Client())
+	rig.EnableAuth(t, etcd.Client(), password("root"), mirrorUser)
 	proxy := startProxy(t, etcd.Addr, credential("mirror"), "")
 	token, basic := login(t, rig.Conn(t, proxy.Addr), "root"), "Basic dXNlcjpwYXNz"
 	code, reply := fetch(t, http.MethodPost, proxy.Addr, "/v3/kv/range", `{"key":"YQ=="}`, "Authorization", basic, "Grpc-Metadata-Token", token)

@@ -7,7 +7,6 @@ import (
 	"net/http"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -20,16 +19,6 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
-
-// bounded returns a context that turns a hang into a failure.
-func bounded(t *testing.T) context.Context {
-	// The first use builds these, which may take longer than a test is given.
-	rig.Binary(t, "caddy")
-	rig.Binary(t, "etcd")
-	ctx, cancel := context.WithTimeout(t.Context(), 90*time.Second)
-	t.Cleanup(cancel)
-	return ctx
-}
 
 func startEtcd(t *testing.T, flags ...string) *rig.Etcd {
 	t.Helper()
@@ -49,30 +38,13 @@ func startProxy(t *testing.T, upstream, cluster, handler string) *rig.Proxy {
 // addSite gives options another etcd_proxy site, and returns its address.
 func addSite(t *testing.T, options *rig.ProxyOptions, handler string) string {
 	addr := rig.Addr(t)
-	options.Sites += fmt.Sprintf("http://:%s {\netcd_proxy {\n%s\n}\n}\n", port(addr), handler)
+	options.Sites += fmt.Sprintf("http://:%s {\netcd_proxy {\n%s\n}\n}\n", rig.Port(addr), handler)
 	return addr
-}
-
-func port(addr string) string { return addr[strings.LastIndex(addr, ":")+1:] }
-
-// ok fails the test on the error of a call whose result is not needed.
-func ok(t *testing.T) func(any, error) {
-	return func(_ any, err error) {
-		t.Helper()
-		require.NoError(t, err)
-	}
-}
-
-func put(t *testing.T, c clientv3.KV, key, value string, opts ...clientv3.OpOption) (revision int64) {
-	t.Helper()
-	resp, err := c.Put(bounded(t), key, value, opts...)
-	require.NoError(t, err)
-	return resp.Header.Revision
 }
 
 func grant(t *testing.T, c clientv3.Lease) clientv3.LeaseID {
 	t.Helper()
-	resp, err := c.Grant(bounded(t), 600)
+	resp, err := c.Grant(rig.Bounded(t), 600)
 	require.NoError(t, err)
 	return resp.ID
 }
@@ -80,7 +52,7 @@ func grant(t *testing.T, c clientv3.Lease) clientv3.LeaseID {
 // keys lists every key that c can see.
 func keys(t *testing.T, c clientv3.KV) []string {
 	t.Helper()
-	resp, err := c.Get(bounded(t), "", clientv3.WithPrefix())
+	resp, err := c.Get(rig.Bounded(t), "", clientv3.WithPrefix())
 	require.NoError(t, err)
 	var all []string
 	for _, kv := range resp.Kvs {
@@ -108,7 +80,7 @@ func events(t *testing.T, watch clientv3.WatchChan, n int) []string {
 // watching returns a watch that has been created.
 func watching(t *testing.T, c clientv3.Watcher, key string, opts ...clientv3.OpOption) clientv3.WatchChan {
 	t.Helper()
-	watch := c.Watch(bounded(t), key, append(opts, clientv3.WithCreatedNotify())...)
+	watch := c.Watch(rig.Bounded(t), key, append(opts, clientv3.WithCreatedNotify())...)
 	created := <-watch
 	require.NoError(t, created.Err())
 	require.True(t, created.Created)
@@ -183,7 +155,7 @@ func request(ctx context.Context, c *http.Client, method, url string, body io.Re
 
 func fetch(t *testing.T, method, addr, path, body string, headers ...string) (code int, reply string) {
 	t.Helper()
-	resp, err := request(bounded(t), httpClient(t), method, "http://"+addr+path, strings.NewReader(body), headers...)
+	resp, err := request(rig.Bounded(t), httpClient(t), method, "http://"+addr+path, strings.NewReader(body), headers...)
 	require.NoError(t, err)
 	defer func() { _ = resp.Body.Close() }()
 	all, err := io.ReadAll(resp.Body)

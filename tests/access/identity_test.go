@@ -62,9 +62,9 @@ func startTenancy(t *testing.T, identities func(*tenancy) string, etcdFlags ...s
 	}).Members[0]
 	n.root = n.etcd.Client()
 	for _, tenant := range []string{"tenant-a", "tenant-b"} {
-		addUser(t, n.root, tenant, onPrefix(readWrite, tenant+"/"))
+		addUser(t, n.root, tenant, rig.ReadWrite(tenant+"/"))
 	}
-	enableAuth(t, n.root)
+	rig.EnableAuth(t, n.root, password("root"), mirrorUser)
 	n.proxy = rig.StartProxy(t, rig.ProxyOptions{
 		Endpoints: []string{n.etcd.Addr},
 		Cluster:   tlsBlock(n.inner.File, n.inner.Issue("root"), "") + "leases strict",
@@ -76,7 +76,7 @@ func startTenancy(t *testing.T, identities func(*tenancy) string, etcdFlags ...s
 
 func (n *tenancy) site(mode, handler string) string {
 	return fmt.Sprintf("https://:%s {\ntls %s %s {\nclient_auth {\nmode %s\ntrust_pool file %s\n}\n}\netcd_proxy {\n%s\n}\n}\n",
-		port(n.addr), n.server.Cert, n.server.Key, mode, n.outer.File, handler)
+		rig.Port(n.addr), n.server.Cert, n.server.Key, mode, n.outer.File, handler)
 }
 
 func (n *tenancy) reload(mode, handler string) error {
@@ -97,7 +97,7 @@ func (n *tenancy) post(name, path, body string, headers ...string) string {
 	n.t.Helper()
 	transport := &http.Transport{TLSClientConfig: n.tlsAs(name)}
 	defer transport.CloseIdleConnections()
-	resp, err := request(bounded(n.t), &http.Client{Transport: transport}, http.MethodPost, "https://"+n.addr+path, strings.NewReader(body), headers...)
+	resp, err := request(rig.Bounded(n.t), &http.Client{Transport: transport}, http.MethodPost, "https://"+n.addr+path, strings.NewReader(body), headers...)
 	require.NoError(n.t, err)
 	defer resp.Body.Close()
 	reply := make([]byte, 4096)
@@ -126,11 +126,11 @@ func TestTenantsKnownByCertificateKeepToTheirOwnKeys(t *testing.T) {
 		for _, reads := range []string{"upstream", "mirror"} {
 			t.Run(kind+", reads "+reads, func(t *testing.T) {
 				t.Parallel()
-				ctx := bounded(t)
+				ctx := rig.Bounded(t)
 				n := startTenancy(t, func(n *tenancy) string { return identities(n) + "reads " + reads })
 				a, ours, theirs := n.client("tenant-a"), n.conn("tenant-a"), n.conn("tenant-b")
 				watch, lease := watching(t, a, "tenant-a/key"), grant(t, a)
-				put(t, a, "tenant-a/key", "value", clientv3.WithLease(lease))
+				rig.Put(t, a, "tenant-a/key", "value", clientv3.WithLease(lease))
 				require.Equal(t, []string{"PUT tenant-a/key=value"}, events(t, watch, 1))
 
 				require.Equal(t, allowed, readVerdict(ctx, ours, "tenant-a/key", ""))
@@ -169,7 +169,7 @@ func TestLocksAndElectionsActAsTheIdentity(t *testing.T) {
 		t.Run(kind, func(t *testing.T) {
 			t.Parallel()
 			n := startTenancy(t, identities)
-			session, err := concurrency.NewSession(n.client("tenant-a"), concurrency.WithContext(bounded(t)))
+			session, err := concurrency.NewSession(n.client("tenant-a"), concurrency.WithContext(rig.Bounded(t)))
 			require.NoError(t, err)
 			defer session.Close()
 			call := func(tenant, path, name string) string {
@@ -188,7 +188,7 @@ func TestLocksAndElectionsActAsTheIdentity(t *testing.T) {
 
 func TestOnlyAListedAndVerifiedNameIsAnIdentity(t *testing.T) {
 	t.Parallel()
-	ctx := bounded(t)
+	ctx := rig.Bounded(t)
 	n := startTenancy(t, func(n *tenancy) string { return n.byIssuer("tenant-* r*") + byPassword("ro*t", "root") })
 	requireAnonymous := func(conn *grpc.ClientConn, why string) {
 		t.Helper()
@@ -214,7 +214,7 @@ func TestAnIdentityOutlivesItsTokens(t *testing.T) {
 	for kind, flags := range tokenKinds {
 		t.Run(kind, func(t *testing.T) {
 			t.Parallel()
-			ctx := bounded(t)
+			ctx := rig.Bounded(t)
 			n := startTenancy(t, identityKinds["password"], flags(t, 2)...)
 			conn := n.conn("tenant-a")
 			kv, lease := pb.NewKVClient(conn), int64(grant(t, n.client("tenant-a")))
@@ -223,34 +223,34 @@ func TestAnIdentityOutlivesItsTokens(t *testing.T) {
 			stream, err := pb.NewWatchClient(conn).Watch(ctx)
 			require.NoError(t, err)
 			calls := []func(){
-				func() { ok(t)(kv.Put(ctx, &pb.PutRequest{Key: []byte("tenant-a/key"), Lease: lease})) },
+				func() { rig.Must(t)(kv.Put(ctx, &pb.PutRequest{Key: []byte("tenant-a/key"), Lease: lease})) },
 				func() {
 					require.NoError(t, keepAlives.Send(&pb.LeaseKeepAliveRequest{ID: lease}))
-					ok(t)(keepAlives.Recv())
+					rig.Must(t)(keepAlives.Recv())
 				},
 				func() {
 					require.NotContains(t, longStream{t, stream}.verdicts([][2]string{{fmt.Sprint("tenant-a/", time.Now()), ""}})[0], ": -1")
 				},
 			}
 			elections := v3electionpb.NewElectionClient(conn)
-			ok(t)(elections.Campaign(ctx, &v3electionpb.CampaignRequest{Name: []byte("tenant-a/vote"), Lease: lease}))
+			rig.Must(t)(elections.Campaign(ctx, &v3electionpb.CampaignRequest{Name: []byte("tenant-a/vote"), Lease: lease}))
 			calls = append(calls, func() {
 				leaders, err := elections.Observe(ctx, &v3electionpb.LeaderRequest{Name: []byte("tenant-a/vote")})
 				require.NoError(t, err)
-				ok(t)(leaders.Recv())
+				rig.Must(t)(leaders.Recv())
 			})
 			if !rig.EtcdBefore(t, version.V3_7) {
 				calls = append(calls, func() {
 					pages, err := kv.RangeStream(ctx, &pb.RangeRequest{Key: []byte("tenant-a/key")})
 					require.NoError(t, err)
-					ok(t)(pages.Recv())
+					rig.Must(t)(pages.Recv())
 				})
 			}
 			// Each kind of call is the first to meet a token that has been voided. Setting a password does
 			// that to both kinds.
 			for _, call := range calls {
 				call()
-				ok(t)(n.root.UserChangePassword(ctx, "tenant-a", password("tenant-a")))
+				rig.Must(t)(n.root.UserChangePassword(ctx, "tenant-a", password("tenant-a")))
 				call()
 			}
 			time.Sleep(4 * time.Second)
@@ -267,13 +267,13 @@ func TestLoginsAndConnectionsAreShared(t *testing.T) {
 		t.Run(kind, func(t *testing.T) {
 			t.Parallel()
 			n := startTenancy(t, identities)
-			put(t, n.client("tenant-a"), "tenant-a/first", "")
+			rig.Put(t, n.client("tenant-a"), "tenant-a/first", "")
 			files := n.etcd.Metric("process_open_fds")
 			for range 30 {
-				put(t, n.client("tenant-a"), "tenant-a/key", "")
+				rig.Put(t, n.client("tenant-a"), "tenant-a/key", "")
 			}
 			require.NoError(t, n.reload("verify_if_given", identities(n)))
-			put(t, n.client("tenant-a"), "tenant-a/key", "")
+			rig.Put(t, n.client("tenant-a"), "tenant-a/key", "")
 			require.Less(t, n.etcd.Metric("process_open_fds"), files+5)
 			require.LessOrEqual(t, n.etcd.Metric(`grpc_server_handled_total{grpc_method="Authenticate"}`), 1.0)
 		})
@@ -287,7 +287,7 @@ func TestConnectionsForNamesAreBoundedAndDropped(t *testing.T) {
 	// An etcd that is short of CPU is too slow for a new connection, and a client then asks again.
 	ask := func(conn *grpc.ClientConn) (verdict string) {
 		for range 10 {
-			if verdict = readVerdict(bounded(t), conn, "tenant-a/key", ""); !strings.Contains(verdict, "Unavailable") {
+			if verdict = readVerdict(rig.Bounded(t), conn, "tenant-a/key", ""); !strings.Contains(verdict, "Unavailable") {
 				break
 			}
 			time.Sleep(time.Second)
@@ -323,11 +323,11 @@ func TestAnIdentityOutlastsARestartOfEtcd(t *testing.T) {
 			n := startTenancy(t, identities)
 			a := n.client("tenant-a")
 			watch := watching(t, a, "tenant-a/key")
-			put(t, a, "tenant-a/key", "before")
+			rig.Put(t, a, "tenant-a/key", "before")
 			n.etcd.Restart()
 			n.etcd.WaitReady()
-			rig.Eventually(t, "a read to be served", func() bool { return readVerdict(bounded(t), n.conn("tenant-a"), "tenant-a/key", "") == allowed })
-			put(t, a, "tenant-a/key", "after")
+			rig.Eventually(t, "a read to be served", func() bool { return readVerdict(rig.Bounded(t), n.conn("tenant-a"), "tenant-a/key", "") == allowed })
+			rig.Put(t, a, "tenant-a/key", "after")
 			require.Equal(t, []string{"PUT tenant-a/key=before", "PUT tenant-a/key=after"}, events(t, watch, 2))
 		})
 	}
@@ -335,7 +335,7 @@ func TestAnIdentityOutlastsARestartOfEtcd(t *testing.T) {
 
 func TestAChangeToAnIdentityEndsOnlyItsStreams(t *testing.T) {
 	t.Parallel()
-	ctx := bounded(t)
+	ctx := rig.Bounded(t)
 	n := startTenancy(t, func(n *tenancy) string { return n.byIssuer("tenant-*") + byPassword("legacy", "tenant-a") })
 	open := func(ctx context.Context, name string) longStream {
 		stream, err := pb.NewWatchClient(n.conn(name)).Watch(ctx)
@@ -365,7 +365,7 @@ func TestAChangeToAnIdentityEndsOnlyItsStreams(t *testing.T) {
 
 func TestAWrongIdentityIsNamed(t *testing.T) {
 	t.Parallel()
-	ctx := bounded(t)
+	ctx := rig.Bounded(t)
 	n := startTenancy(t, func(n *tenancy) string {
 		return fmt.Sprintf("identity tenant-a {\nusername tenant-a\npassword wrong\n}\nidentity tenant-b {\nissuer %s %s\n}", n.outer.File, n.outer.KeyFile)
 	})
@@ -404,16 +404,16 @@ func TestAnIssuerNeedsTLSToEtcd(t *testing.T) {
 	rig.StartProxy(t, rig.ProxyOptions{
 		Endpoints: []string{startEtcd(t).Addr}, Global: "servers {\nstrict_sni_host insecure_off\n}", Sites: n.site("require_and_verify", n.byIssuer("*")),
 	})
-	for _, verdict := range []string{readVerdict(bounded(t), n.conn("a"), "key", ""), watchVerdict(bounded(t), n.conn("a"), "key", ""), renewVerdict(bounded(t), n.conn("a"), 1)} {
+	for _, verdict := range []string{readVerdict(rig.Bounded(t), n.conn("a"), "key", ""), watchVerdict(rig.Bounded(t), n.conn("a"), "key", ""), renewVerdict(rig.Bounded(t), n.conn("a"), 1)} {
 		require.Contains(t, verdict, "needs TLS to etcd")
 	}
 }
 
 func TestManyLoginsDoNotKeepAStreamEach(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), startEtcd(t)
 	lease := grant(t, etcd.Client())
-	enableAuth(t, etcd.Client())
+	rig.EnableAuth(t, etcd.Client(), password("root"), mirrorUser)
 	proxy := startProxy(t, etcd.Addr, credential("mirror"), "")
 	conn := rig.Conn(t, proxy.Addr)
 	const logins, standing = 600, 256

@@ -53,7 +53,7 @@ func TestANamespaceLooksLikeAClusterOfItsOwn(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			ctx, alone, shared := bounded(t), startEtcd(t), startEtcd(t)
+			ctx, alone, shared := rig.Bounded(t), startEtcd(t), startEtcd(t)
 			// Both clusters go through the same revisions, and end them compacted.
 			var neighbours []clientv3.Op
 			for _, key := range append([]string{c.prefix[:len(c.prefix)-1], clientv3.GetPrefixRangeEnd(c.prefix)}, bounds...) {
@@ -61,10 +61,10 @@ func TestANamespaceLooksLikeAClusterOfItsOwn(t *testing.T) {
 			}
 			for etcd, last := range map[*rig.Etcd]clientv3.Op{alone: clientv3.OpDelete("", clientv3.WithPrefix()), shared: clientv3.OpPut("z", secret)} {
 				client := etcd.Client()
-				ok(t)(client.Txn(ctx).Then(neighbours...).Commit())
-				ok(t)(client.Do(ctx, last))
-				ok(t)(client.Compact(ctx, 3))
-				ok(t)(pb.NewLeaseClient(client.ActiveConnection()).LeaseGrant(ctx, &pb.LeaseGrantRequest{ID: 7, TTL: 600}))
+				rig.Must(t)(client.Txn(ctx).Then(neighbours...).Commit())
+				rig.Must(t)(client.Do(ctx, last))
+				rig.Must(t)(client.Compact(ctx, 3))
+				rig.Must(t)(pb.NewLeaseClient(client.ActiveConnection()).LeaseGrant(ctx, &pb.LeaseGrantRequest{ID: 7, TTL: 600}))
 			}
 			proxy := startProxy(t, shared.Addr, "", c.handler)
 			clients := []*clientv3.Client{alone.Client(), rig.Client(t, proxy.Addr)}
@@ -84,7 +84,7 @@ func TestANamespaceLooksLikeAClusterOfItsOwn(t *testing.T) {
 
 			histories := make([][]string, len(clients))
 			for i, client := range clients {
-				for last, seen := put(t, client, "last", ""), int64(0); seen < last; {
+				for last, seen := rig.Put(t, client, "last", ""), int64(0); seen < last; {
 					resp, open := <-watches[i]
 					require.True(t, open)
 					require.NoError(t, resp.Err())
@@ -101,13 +101,13 @@ func TestANamespaceLooksLikeAClusterOfItsOwn(t *testing.T) {
 
 func TestANamespaceSeesAndRevokesOnlyItsOwnLeases(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), startEtcd(t)
 	admin, tenant := etcd.Client(), rig.Client(t, startProxy(t, etcd.Addr, "", "namespace /ns/").Addr)
 	own, mixed, foreign := grant(t, tenant), grant(t, admin), grant(t, admin)
-	put(t, tenant, "own", "", clientv3.WithLease(own))
-	put(t, tenant, "mixed", "", clientv3.WithLease(mixed))
-	put(t, admin, "/out/mixed", "", clientv3.WithLease(mixed))
-	put(t, admin, "/out/foreign", "", clientv3.WithLease(foreign))
+	rig.Put(t, tenant, "own", "", clientv3.WithLease(own))
+	rig.Put(t, tenant, "mixed", "", clientv3.WithLease(mixed))
+	rig.Put(t, admin, "/out/mixed", "", clientv3.WithLease(mixed))
+	rig.Put(t, admin, "/out/foreign", "", clientv3.WithLease(foreign))
 
 	for id, want := range map[clientv3.LeaseID][][]byte{own: {[]byte("own")}, mixed: {[]byte("mixed")}, foreign: nil} {
 		lease, err := tenant.TimeToLive(ctx, id, clientv3.WithAttachedKeys())
@@ -122,14 +122,14 @@ func TestANamespaceSeesAndRevokesOnlyItsOwnLeases(t *testing.T) {
 		_, err := tenant.Revoke(ctx, id)
 		require.Equal(t, codes.PermissionDenied, status.Code(err), err)
 	}
-	ok(t)(tenant.KeepAliveOnce(ctx, own))
-	ok(t)(tenant.Revoke(ctx, own))
+	rig.Must(t)(tenant.KeepAliveOnce(ctx, own))
+	rig.Must(t)(tenant.Revoke(ctx, own))
 	require.Equal(t, []string{"/ns/mixed", "/out/foreign", "/out/mixed"}, keys(t, admin))
 }
 
 func TestNamespacesHaveTheirOwnLocksAndElections(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), startEtcd(t)
 	options := rig.ProxyOptions{Endpoints: []string{etcd.Addr}, Handler: "namespace /a/"}
 	other := addSite(t, &options, "namespace /b/")
 	addrs, admin := []string{rig.StartProxy(t, options).Addr, other}, etcd.Client()
@@ -139,7 +139,7 @@ func TestNamespacesHaveTheirOwnLocksAndElections(t *testing.T) {
 	for i, addr := range addrs {
 		conn, lease := rig.Conn(t, addr), int64(i+1)
 		locks, elections := v3lockpb.NewLockClient(conn), v3electionpb.NewElectionClient(conn)
-		ok(t)(pb.NewLeaseClient(conn).LeaseGrant(ctx, &pb.LeaseGrantRequest{ID: lease, TTL: 600}))
+		rig.Must(t)(pb.NewLeaseClient(conn).LeaseGrant(ctx, &pb.LeaseGrantRequest{ID: lease, TTL: 600}))
 		lock, err := locks.Lock(ctx, &v3lockpb.LockRequest{Name: []byte("lock"), Lease: lease})
 		require.NoError(t, err)
 		won, err := elections.Campaign(ctx, &v3electionpb.CampaignRequest{Name: []byte("vote"), Lease: lease, Value: []byte("first")})
@@ -154,14 +154,14 @@ func TestNamespacesHaveTheirOwnLocksAndElections(t *testing.T) {
 			require.NoError(t, err)
 			require.Equal(t, won.Leader.Key, seen.Kv.Key)
 			require.Equal(t, value, string(seen.Kv.Value))
-			ok(t)(elections.Proclaim(ctx, &v3electionpb.ProclaimRequest{Leader: won.Leader, Value: []byte(addr)}))
+			rig.Must(t)(elections.Proclaim(ctx, &v3electionpb.ProclaimRequest{Leader: won.Leader, Value: []byte(addr)}))
 		}
 		leader, err := elections.Leader(ctx, &v3electionpb.LeaderRequest{Name: []byte("vote")})
 		require.NoError(t, err)
 		require.Equal(t, won.Leader.Key, leader.Kv.Key)
 		release = append(release, func() {
-			ok(t)(locks.Unlock(ctx, &v3lockpb.UnlockRequest{Key: lock.Key}))
-			ok(t)(elections.Resign(ctx, &v3electionpb.ResignRequest{Leader: won.Leader}))
+			rig.Must(t)(locks.Unlock(ctx, &v3lockpb.UnlockRequest{Key: lock.Key}))
+			rig.Must(t)(elections.Resign(ctx, &v3electionpb.ResignRequest{Leader: won.Leader}))
 		})
 	}
 	require.Equal(t, []string{"/a/lock/1", "/a/vote/1", "/b/lock/2", "/b/vote/2"}, keys(t, admin))

@@ -21,15 +21,15 @@ import (
 
 func TestMirrorReadsEqualEtcdsForRandomOptions(t *testing.T) {
 	t.Parallel()
-	ctx, etcd, rng := bounded(t), startEtcd(t), rand.New(rand.NewPCG(4, 0))
+	ctx, etcd, rng := rig.Bounded(t), startEtcd(t), rand.New(rand.NewPCG(4, 0))
 	admin := etcd.Client()
 	lease := grant(t, admin)
 	write := func(n int) {
 		for range n {
 			if key := pick(rng, bounds); rng.IntN(5) == 0 {
-				ok(t)(admin.Delete(ctx, key))
+				rig.Must(t)(admin.Delete(ctx, key))
 			} else {
-				put(t, admin, key, pick(rng, bounds), clientv3.WithLease(pick(rng, []clientv3.LeaseID{0, lease})))
+				rig.Put(t, admin, key, pick(rng, bounds), clientv3.WithLease(pick(rng, []clientv3.LeaseID{0, lease})))
 			}
 		}
 	}
@@ -42,7 +42,7 @@ func TestMirrorReadsEqualEtcdsForRandomOptions(t *testing.T) {
 	checksSort := !rig.EtcdBefore(t, version.V3_6)
 	for _, compaction := range []int64{20, 40} {
 		write(20)
-		ok(t)(admin.Compact(ctx, compaction))
+		rig.Must(t)(admin.Compact(ctx, compaction))
 		for range 400 {
 			req := f.fill(&pb.RangeRequest{}).(*pb.RangeRequest)
 			if rng.IntN(50) == 0 && checksSort {
@@ -66,17 +66,17 @@ func (undecoded) Unmarshal(data []byte, v any) error {
 
 func TestLongListsFromTheMirrorAreTheBytesThatAreForwarded(t *testing.T) {
 	t.Parallel()
-	ctx, etcd, rng := bounded(t), startEtcd(t), rand.New(rand.NewPCG(6, 0))
+	ctx, etcd, rng := rig.Bounded(t), startEtcd(t), rand.New(rand.NewPCG(6, 0))
 	admin := etcd.Client()
 	lease := grant(t, admin)
-	put(t, admin, "/ns/", "the key that a namespace leaves empty")
+	rig.Put(t, admin, "/ns/", "the key that a namespace leaves empty")
 	for range 10 {
 		var puts []clientv3.Op
 		for _, i := range rng.Perm(700)[:100] {
 			value := string(make([]byte, pick(rng, []int{0, 1, 10, 100, 100, 100, 5000})))
 			puts = append(puts, clientv3.OpPut(fmt.Sprint("/ns/", i), value, clientv3.WithLease(pick(rng, []clientv3.LeaseID{0, lease}))))
 		}
-		ok(t)(admin.Txn(ctx).Then(puts...).Commit())
+		rig.Must(t)(admin.Txn(ctx).Then(puts...).Commit())
 	}
 	options := rig.ProxyOptions{Endpoints: []string{etcd.Addr}}
 	sites := [][2]string{
@@ -104,8 +104,8 @@ func TestLongListsFromTheMirrorAreTheBytesThatAreForwarded(t *testing.T) {
 func TestMirrorReadsTakeNoValuesFromEtcd(t *testing.T) {
 	t.Parallel()
 	const sent, size = "etcd_network_client_grpc_sent_bytes_total", 256 << 10
-	ctx, etcd := bounded(t), startEtcd(t)
-	put(t, etcd.Client(), "a", string(make([]byte, size)))
+	ctx, etcd := rig.Bounded(t), startEtcd(t)
+	rig.Put(t, etcd.Client(), "a", string(make([]byte, size)))
 	client := rig.Client(t, startProxy(t, etcd.Addr, "", "reads mirror").Addr)
 	before := etcd.Metric(sent)
 	for range 20 {
@@ -119,13 +119,13 @@ func TestMirrorReadsTakeNoValuesFromEtcd(t *testing.T) {
 
 func TestASerializableReadSeesAWriteMadeOnEtcd(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), startEtcd(t)
 	options := rig.ProxyOptions{Endpoints: []string{etcd.Addr}}
 	mirror, admin := addSite(t, &options, "reads mirror"), etcd.Client()
 	for _, addr := range []string{rig.StartProxy(t, options).Addr, mirror} {
 		client := rig.Client(t, addr)
 		for i := range 100 {
-			put(t, admin, "a", fmt.Sprint(i))
+			rig.Put(t, admin, "a", fmt.Sprint(i))
 			resp, err := client.Get(ctx, "a", clientv3.WithSerializable())
 			require.NoError(t, err)
 			require.Equal(t, fmt.Sprint(i), string(resp.Kvs[0].Value))
@@ -156,7 +156,7 @@ var registersModel = porcupine.Model{
 
 func TestMirrorReadsAreLinearizable(t *testing.T) {
 	t.Parallel()
-	ctx, cluster := bounded(t), rig.Cluster(t, 3, rig.EtcdOptions{})
+	ctx, cluster := rig.Bounded(t), rig.Cluster(t, 3, rig.EtcdOptions{})
 	// The mirror follows a follower, which may itself be behind.
 	leader := cluster.Leader()
 	follower := cluster.Members[(slices.Index(cluster.Members, leader)+1)%3]

@@ -15,7 +15,7 @@ import (
 func TestALongHistoryIsSeededWithoutRootFromEveryUpstream(t *testing.T) {
 	t.Parallel()
 	const revisions = 3500
-	ctx, etcd := bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), startEtcd(t)
 	admin := etcd.Client()
 	var writers errgroup.Group
 	writers.SetLimit(16)
@@ -28,7 +28,7 @@ func TestALongHistoryIsSeededWithoutRootFromEveryUpstream(t *testing.T) {
 	require.NoError(t, writers.Wait())
 	// It never calls itself healthy once auth is on.
 	theirs := rig.StartGRPCProxy(t, []string{etcd.Addr})
-	enableAuth(t, admin)
+	rig.EnableAuth(t, admin, password("root"), mirrorUser)
 	history := func(addr string) []string {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()

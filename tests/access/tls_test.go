@@ -44,11 +44,11 @@ func secureConn(t *testing.T, addr string, config *tls.Config) *grpc.ClientConn 
 
 func TestAnAnonymousCallerDoesNotInheritTheCertificatesName(t *testing.T) {
 	t.Parallel()
-	ctx, ca := bounded(t), rig.NewAuthority(t)
+	ctx, ca := rig.Bounded(t), rig.NewAuthority(t)
 	etcd := startSecureEtcd(t, ca)
 	root := etcd.Client()
-	addUser(t, root, "alice", onPrefix(readWrite, "a"))
-	enableAuth(t, root)
+	addUser(t, root, "alice", rig.ReadWrite("a"))
+	rig.EnableAuth(t, root, password("root"), mirrorUser)
 	lease := int64(grant(t, root))
 	// The mirror has no password: the name in its certificate is its credential.
 	proxy := startProxy(t, "https://"+etcd.Addr, tlsBlock(ca.File, ca.Issue("root"), ""), "reads mirror")
@@ -90,7 +90,7 @@ func TestRotatedFilesAreUsedWithNoReload(t *testing.T) {
 	proxy := startProxy(t, "https://"+etcd.Addr, tlsBlock(old.File, pair, "server_name etcd.test"), "")
 	client := rig.Client(t, proxy.Addr)
 	watch := watching(t, client, "a")
-	put(t, client, "a", "1")
+	rig.Put(t, client, "a", "1")
 
 	etcd.Kill()
 	etcd.Flags = serverFlags(next)
@@ -107,19 +107,19 @@ func TestRotatedFilesAreUsedWithNoReload(t *testing.T) {
 		require.NoError(t, os.WriteFile(to, content, 0o600))
 	}
 	proxy.WaitReady()
-	put(t, client, "a", "2")
+	rig.Put(t, client, "a", "2")
 	require.Equal(t, []string{"PUT a=1", "PUT a=2"}, events(t, watch, 2))
 	require.Zero(t, proxy.Metric("caddy_etcd_reseeds_total"))
 }
 
 func TestCaddysClientAuthGuardsTheAPIAndNamesNobodyToEtcd(t *testing.T) {
 	t.Parallel()
-	ctx, ca, etcd, addr := bounded(t), rig.NewAuthority(t), startEtcd(t), rig.Addr(t)
+	ctx, ca, etcd, addr := rig.Bounded(t), rig.NewAuthority(t), startEtcd(t), rig.Addr(t)
 	server := ca.Issue("proxy")
 	rig.StartProxy(t, rig.ProxyOptions{
 		Endpoints: []string{etcd.Addr}, Cluster: credential("mirror"),
 		Sites: fmt.Sprintf("https://etcd.test:%s {\ntls %s %s {\nclient_auth {\nmode require_and_verify\ntrust_pool file %s\n}\n}\netcd_proxy\n}",
-			port(addr), server.Cert, server.Key, ca.File),
+			rig.Port(addr), server.Cert, server.Key, ca.File),
 	})
 	named := func(pairs ...rig.KeyPair) *tls.Config {
 		config := ca.Trusting(pairs...)
@@ -134,33 +134,33 @@ func TestCaddysClientAuthGuardsTheAPIAndNamesNobodyToEtcd(t *testing.T) {
 	require.Equal(t, allowed, watchVerdict(ctx, member, "a", ""))
 	list, err := pb.NewClusterClient(member).MemberList(ctx, &pb.MemberListRequest{})
 	require.NoError(t, err)
-	require.Equal(t, []string{"https://etcd.test:" + port(addr)}, list.Members[0].ClientURLs)
+	require.Equal(t, []string{"https://etcd.test:" + rig.Port(addr)}, list.Members[0].ClientURLs)
 	require.Contains(t, readVerdict(ctx, dial(), "a", ""), "Unavailable")
 	require.Contains(t, readVerdict(ctx, dial(rig.NewAuthority(t).Issue("root")), "a", ""), "Unavailable")
 
-	enableAuth(t, etcd.Client())
+	rig.EnableAuth(t, etcd.Client(), password("root"), mirrorUser)
 	require.Equal(t, anonymous, readVerdict(ctx, member, "a", ""))
 }
 
 func TestClientAuthGuardsAnEndpointThatIsAnIPAddress(t *testing.T) {
 	t.Parallel()
 	ca, etcd, addr := rig.NewAuthority(t), startEtcd(t), rig.Addr(t)
-	enableAuth(t, etcd.Client())
+	rig.EnableAuth(t, etcd.Client(), password("root"), mirrorUser)
 	server := ca.Issue("proxy")
 	rig.StartProxy(t, rig.ProxyOptions{
 		Endpoints: []string{etcd.Addr}, Cluster: credential("mirror"),
 		Sites: fmt.Sprintf("https://:%s {\ntls %s %s {\nclient_auth {\nmode require_and_verify\ntrust_pool file %s\n}\n}\netcd_proxy\n}",
-			port(addr), server.Cert, server.Key, ca.File),
+			rig.Port(addr), server.Cert, server.Key, ca.File),
 		// A client sends no server name for an IP address, and Caddy would insist
 		// on one under client_auth. Not insisting is safe only on a site with no
 		// host, whose TLS policy covers every connection.
 		Global: "servers {\nprotocols h1 h2 h2c\nstrict_sni_host insecure_off\n}",
 	})
-	require.Contains(t, readVerdict(bounded(t), secureConn(t, addr, ca.Trusting()), "a", ""), "Unavailable")
+	require.Contains(t, readVerdict(rig.Bounded(t), secureConn(t, addr, ca.Trusting()), "a", ""), "Unavailable")
 	client := rig.ClientWith(t, clientv3.Config{
 		Endpoints: []string{"https://" + addr}, TLS: ca.Trusting(ca.Issue("client")), Username: "root", Password: password("root"),
 	})
 	watch := watching(t, client, "a")
-	put(t, client, "a", "1")
+	rig.Put(t, client, "a", "1")
 	require.Equal(t, []string{"PUT a=1"}, events(t, watch, 1))
 }

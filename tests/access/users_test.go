@@ -19,23 +19,6 @@ var (
 	invalidToken = rpctypes.ErrGRPCInvalidAuthToken.Error()
 )
 
-// A permission is for the range from key to end, as on the wire.
-type permission struct {
-	kind     clientv3.PermissionType
-	key, end string
-}
-
-const (
-	read      = clientv3.PermissionType(clientv3.PermRead)
-	readWrite = clientv3.PermissionType(clientv3.PermReadWrite)
-)
-
-var readAll = permission{read, "\x00", "\x00"}
-
-func onPrefix(kind clientv3.PermissionType, prefix string) permission {
-	return permission{kind, prefix, clientv3.GetPrefixRangeEnd(prefix)}
-}
-
 func password(user string) string { return "password-of-" + user }
 
 // credential is the lines of an etcd block that log the mirror in as user.
@@ -43,31 +26,20 @@ func credential(user string) string {
 	return fmt.Sprintf("username %s\npassword %s\n", user, password(user))
 }
 
-func addRole(t *testing.T, admin *clientv3.Client, role string, permissions ...permission) {
+func addRole(t *testing.T, admin *clientv3.Client, role string, permissions ...rig.Permission) {
 	t.Helper()
-	ctx := bounded(t)
-	ok(t)(admin.RoleAdd(ctx, role))
-	for _, p := range permissions {
-		ok(t)(admin.RoleGrantPermission(ctx, role, p.key, p.end, p.kind))
-	}
+	rig.Must(t)(admin.RoleAdd(rig.Bounded(t), role))
+	rig.Permit(t, admin, role, permissions...)
 }
 
-// addUser adds a user with a role of the same name.
-func addUser(t *testing.T, admin *clientv3.Client, user string, permissions ...permission) {
+// addUser adds a user whose password follows from its name.
+func addUser(t *testing.T, admin *clientv3.Client, user string, permissions ...rig.Permission) {
 	t.Helper()
-	ctx := bounded(t)
-	addRole(t, admin, user, permissions...)
-	ok(t)(admin.UserAdd(ctx, user, password(user)))
-	ok(t)(admin.UserGrantRole(ctx, user, user))
+	rig.AddUser(t, admin, rig.NewUser(user, password(user), permissions...))
 }
 
-// enableAuth adds root, and "mirror" who may read everything and no more.
-func enableAuth(t *testing.T, admin *clientv3.Client) {
-	t.Helper()
-	addUser(t, admin, "root")
-	addUser(t, admin, "mirror", readAll)
-	ok(t)(admin.AuthEnable(bounded(t)))
-}
+// mirrorUser may read everything, and no more.
+var mirrorUser = rig.NewUser("mirror", password("mirror"), rig.Read(""))
 
 func clientAs(t *testing.T, addr, user string) *clientv3.Client {
 	t.Helper()
@@ -76,7 +48,7 @@ func clientAs(t *testing.T, addr, user string) *clientv3.Client {
 
 func login(t *testing.T, conn *grpc.ClientConn, user string) (token string) {
 	t.Helper()
-	resp, err := pb.NewAuthClient(conn).Authenticate(bounded(t), &pb.AuthenticateRequest{Name: user, Password: password(user)})
+	resp, err := pb.NewAuthClient(conn).Authenticate(rig.Bounded(t), &pb.AuthenticateRequest{Name: user, Password: password(user)})
 	require.NoError(t, err)
 	return resp.Token
 }

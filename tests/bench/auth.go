@@ -50,25 +50,15 @@ type logins struct {
 	root, tenant string
 }
 
-func (t *trial) enableAuth() {
+// logIn turns auth on, and gets the tokens of root and the tenant.
+func (t *trial) logIn() {
 	admin := t.etcd.Client()
-	check := func(_ any, err error) {
-		if err != nil {
-			t.Fatalf("setting up auth: %v", err)
-		}
-	}
-	for _, user := range []string{"root", "mirror", "tenant"} {
-		check(admin.RoleAdd(t.ctx, user))
-		check(admin.UserAdd(t.ctx, user, password))
-		check(admin.UserGrantRole(t.ctx, user, user))
-	}
 	key, end := workload{}.everything()
-	check(admin.RoleGrantPermission(t.ctx, "tenant", string(key), string(end), clientv3.PermissionType(clientv3.PermRead)))
-	check(admin.RoleGrantPermission(t.ctx, "mirror", "\x00", "\x00", clientv3.PermissionType(clientv3.PermRead)))
-	check(admin.AuthEnable(t.ctx))
+	watched := rig.Permission{Kind: clientv3.PermissionType(clientv3.PermRead), Key: string(key), End: string(end)}
+	rig.EnableAuth(t, admin, password, rig.NewUser("mirror", password, rig.Read("")), rig.NewUser("tenant", password, watched))
 	for user, token := range map[string]*string{"root": &t.logins.root, "tenant": &t.logins.tenant} {
 		resp, err := admin.Authenticate(t.ctx, user, password)
-		check(nil, err)
+		rig.Must(t)(resp, err)
 		*token = resp.Token
 	}
 }

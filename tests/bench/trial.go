@@ -87,7 +87,7 @@ func runTrial(ctx context.Context, s settings, sc scenario, p peer) outcome {
 		}
 		t.startEtcd(options)
 		if sc.tokens != "" {
-			t.enableAuth()
+			t.logIn()
 		}
 		sc.run(t)
 	})

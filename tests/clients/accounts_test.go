@@ -24,10 +24,10 @@ func TestAnAccountCountsWhatItsClientHasAndDoes(t *testing.T) {
 	alice, conn := w.login(w.Addr, "alice"), rig.Conn(t, w.Addr)
 	other := rig.Conn(t, w.Addr)
 	for range 3 {
-		ok(t)(pb.NewKVClient(conn).Put(alice, &pb.PutRequest{Key: []byte("/alice/k"), Value: make([]byte, 1000)}))
+		rig.Must(t)(pb.NewKVClient(conn).Put(alice, &pb.PutRequest{Key: []byte("/alice/k"), Value: make([]byte, 1000)}))
 	}
 	require.NoError(t, get(alice, other, "/alice/k"))
-	ok(t)(pb.NewLeaseClient(conn).LeaseGrant(alice, &pb.LeaseGrantRequest{TTL: 600}))
+	rig.Must(t)(pb.NewLeaseClient(conn).LeaseGrant(alice, &pb.LeaseGrantRequest{TTL: 600}))
 	openWatches(alice, t, conn, "/alice/a", "/alice/b/")
 	require.NoError(t, get(w.login(w.Addr, "bob"), other, "/bob/k"))
 
@@ -196,13 +196,13 @@ func TestKeysShowHeatAndSizes(t *testing.T) {
 		rig.Put(t, c, "/big/x/1", strings.Repeat("v", 92))
 	}
 	rig.Put(t, c, "/big/2", "1234")
-	ok(t)(c.Get(rig.Bounded(t), "/big/x/1"))
+	rig.Must(t)(c.Get(rig.Bounded(t), "/big/x/1"))
 
 	keys := w.ask("/etcd/keys")
 	require.Equal(t, []hotKey{{"/big/x/1", 1, 3, "ip:127.0.0.1"}, {"/big/2", 0, 1, "ip:127.0.0.1"}}, keys.Hot)
 	require.Equal(t, []size{{"/big/", 2, 110}, {"/small/", 1, 10}}, keys.Sizes)
 
-	ok(t)(c.Delete(rig.Bounded(t), "/small/1"))
+	rig.Must(t)(c.Delete(rig.Bounded(t), "/small/1"))
 	rig.Put(t, c, "/big/2", strings.Repeat("v", 194))
 	require.Equal(t, []size{{"/big/", 2, 300}}, w.ask("/etcd/keys").Sizes)
 	require.Equal(t, []size{{"/big/2", 1, 200}, {"/big/x/", 1, 100}}, w.ask("/etcd/keys?prefix=/big/").Sizes)
@@ -265,7 +265,7 @@ func TestLatenciesAreMeasuredAndNoNameIsALabel(t *testing.T) {
 		rig.Put(t, c, "/alice/k", "")
 		<-events
 	}
-	ok(t)(c.Delete(rig.Bounded(t), "/alice/nothing"))
+	rig.Must(t)(c.Delete(rig.Bounded(t), "/alice/nothing"))
 
 	rig.Eventually(t, "five timed writes", func() bool { return w.Metric("caddy_etcd_write_to_event_seconds_count") == 5 })
 	require.EqualValues(t, 5, w.Metric(`caddy_etcd_rpc_duration_seconds_count{method="KV/Put"}`))

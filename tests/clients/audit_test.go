@@ -80,13 +80,13 @@ func TestTheAuditLogSaysWhoDeletedAKey(t *testing.T) {
 		rig.Put(t, a.direct, "/alice/"+key, "", clientv3.WithLease(lease.ID))
 	}
 
-	ok(t)(alice.Delete(ctx, "/alice/one"))
-	ok(t)(alice.Delete(ctx, "/alice/range/", clientv3.WithPrefix()))
+	rig.Must(t)(alice.Delete(ctx, "/alice/one"))
+	rig.Must(t)(alice.Delete(ctx, "/alice/range/", clientv3.WithPrefix()))
 	require.Equal(t, []map[string]string{{"key": "/alice/range/", "range_end": "/alice/range0"}}, a.last().Ranges)
 	nested := clientv3.OpTxn(nil, []clientv3.Op{clientv3.OpDelete("/alice/txn-range/", clientv3.WithPrefix())}, nil)
-	ok(t)(alice.Txn(ctx).If(clientv3.Compare(clientv3.Version("/alice/spared"), "=", 0)).
+	rig.Must(t)(alice.Txn(ctx).If(clientv3.Compare(clientv3.Version("/alice/spared"), "=", 0)).
 		Then(clientv3.OpDelete("/alice/spared")).Else(clientv3.OpDelete("/alice/txn"), clientv3.OpDelete("/alice/absent"), nested).Commit())
-	ok(t)(alice.Revoke(ctx, lease.ID))
+	rig.Must(t)(alice.Revoke(ctx, lease.ID))
 	require.Equal(t, hex(lease.ID), a.last().Lease)
 
 	methods := map[string]string{
@@ -124,8 +124,8 @@ func TestARevokeIsNotBlamedForTheRevisionBeforeIt(t *testing.T) {
 		} else {
 			rig.Put(t, c, "k", "")
 		}
-		ok(t)(deleter.Delete(ctx, "k"))
-		ok(t)(c.Revoke(ctx, lease.ID))
+		rig.Must(t)(deleter.Delete(ctx, "k"))
+		rig.Must(t)(c.Revoke(ctx, lease.ID))
 		require.Equal(t, "Lease/LeaseRevoke", a.last().Method)
 		require.Empty(t, a.last().Keys)
 	}
@@ -139,9 +139,9 @@ func TestAnEntryIsBounded(t *testing.T) {
 		for i := range 100 {
 			puts = append(puts, clientv3.OpPut(fmt.Sprint(batch, "-", i), ""))
 		}
-		ok(t)(c.Txn(ctx).Then(puts...).Commit())
+		rig.Must(t)(c.Txn(ctx).Then(puts...).Commit())
 	}
-	ok(t)(c.Delete(ctx, "", clientv3.WithPrefix()))
+	rig.Must(t)(c.Delete(ctx, "", clientv3.WithPrefix()))
 	require.True(t, a.last().Truncated)
 	require.Len(t, a.last().Deleted, 1000)
 	require.Equal(t, "/t/0-0", a.last().Deleted[0])
@@ -155,11 +155,11 @@ func TestAuditAllHasEveryCallAndNoSecret(t *testing.T) {
 	root, ctx := a.user("root"), rig.Bounded(t)
 	require.Equal(t, []string{"Auth/Authenticate", "root"}, []string{a.last().Method, a.last().User})
 	rev := rig.Put(t, root, "/alice/k", "secret-value")
-	ok(t)(root.Get(ctx, "/alice/k"))
+	rig.Must(t)(root.Get(ctx, "/alice/k"))
 	require.Equal(t, []string{"/alice/k"}, a.last().Keys)
 	require.Equal(t, rev, a.last().Revision)
-	ok(t)(root.UserAdd(ctx, "carol", "secret-password"))
-	ok(t)(root.UserGrantRole(ctx, "carol", "alice"))
+	rig.Must(t)(root.UserAdd(ctx, "carol", "secret-password"))
+	rig.Must(t)(root.UserGrantRole(ctx, "carol", "alice"))
 	require.Equal(t, []string{"user:root", "carol", "alice"}, []string{a.last().Client, a.last().User, a.last().Role})
 	_, err := root.Authenticate(ctx, "secret-typed-as-a-name", "x")
 	require.Error(t, err)
@@ -219,7 +219,7 @@ func TestADeleteIsAuditedThoughItsCallerGivesUp(t *testing.T) {
 	go func() { _, _ = c.Delete(ctx, "range/", clientv3.WithPrefix()) }()
 	rig.Eventually(t, "the delete to leave", func() bool { return relay.Calls(pb.KV_DeleteRange_FullMethodName) == 1 })
 	giveUp()
-	ok(t)(c.Get(rig.Bounded(t), "after the reset, on the same connection"))
+	rig.Must(t)(c.Get(rig.Bounded(t), "after the reset, on the same connection"))
 	release()
 	rig.Eventually(t, "the entry", func() bool { return len(a.blamedFor("range/1")) == 1 })
 }

@@ -36,11 +36,7 @@ func start(t *testing.T, options rig.ProxyOptions, etcdFlags []string, users ...
 	w := &world{t: t, etcd: rig.StartEtcd(t, append(etcdFlags, "--bcrypt-cost=4", "--heartbeat-interval=20", "--election-timeout=200")...)}
 	w.direct = w.etcd.Client()
 	for _, name := range users {
-		prefix := "/" + name + "/"
-		ok(t)(w.direct.UserAdd(rig.Bounded(t), name, password))
-		ok(t)(w.direct.RoleAdd(rig.Bounded(t), name))
-		ok(t)(w.direct.RoleGrantPermission(rig.Bounded(t), name, prefix, clientv3.GetPrefixRangeEnd(prefix), clientv3.PermissionType(clientv3.PermReadWrite)))
-		ok(t)(w.direct.UserGrantRole(rig.Bounded(t), name, name))
+		rig.AddUser(t, w.direct, rig.NewUser(name, password, rig.ReadWrite("/"+name+"/")))
 	}
 	if len(users) > 0 {
 		rig.EnableAuth(t, w.direct, password)
@@ -60,9 +56,7 @@ func startWith(t *testing.T, handler string, users ...string) *world {
 
 func (w *world) reload(handler string) {
 	w.t.Helper()
-	options := w.Options
-	options.Handler = handler
-	require.NoError(w.t, w.Reconfigure(options))
+	w.Change(func(o *rig.ProxyOptions) { o.Handler = handler })
 }
 
 func (w *world) user(name string) *clientv3.Client {
@@ -162,14 +156,6 @@ func (w *world) account(name string) client {
 		}
 	}
 	return client{}
-}
-
-// ok fails the test on the error of a call whose result is not needed.
-func ok(t *testing.T) func(any, error) {
-	return func(_ any, err error) {
-		t.Helper()
-		require.NoError(t, err)
-	}
 }
 
 func get(ctx context.Context, conn *grpc.ClientConn, key string) error {

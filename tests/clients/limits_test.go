@@ -140,8 +140,8 @@ func TestWritesAreLimitedApartFromReads(t *testing.T) {
 	}
 	exhaust(t, func() error { _, err := c.Grant(ctx, 60); return err })
 	for range 10 {
-		ok(t)(c.Get(ctx, "k"))
-		ok(t)(c.Txn(ctx).Then(clientv3.OpGet("k")).Commit())
+		rig.Must(t)(c.Get(ctx, "k"))
+		rig.Must(t)(c.Txn(ctx).Then(clientv3.OpGet("k")).Commit())
 	}
 }
 
@@ -194,13 +194,13 @@ func TestKeepAlivesRevokesAndUnlocksAreNeverLimited(t *testing.T) {
 	rig.Put(t, w.direct, "large", strings.Repeat("v", 1000))
 	exhaust(t, func() error { _, err := c.Get(ctx, "large"); return err })
 
-	ok(t)(c.Delete(ctx, foreign.Key()))
+	rig.Must(t)(c.Delete(ctx, foreign.Key()))
 	for range 15 {
-		ok(t)(c.KeepAliveOnce(ctx, session.Lease()))
+		rig.Must(t)(c.KeepAliveOnce(ctx, session.Lease()))
 	}
 	require.NoError(t, mutex.Unlock(ctx))
 	require.NoError(t, election.Resign(ctx))
-	ok(t)(locks.Unlock(ctx, &v3lockpb.UnlockRequest{Key: held.Key}))
+	rig.Must(t)(locks.Unlock(ctx, &v3lockpb.UnlockRequest{Key: held.Key}))
 	left, err := w.direct.TimeToLive(ctx, session.Lease(), clientv3.WithAttachedKeys())
 	require.NoError(t, err)
 	require.Empty(t, left.Keys)
@@ -348,5 +348,5 @@ func TestATransactionThatWouldBeHugeOnceDecodedIsRefusedBeforeThat(t *testing.T)
 	for i := range 128 {
 		puts = append(puts, clientv3.OpPut(fmt.Sprint(i), strings.Repeat("v", 1000)))
 	}
-	ok(t)(rig.Client(t, w.Addr).Txn(rig.Bounded(t)).Then(puts...).Commit())
+	rig.Must(t)(rig.Client(t, w.Addr).Txn(rig.Bounded(t)).Then(puts...).Commit())
 }

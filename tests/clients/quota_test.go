@@ -50,11 +50,11 @@ func TestAQuotaRefusesOnlyWritesThatWouldAdd(t *testing.T) {
 	rig.Put(t, c, "c", "", clientv3.WithIgnoreValue(), clientv3.WithLease(lease.ID))
 	w.reload("namespace /t/\nquota 500")
 	rig.Put(t, c, "b", valueFor(200))
-	ok(t)(c.Txn(ctx).Then(clientv3.OpDelete("a")).Commit())
+	rig.Must(t)(c.Txn(ctx).Then(clientv3.OpDelete("a")).Commit())
 	full(c.Put(ctx, "d", ""))
-	ok(t)(c.Revoke(ctx, lease.ID))
+	rig.Must(t)(c.Revoke(ctx, lease.ID))
 	rig.Put(t, c, "d", valueFor(300))
-	ok(t)(c.Delete(ctx, "", clientv3.WithPrefix()))
+	rig.Must(t)(c.Delete(ctx, "", clientv3.WithPrefix()))
 	rig.Put(t, c, "e", valueFor(500))
 }
 

@@ -21,9 +21,9 @@ func TestIdleStreamsHaveNoGoroutine(t *testing.T) {
 	proxy := proxied(t, rig.ProxyOptions{Site: "log\nencode gzip"})
 	const clients = 200
 	before, lease := proxy.Metric("go_goroutines"), int64(1)
-	_, err := pb.NewLeaseClient(dial(t, proxy.Options.Endpoints[0], nil)).LeaseGrant(bounded(t), &pb.LeaseGrantRequest{ID: lease, TTL: 600})
+	_, err := pb.NewLeaseClient(dial(t, proxy.Options.Endpoints[0], nil)).LeaseGrant(rig.Bounded(t), &pb.LeaseGrantRequest{ID: lease, TTL: 600})
 	require.NoError(t, err)
-	ctx, cancel := context.WithCancel(bounded(t))
+	ctx, cancel := context.WithCancel(rig.Bounded(t))
 	defer cancel()
 	for range clients {
 		c := dial(t, proxy.Addr, nil)
@@ -50,12 +50,12 @@ func TestADetachedStreamPassesTheSitesHandlers(t *testing.T) {
 	t.Parallel()
 	proxy := proxied(t, rig.ProxyOptions{Site: "header >Via site\n@stranger {\nnot header Pass word\nnot path /readyz\n}\nerror @stranger 403"})
 	c := dial(t, proxy.Addr, nil)
-	refused, err := pb.NewWatchClient(c).Watch(bounded(t))
+	refused, err := pb.NewWatchClient(c).Watch(rig.Bounded(t))
 	require.NoError(t, err)
 	_, err = refused.Recv()
 	require.Equal(t, codes.PermissionDenied, status.Code(err))
 
-	header, err := c.watch(metadata.AppendToOutgoingContext(bounded(t), "pass", "word"), "key").Header()
+	header, err := c.watch(metadata.AppendToOutgoingContext(rig.Bounded(t), "pass", "word"), "key").Header()
 	require.NoError(t, err)
 	require.Equal(t, []string{"site"}, header.Get("via"))
 	awaitMetric(t, proxy, "caddy_etcd_detached_streams", 1)
@@ -65,7 +65,7 @@ func TestAStreamWhoseBodyIsLimitedStaysInItsHandler(t *testing.T) {
 	t.Parallel()
 	proxy := proxied(t, rig.ProxyOptions{Site: "request_body {\nmax_size 1000\n}"})
 	c := dial(t, proxy.Addr, nil)
-	stream := c.watch(bounded(t), "key")
+	stream := c.watch(rig.Bounded(t), "key")
 	c.requireEvent(stream, "key")
 	require.Zero(t, proxy.Metric("caddy_etcd_detached_streams"))
 	require.NoError(t, stream.Send(create(strings.Repeat("k", 1000))))
@@ -93,7 +93,7 @@ func TestStreamsWorkBehindTheProxyProtocolWrapper(t *testing.T) {
 	t.Parallel()
 	proxy := proxied(t, rig.ProxyOptions{Global: "servers {\nprotocols h1 h2 h2c\nlistener_wrappers {\nproxy_protocol\ntls\netcd\n}\n}"})
 	c := dial(t, proxy.Addr, nil)
-	stream := c.watch(bounded(t), "key")
+	stream := c.watch(rig.Bounded(t), "key")
 	c.requireEvent(stream, "key")
 	require.NoError(t, proxy.Reconfigure(proxy.Options))
 	c.requireEvent(stream, "key")
@@ -132,7 +132,7 @@ func TestConnectionsPastTheLimitAreRefused(t *testing.T) {
 	proxy := proxied(t, rig.ProxyOptions{})
 	first := dial(t, proxy.Addr, nil)
 	require.NoError(t, first.put("key"))
-	reconfigure(t, proxy, func(o *rig.ProxyOptions) {
+	proxy.Change(func(o *rig.ProxyOptions) {
 		o.Global = "servers {\nprotocols h1 h2 h2c\nlistener_wrappers {\netcd {\nmax_connections 1\n}\n}\n}"
 	})
 	require.Equal(t, codes.Unavailable, status.Code(dial(t, proxy.Addr, nil).put("key")))

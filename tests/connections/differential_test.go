@@ -112,7 +112,7 @@ func (r ordinaryRequest) send(t *testing.T, client *http.Client, url string) (o 
 	if r.chunked {
 		body = io.MultiReader(body)
 	}
-	ctx := httptrace.WithClientTrace(bounded(t), &httptrace.ClientTrace{Got1xxResponse: func(code int, header textproto.MIMEHeader) error {
+	ctx := httptrace.WithClientTrace(rig.Bounded(t), &httptrace.ClientTrace{Got1xxResponse: func(code int, header textproto.MIMEHeader) error {
 		// Whether the server's own 100 or the backend's comes first is a race on both.
 		if code != http.StatusContinue {
 			o.Interim = append(o.Interim, fmt.Sprint(code, header["Link"]))

@@ -28,23 +28,10 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-func bounded(t *testing.T) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
-	t.Cleanup(cancel)
-	return ctx
-}
-
 func proxied(t *testing.T, options rig.ProxyOptions) *rig.Proxy {
 	t.Helper()
 	options.Endpoints = []string{rig.StartEtcd(t).Addr}
 	return rig.StartProxy(t, options)
-}
-
-func reconfigure(t *testing.T, proxy *rig.Proxy, change func(*rig.ProxyOptions)) {
-	t.Helper()
-	options := proxy.Options
-	change(&options)
-	require.NoError(t, proxy.Reconfigure(options))
 }
 
 // A client is a gRPC connection that counts how often it has dialled.
@@ -72,7 +59,7 @@ func dial(t *testing.T, addr string, config *tls.Config, options ...grpc.DialOpt
 }
 
 func (c *client) put(key string) error {
-	_, err := pb.NewKVClient(c).Put(bounded(c.t), &pb.PutRequest{Key: []byte(key)})
+	_, err := pb.NewKVClient(c).Put(rig.Bounded(c.t), &pb.PutRequest{Key: []byte(key)})
 	return err
 }
 

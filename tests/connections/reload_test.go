@@ -27,8 +27,8 @@ func TestAConnectionOutlastsReloadsAndGetsTheNewRoutes(t *testing.T) {
 
 	for i, c := range clients {
 		key := fmt.Sprint("key", i)
-		stream := c.watch(bounded(t), key)
-		reconfigure(t, proxy, func(o *rig.ProxyOptions) {
+		stream := c.watch(rig.Bounded(t), key)
+		proxy.Change(func(o *rig.ProxyOptions) {
 			o.Sites = secureSite("") + "http://" + rig.Addr(t) + " {\nrespond other\n}"
 		})
 		c.requireEvent(stream, key)
@@ -41,7 +41,7 @@ func TestAConnectionOutlastsReloadsAndGetsTheNewRoutes(t *testing.T) {
 		c.requireEvent(stream, key)
 	}
 
-	reconfigure(t, proxy, func(o *rig.ProxyOptions) { o.Handler, o.Sites = "read_only", secureSite("read_only") })
+	proxy.Change(func(o *rig.ProxyOptions) { o.Handler, o.Sites = "read_only", secureSite("read_only") })
 	for _, c := range clients {
 		require.Equal(t, codes.PermissionDenied, status.Code(c.put("key")))
 		require.EqualValues(t, 1, c.dials.Load())
@@ -71,7 +71,7 @@ func TestAConnectionIsNotKeptPastTheTermsThatLetItIn(t *testing.T) {
 	require.NoError(t, anonymous.put("key"))
 
 	first := dial(t, addr, trust("first"))
-	reconfigure(t, proxy, func(o *rig.ProxyOptions) { o.Sites = site("client_auth {\ntrust_pool file " + trusted + "\n}") })
+	proxy.Change(func(o *rig.ProxyOptions) { o.Sites = site("client_auth {\ntrust_pool file " + trusted + "\n}") })
 	require.Equal(t, codes.Unavailable, status.Code(anonymous.put("key")))
 	require.NoError(t, first.put("key"))
 	require.NoError(t, proxy.Reconfigure(proxy.Options))
@@ -130,13 +130,13 @@ func TestTheWrapperCanBeAddedAndRemovedUnderAStream(t *testing.T) {
 	t.Parallel()
 	proxy := proxied(t, rig.ProxyOptions{GoServer: true})
 	c := dial(t, proxy.Addr, nil)
-	before := c.watch(bounded(t), "before")
-	reconfigure(t, proxy, func(o *rig.ProxyOptions) { o.GoServer = false })
+	before := c.watch(rig.Bounded(t), "before")
+	proxy.Change(func(o *rig.ProxyOptions) { o.GoServer = false })
 	rig.Eventually(t, "the client to connect again", func() bool { return c.put("other") == nil && c.dials.Load() == 2 })
-	during := c.watch(bounded(t), "during")
+	during := c.watch(rig.Bounded(t), "during")
 	awaitMetric(t, proxy, "caddy_etcd_detached_streams", 1)
 
-	reconfigure(t, proxy, func(o *rig.ProxyOptions) { o.GoServer = true })
+	proxy.Change(func(o *rig.ProxyOptions) { o.GoServer = true })
 	c.requireEvent(before, "before")
 	c.requireEvent(during, "during")
 	require.NoError(t, proxy.Stop())

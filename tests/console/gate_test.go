@@ -93,7 +93,7 @@ func TestTurningAuthOnAndOffTakesEffect(t *testing.T) {
 	w := start(t, false, rig.ProxyOptions{})
 	local := w.visitor()
 	open := local.tail("")
-	w.enableAuth()
+	w.becomeRoot()
 	open.expectEnd(http.StatusUnauthorized)
 	local.await(http.StatusUnauthorized, "/api/overview")
 	local.expect(http.StatusUnauthorized, keyed...)
@@ -212,7 +212,7 @@ func TestWhileEtcdIsDownWithAuthOff(t *testing.T) {
 func TestWhileEtcdIsDownWithAuthOn(t *testing.T) {
 	t.Parallel()
 	w := start(t, true, rig.ProxyOptions{})
-	w.addUser("ann", "/a/")
+	rig.AddUser(t, w.admin, rig.NewUser("ann", password, rig.Read("/a/")))
 	root, ann := w.loggedIn("root"), w.loggedIn("ann")
 	root.expect(http.StatusOK, "/api/session")
 	ann.expect(http.StatusOK, "/api/session")

@@ -4,7 +4,6 @@ import (
 	"bufio"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -15,7 +14,6 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
-	"go.etcd.io/etcd/api/v3/authpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
@@ -45,9 +43,9 @@ func start(t *testing.T, auth bool, options rig.ProxyOptions, etcdFlags ...strin
 	t.Helper()
 	w := &world{t: t, etcd: rig.StartEtcd(t, append(etcdFlags, "--bcrypt-cost=4")...)}
 	w.admin = w.etcd.Client()
-	w.put("/a/1", "one")
+	rig.Put(t, w.admin, "/a/1", "one")
 	if auth {
-		w.enableAuth()
+		w.becomeRoot()
 	}
 	options.Cluster += "\nusername root\npassword " + password
 	options.Endpoints, options.Site = []string{w.etcd.Addr}, options.Site+"\netcd_console"
@@ -55,39 +53,14 @@ func start(t *testing.T, auth bool, options rig.ProxyOptions, etcdFlags ...strin
 	return w
 }
 
-func (w *world) enableAuth() {
+// becomeRoot turns auth on, and logs the admin in.
+func (w *world) becomeRoot() {
 	rig.EnableAuth(w.t, w.admin, password)
 	w.admin = clientAs(w.t, w.etcd.Addr, "root")
 }
 
 func clientAs(t *testing.T, addr, user string) *clientv3.Client {
 	return rig.ClientWith(t, clientv3.Config{Endpoints: []string{addr}, Username: user, Password: password})
-}
-
-func (w *world) put(key, value string) (revision int64) {
-	w.t.Helper()
-	resp, err := w.admin.Put(w.t.Context(), key, value)
-	require.NoError(w.t, err)
-	return resp.Header.Revision
-}
-
-// addUser gives a user a role of the same name, which may read some prefixes.
-func (w *world) addUser(name string, prefixes ...string) {
-	w.t.Helper()
-	ctx := w.t.Context()
-	_, userErr := w.admin.UserAdd(ctx, name, password)
-	_, roleErr := w.admin.RoleAdd(ctx, name)
-	_, grantErr := w.admin.UserGrantRole(ctx, name, name)
-	require.NoError(w.t, errors.Join(userErr, roleErr, grantErr))
-	for _, prefix := range prefixes {
-		w.grant(name, prefix, clientv3.GetPrefixRangeEnd(prefix), clientv3.PermRead)
-	}
-}
-
-func (w *world) grant(role, key, end string, kind authpb.Permission_Type) {
-	w.t.Helper()
-	_, err := w.admin.RoleGrantPermission(w.t.Context(), role, key, end, clientv3.PermissionType(kind))
-	require.NoError(w.t, err)
 }
 
 // visitor is on loopback, and has not logged in.

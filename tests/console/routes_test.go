@@ -76,10 +76,10 @@ func TestAKeyOfAnyBytesCanBeFoundAndRead(t *testing.T) {
 	w := start(t, false, rig.ProxyOptions{})
 	keys := []string{"/k/\xff", `/k/\xff`, "/k/a b+c&d=e#f%41;", "/k/\x00", "/k/…"}
 	for _, key := range keys {
-		w.put(key, key)
+		rig.Put(t, w.admin, key, key)
 	}
-	w.put("/long/"+strings.Repeat("k", 5000), "")
-	w.put("/large", strings.Repeat("v", 1<<20))
+	rig.Put(t, w.admin, "/long/"+strings.Repeat("k", 5000), "")
+	rig.Put(t, w.admin, "/large", strings.Repeat("v", 1<<20))
 	v := w.visitor()
 	v.await(http.StatusOK, "/api/key?key=/large")
 
@@ -108,9 +108,9 @@ func TestHistoryIsPagedThroughEarlierLives(t *testing.T) {
 			require.NoError(t, err)
 			change = row{Revision: resp.Header.Revision, Deleted: true}
 		} else {
-			change.Revision = w.put("/h", string(change.Value))
+			change.Revision = rig.Put(t, w.admin, "/h", string(change.Value))
 		}
-		w.put("/other", "")
+		rig.Put(t, w.admin, "/other", "")
 		want = append([]row{change}, want...)
 	}
 	v := w.visitor()
@@ -165,7 +165,7 @@ func TestATailOutlastsAReloadButNotANewGuard(t *testing.T) {
 	open := w.visitor().tail("/t/")
 	options := w.proxy.Options
 	require.NoError(t, w.proxy.Reconfigure(options))
-	w.put("/t/1", "")
+	rig.Put(t, w.admin, "/t/1", "")
 	open.expectKey("/t/1")
 
 	guard, _ := basicAuth(t)
@@ -190,8 +190,8 @@ func TestAKeyOutsideTheMirrorIsNotCalledMissing(t *testing.T) {
 	w := start(t, false, rig.ProxyOptions{Cluster: "mirror_prefix /a/"})
 	v := w.visitor()
 	tail := v.tail("")
-	w.put("/b/1", "outside")
-	w.put("/a/2", "inside")
+	rig.Put(t, w.admin, "/b/1", "outside")
+	rig.Put(t, w.admin, "/a/2", "inside")
 	tail.expectKey("/a/2")
 	v.expect(http.StatusUnprocessableEntity, "/api/key?key=/b/1", "/api/history?key=/b/1", "/api/tail?prefix=/b/")
 	v.awaitText("/api/session", `"partial":true`)

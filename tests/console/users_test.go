@@ -15,10 +15,11 @@ import (
 func TestAUserSeesOnlyWhatEtcdLetsItRead(t *testing.T) {
 	t.Parallel()
 	w := start(t, true, rig.ProxyOptions{})
-	w.addUser("ann", "/a/")
-	w.grant("ann", "/b/shared", "", clientv3.PermReadWrite)
-	w.grant("ann", "/drop/", "/drop0", clientv3.PermWrite)
-	w.addUser("nobody")
+	rig.AddUser(t, w.admin, rig.NewUser("ann", password, rig.Read("/a/")))
+	rig.Permit(t, w.admin, "ann",
+		rig.Permission{Kind: clientv3.PermissionType(clientv3.PermReadWrite), Key: "/b/shared"},
+		rig.Permission{Kind: clientv3.PermissionType(clientv3.PermWrite), Key: "/drop/", End: "/drop0"})
+	rig.AddUser(t, w.admin, rig.NewUser("nobody", password))
 	root, ann, through := w.loggedIn("root"), w.loggedIn("ann"), clientAs(t, w.proxy.Addr, "root")
 	open := ann.tail("")
 	secrets := []string{"/a", "/a0", "/b/secret", "/b/shared/more", "/drop/box"}
@@ -55,14 +56,14 @@ func TestAUserSeesOnlyWhatEtcdLetsItRead(t *testing.T) {
 func TestARightThatIsWithdrawnEndsATail(t *testing.T) {
 	t.Parallel()
 	w := start(t, true, rig.ProxyOptions{})
-	w.addUser("ann", "/a/", "/b/")
+	rig.AddUser(t, w.admin, rig.NewUser("ann", password, rig.Read("/a/"), rig.Read("/b/")))
 	ann := w.loggedIn("ann")
 	narrow, wide := ann.tail("/a/"), ann.tail("")
 	_, err := w.admin.RoleRevokePermission(t.Context(), "ann", "/a/", "/a0")
 	require.NoError(t, err)
 	narrow.expectEnd(http.StatusForbidden)
 	ann.expect(http.StatusForbidden, "/api/key?key=/a/1")
-	w.put("/b/1", "still hers")
+	rig.Put(t, w.admin, "/b/1", "still hers")
 	wide.expectKey("/b/1")
 
 	_, err = w.admin.UserDelete(t.Context(), "ann")
@@ -74,7 +75,7 @@ func TestARightThatIsWithdrawnEndsATail(t *testing.T) {
 func TestTheRootRoleIsAskedForSeldomAndCanBeLost(t *testing.T) {
 	t.Parallel()
 	w := start(t, true, rig.ProxyOptions{})
-	w.addUser("ann")
+	rig.AddUser(t, w.admin, rig.NewUser("ann", password))
 	_, err := w.admin.UserGrantRole(t.Context(), "ann", "root")
 	require.NoError(t, err)
 	ann := w.loggedIn("ann")
@@ -92,7 +93,7 @@ func TestTheRootRoleIsAskedForSeldomAndCanBeLost(t *testing.T) {
 func TestOtherUsersCannotTakeRootsPlaces(t *testing.T) {
 	t.Parallel()
 	w := start(t, true, rig.ProxyOptions{})
-	w.addUser("ann", "/a/")
+	rig.AddUser(t, w.admin, rig.NewUser("ann", password, rig.Read("/a/")))
 	ann := w.loggedIn("ann")
 	for range 8 {
 		ann.tail("")
@@ -105,11 +106,11 @@ func TestAJWTServesUntilTheUsersChange(t *testing.T) {
 	t.Parallel()
 	_, key, _ := rig.SelfSigned(t, "tokens")
 	w := start(t, true, rig.ProxyOptions{}, "--auth-token=jwt,sign-method=HS256,priv-key="+key)
-	w.addUser("ann", "/a/")
+	rig.AddUser(t, w.admin, rig.NewUser("ann", password, rig.Read("/a/")))
 	ann := w.loggedIn("ann")
 	ann.expect(http.StatusOK, "/api/key?key=/a/1")
 	ann.expect(http.StatusForbidden, "/api/key?key=/b/1", "/api/overview")
-	w.addUser("bob")
+	rig.AddUser(t, w.admin, rig.NewUser("bob", password))
 	ann.await(http.StatusUnauthorized, "/api/key?key=/a/1")
 	ann.await(http.StatusUnauthorized, "/api/session")
 }

@@ -11,7 +11,7 @@ import (
 
 func TestAConfigThatIsRefusedSaysWhyAndDisturbsNothing(t *testing.T) {
 	s := newStore(t)
-	s.put("/config/a", backend(t, "a"))
+	rig.Put(t, s.client, "/config/a", backend(t, "a"))
 	const good = "etcd_watch /live /config/\n"
 	w := s.serve(good + routeTo("/config/"))
 	stream := w.events("/live?after=2")
@@ -28,14 +28,14 @@ func TestAConfigThatIsRefusedSaysWhyAndDisturbsNothing(t *testing.T) {
 		require.ErrorContains(t, w.tryReload(directives), why, directives)
 	}
 	address := backend(t, "b")
-	require.Equal(t, change(s.put("/config/a", address), putItem("/config/a", address, 3)), stream.next())
+	require.Equal(t, change(rig.Put(t, s.client, "/config/a", address), putItem("/config/a", address, 3)), stream.next())
 	w.awaitBackends("b")
 	w.awaitStreams(2)
 }
 
 func TestEachHandlerReadsTheClusterThatItNames(t *testing.T) {
 	s, other := newStore(t), rig.StartEtcd(t)
-	s.put("/config/a", backend(t, "default"))
+	rig.Put(t, s.client, "/config/a", backend(t, "default"))
 	address := backend(t, "other")
 	_, err := other.Client().Put(t.Context(), "/config/a", address)
 	require.NoError(t, err)

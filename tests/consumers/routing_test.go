@@ -66,7 +66,7 @@ func TestABackendGetsTrafficForAsLongAsItsLease(t *testing.T) {
 	register := func(name string, ttl int64) clientv3.LeaseID {
 		lease, err := w.client.Grant(t.Context(), ttl)
 		require.NoError(t, err)
-		s.put("/services/web/"+name, backend(t, name), clientv3.WithLease(lease.ID))
+		rig.Put(t, s.client, "/services/web/"+name, backend(t, name), clientv3.WithLease(lease.ID))
 		return lease.ID
 	}
 	revoked := register("a", 600)
@@ -87,13 +87,13 @@ func TestABackendGetsTrafficForAsLongAsItsLease(t *testing.T) {
 
 func TestEachFormOfValueRoutesInKeyOrderAndABadOneIsLoggedOnce(t *testing.T) {
 	s := newStore(t)
-	s.put("/services/web/c", backend(t, "c"))
-	s.put("/services/web/bad", "ftp://user:hunter2@127.0.0.1")
-	s.put("/services/web2/x", backend(t, "another service"))
-	s.put("/services/web", backend(t, "not under the prefix"))
+	rig.Put(t, s.client, "/services/web/c", backend(t, "c"))
+	rig.Put(t, s.client, "/services/web/bad", "ftp://user:hunter2@127.0.0.1")
+	rig.Put(t, s.client, "/services/web2/x", backend(t, "another service"))
+	rig.Put(t, s.client, "/services/web", backend(t, "not under the prefix"))
 	w := s.serve(routeTo("/services/web"))
-	s.put("/services/web/bad", "ftp://user:hunter2@127.0.0.1")
-	s.put("/services/web/a", "http://"+backend(t, "a")+"/")
+	rig.Put(t, s.client, "/services/web/bad", "ftp://user:hunter2@127.0.0.1")
+	rig.Put(t, s.client, "/services/web/a", "http://"+backend(t, "a")+"/")
 	manager, err := endpoints.NewManager(w.client, "/services/web")
 	require.NoError(t, err)
 	require.NoError(t, manager.AddEndpoint(t.Context(), "/services/web/b", endpoints.Endpoint{Addr: backend(t, "b")}))
@@ -118,9 +118,9 @@ func TestEachFormOfValueRoutesInKeyOrderAndABadOneIsLoggedOnce(t *testing.T) {
 func TestAFailingBackendLeavesTheRotation(t *testing.T) {
 	s := newStore(t)
 	var failures atomic.Int64
-	s.put("/services/web/closed", rig.Addr(t))
-	s.put("/services/web/good", backend(t, "good"))
-	s.put("/services/web/sick", serveHTTP(t, func(w http.ResponseWriter, _ *http.Request) {
+	rig.Put(t, s.client, "/services/web/closed", rig.Addr(t))
+	rig.Put(t, s.client, "/services/web/good", backend(t, "good"))
+	rig.Put(t, s.client, "/services/web/sick", serveHTTP(t, func(w http.ResponseWriter, _ *http.Request) {
 		failures.Add(1)
 		w.WriteHeader(http.StatusInternalServerError)
 	}))
@@ -129,14 +129,14 @@ func TestAFailingBackendLeavesTheRotation(t *testing.T) {
 	require.Equal(t, []string{"good"}, w.answers())
 
 	// A change of the set does not make Caddy forget.
-	s.put("/services/web/new", backend(t, "new"))
+	rig.Put(t, s.client, "/services/web/new", backend(t, "new"))
 	w.awaitBackends("good", "new")
 	require.EqualValues(t, 1, failures.Load())
 }
 
 func TestTheLastKnownBackendsServeWhileEtcdIsDown(t *testing.T) {
 	s := newStore(t)
-	s.put("/services/web/a", backend(t, "a"))
+	rig.Put(t, s.client, "/services/web/a", backend(t, "a"))
 	w := s.serve(routeTo("/services/web/"))
 	w.awaitBackends("a")
 	s.Kill()
@@ -150,13 +150,13 @@ func TestTheLastKnownBackendsServeWhileEtcdIsDown(t *testing.T) {
 	s.Start()
 	s.WaitReady()
 	s.client = s.Client()
-	s.put("/services/web/b", backend(t, "b"))
+	rig.Put(t, s.client, "/services/web/b", backend(t, "b"))
 	w.awaitBackends("a", "b")
 }
 
 func TestStaticBackendsServeUntilTheMirrorIsReady(t *testing.T) {
 	s := newStore(t)
-	s.put("/services/web/a", backend(t, "a"))
+	rig.Put(t, s.client, "/services/web/a", backend(t, "a"))
 	link := rig.NewLink(t, s.Addr)
 	link.Cut()
 	w := startWebsite(t, rig.ProxyOptions{Endpoints: []string{link.Addr}, Cluster: "member_sync off", NoWait: true},
@@ -169,7 +169,7 @@ func TestStaticBackendsServeUntilTheMirrorIsReady(t *testing.T) {
 func TestAPlaceholderPicksAServiceAndCannotLeaveThePrefix(t *testing.T) {
 	s := newStore(t)
 	for _, key := range []string{"/services/web/1", "/services/api/1", "/services/team/db/1", "/private/1"} {
-		s.put(key, backend(t, key))
+		rig.Put(t, s.client, key, backend(t, key))
 	}
 	w := startWebsite(t, rig.ProxyOptions{Endpoints: []string{s.Addr}, Env: []string{"ROOT=/services", "NAME=web"}},
 		"handle /query {\n"+routeTo("{env.ROOT}/{query.service}")+"\n}\nhandle {\n"+routeTo("/services/{labels.2}/")+"\n}")
@@ -197,7 +197,7 @@ func TestWhatFrameworksRegisterIsRouted(t *testing.T) {
 	}
 	for name, format := range formats {
 		host, port, _ := strings.Cut(backend(t, name), ":")
-		s.put("/services/shop/"+name, strings.NewReplacer("HOST", host, "PORT", port).Replace(format))
+		rig.Put(t, s.client, "/services/shop/"+name, strings.NewReplacer("HOST", host, "PORT", port).Replace(format))
 	}
 	w.awaitBackends(slices.Sorted(maps.Keys(formats))...)
 }

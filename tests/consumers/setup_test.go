@@ -40,17 +40,11 @@ func (s *store) commit(ops ...clientv3.Op) int64 {
 	return resp.Header.Revision
 }
 
-func (s *store) put(key, value string, opts ...clientv3.OpOption) int64 {
-	s.t.Helper()
-	return s.commit(clientv3.OpPut(key, value, opts...))
-}
-
-// compact drops the history before rev, and waits until w has done so too.
-func (s *store) compact(w *website, rev int64) {
-	s.t.Helper()
-	_, err := w.client.Compact(s.t.Context(), rev)
-	require.NoError(s.t, err)
-	rig.Eventually(s.t, "the mirror to be compacted", func() bool {
+// discardHistory compacts at rev, and waits until w's mirror has done so too.
+func (w *website) discardHistory(t *testing.T, rev int64) {
+	t.Helper()
+	rig.Compact(t, w.client, rev)
+	rig.Eventually(t, "the mirror to be compacted", func() bool {
 		return w.Metric("caddy_etcd_compact_revision") == float64(rev)
 	})
 }

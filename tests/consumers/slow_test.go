@@ -8,6 +8,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
 
 // workTime is what a slow consumer spends on each reply.
@@ -97,12 +99,12 @@ func TestAConsumerWithACompactedCursorGetsASnapshotAndConverges(t *testing.T) {
 	eachSource(t, func(t *testing.T, next source) {
 		s := newStore(t)
 		w := s.serve(watchConfig)
-		cursor := s.put("/config/deleted", "x")
+		cursor := rig.Put(t, s.client, "/config/deleted", "x")
 		s.commit(clientv3.OpDelete("/config/deleted"))
-		kept := putItem("/config/kept", "1", s.put("/config/kept", "1"))
-		s.compact(w, kept.Revision)
+		kept := putItem("/config/kept", "1", rig.Put(t, s.client, "/config/kept", "1"))
+		w.discardHistory(t, kept.Revision)
 		require.Equal(t, snapshot(kept.Revision, kept), next(w, cursor))
-		later := putItem("/config/kept", "2", s.put("/config/kept", "2"))
+		later := putItem("/config/kept", "2", rig.Put(t, s.client, "/config/kept", "2"))
 		require.Equal(t, change(later.Revision, later), next(w, kept.Revision))
 		require.Equal(t, []item{kept, later}, w.poll(after(kept.Revision-1)).Items, "the oldest cursor that has its history")
 	})
@@ -115,10 +117,10 @@ func TestAStreamThatCompactionOvertakesGetsASnapshot(t *testing.T) {
 	cursor := stream.next().Revision
 	// JSON makes six bytes of each, so these soon fill every buffer on the way.
 	for range 12 {
-		s.put("/config/a", string(slices.Repeat([]byte{1}, 512<<10)))
+		rig.Put(t, s.client, "/config/a", string(slices.Repeat([]byte{1}, 512<<10)))
 	}
-	final := putItem("/config/a", "final", s.put("/config/a", "final"))
-	s.compact(w, final.Revision)
+	final := putItem("/config/a", "final", rig.Put(t, s.client, "/config/a", "final"))
+	w.discardHistory(t, final.Revision)
 	m := stream.next()
 	for ; m.Type == "change"; m = stream.next() {
 		cursor++

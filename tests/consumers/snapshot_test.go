@@ -24,7 +24,7 @@ const tightWatch = watchConfig + " {\nmax_response_size 2MiB\n}"
 // buffers take. The budget of tightWatch has room for one snapshot of them.
 func (s *store) putBulky() {
 	for _, key := range []string{"/config/a", "/config/b"} {
-		s.put(key, strings.Repeat("\x01", 1<<20-200))
+		rig.Put(s.t, s.client, key, strings.Repeat("\x01", 1<<20-200))
 	}
 }
 
@@ -51,7 +51,7 @@ func TestACrowdGetsSnapshotsThatHoldItsOwnWrites(t *testing.T) {
 	s := newStore(t)
 	w := s.serve(tightWatch)
 	for i := range bulk {
-		s.put(fmt.Sprint("/config/bulk", i), strings.Repeat("v", 100_000))
+		rig.Put(t, s.client, fmt.Sprint("/config/bulk", i), strings.Repeat("v", 100_000))
 	}
 	crowd, ctx := errgroup.WithContext(t.Context())
 	for i := range clients {
@@ -103,7 +103,7 @@ func TestAClientThatStallsGivesWayToASnapshotThatWaits(t *testing.T) {
 	w := s.serve(tightWatch)
 	s.putBulky()
 	stalled := w.open("/")
-	rev := s.put("/config/small", "1")
+	rev := rig.Put(t, s.client, "/config/small", "1")
 	rig.Eventually(t, "a small snapshot to pass", func() bool { return len(w.poll("/?key=small").Items) == 1 })
 
 	waited := w.poll("/")
@@ -117,7 +117,7 @@ func TestClientsThatStallOnChangesCannotHoldMoreThanTheBudget(t *testing.T) {
 	s := newStore(t)
 	w := s.serve(tightWatch)
 	s.putBulky()
-	s.put("/config/small", "1")
+	rig.Put(t, s.client, "/config/small", "1")
 	rig.Eventually(t, "the mirror to have the keys", func() bool { return len(w.poll("/?key=small").Items) == 1 })
 	var stalled []reply
 	for r := w.open(after(1)); r.status != http.StatusServiceUnavailable; r = w.open(after(1)) {

@@ -26,7 +26,7 @@ func TestALongPollGivesASnapshotAndThenAllChangesAfterItsCursor(t *testing.T) {
 	_, body := w.get("/")
 	require.JSONEq(t, `{"type":"snapshot","revision":1,"items":[]}`, body)
 
-	s.put("/config/a", "1")
+	rig.Put(t, s.client, "/config/a", "1")
 	s.commit(clientv3.OpPut("/config/b", ""), clientv3.OpDelete("/config/a"))
 	require.Equal(t, snapshot(3, putItem("/config/b", "", 3)), w.poll("/"))
 	_, body = w.get("/?after=1&timeout=0")
@@ -41,11 +41,11 @@ func TestALongPollGivesASnapshotAndThenAllChangesAfterItsCursor(t *testing.T) {
 	w.awaitStreams(0)
 	waiting := w.getLater(after(3))
 	w.awaitStreams(1)
-	s.put("/other", "x")
-	s.put("/config/c", "2")
+	rig.Put(t, s.client, "/other", "x")
+	rig.Put(t, s.client, "/config/c", "2")
 	require.Equal(t, change(5, putItem("/config/c", "2", 5)), decode(t, <-waiting))
 
-	s.put("/other", "y")
+	rig.Put(t, s.client, "/other", "y")
 	require.EqualValues(t, 6, w.poll("/").Revision)
 	require.Equal(t, change(6), w.poll("/?after=5&timeout=50ms"))
 	require.Equal(t, "snapshot", w.poll(after(1000)).Type, "a cursor from another history")
@@ -55,7 +55,7 @@ func TestALongPollGivesASnapshotAndThenAllChangesAfterItsCursor(t *testing.T) {
 func TestAnEventStreamGivesASnapshotAndThenOneEventForEachRevision(t *testing.T) {
 	s := newStore(t)
 	w := s.serve(watchConfig + " {\nheartbeat 100ms\n}")
-	s.put("/config/a", "1")
+	rig.Put(t, s.client, "/config/a", "1")
 	var streams []*eventStream
 	for i := range 20 {
 		streams = append(streams, w.events(fmt.Sprint("/?key=", i)))
@@ -63,7 +63,7 @@ func TestAnEventStreamGivesASnapshotAndThenOneEventForEachRevision(t *testing.T)
 	live := w.events("/")
 	require.Equal(t, snapshot(2, putItem("/config/a", "1", 2)), live.next())
 	s.commit(clientv3.OpPut("/config/b", "2"), clientv3.OpPut("/config/7", "3"), clientv3.OpPut("/other", ""))
-	s.put("/config/a", "4")
+	rig.Put(t, s.client, "/config/a", "4")
 	for _, stream := range []*eventStream{live, w.events(after(0), "Last-Event-ID", "2")} {
 		require.Equal(t, change(3, putItem("/config/b", "2", 3), putItem("/config/7", "3", 3)), stream.next())
 		require.Equal(t, change(4, putItem("/config/a", "4", 4)), stream.next())
@@ -73,7 +73,7 @@ func TestAnEventStreamGivesASnapshotAndThenOneEventForEachRevision(t *testing.T)
 	require.EqualValues(t, 1, s.Metric("etcd_debugging_mvcc_watcher_total"))
 
 	// A quiet client's cursor keeps up, so that compaction does not overtake it.
-	rev := fmt.Sprint(s.put("/other", "x"))
+	rev := fmt.Sprint(rig.Put(t, s.client, "/other", "x"))
 	for _, quiet := range []*eventStream{live, w.events(after(4))} {
 		for quiet.lastID != rev {
 			m, err := quiet.block()
@@ -87,9 +87,9 @@ func TestNothingOutsideThePrefixCanBeRead(t *testing.T) {
 	s := newStore(t)
 	w := s.serve(watchConfig)
 	for _, key := range []string{"\x00", "/", "/config", "/config.", "/config0", "/configs/a", "/secret", "secret", "\xff"} {
-		s.put(key, "hidden")
+		rig.Put(t, s.client, key, "hidden")
 	}
-	last := s.put("/config/\xff\xff", "shown")
+	last := rig.Put(t, s.client, "/config/\xff\xff", "shown")
 	for _, text := range []string{"\x00", "/", "..", "../", "../secret", "/../secret", "%2e%2e/", "\xff", "\xff\xff", "{http.request.uri}", "*"} {
 		for _, query := range []string{"key=", "prefix=", "after=0&timeout=0&key=", "after=0&timeout=0&prefix=", "range_end="} {
 			status, body := w.get("/secret?" + query + url.QueryEscape(text))
@@ -122,7 +122,7 @@ func TestKeysAndValuesCannotForgeAnEvent(t *testing.T) {
 	var all []item
 	for _, text := range []string{forgery, strings.ReplaceAll(forgery, "\n", "\r"), "\x00\u2028é<&\"\\", "\xff" + forgery} {
 		key := fmt.Sprint("/config/", len(all), text)
-		want := putItem(key, text, s.put(key, text))
+		want := putItem(key, text, rig.Put(t, s.client, key, text))
 		if text[0] == 0xff {
 			want = item{Op: "put", KeyBase64: []byte(key), ValueBase64: []byte(text), Revision: want.Revision}
 		}
@@ -158,8 +158,8 @@ func TestTheWatchWorksBehindCaddysOwnHandlers(t *testing.T) {
 
 	w.reload(fmt.Sprintf(guarded, "bob"))
 	large := strings.Repeat("v", 10_000)
-	s.put("/config/a", large)
-	s.put("/config/b", "")
+	rig.Put(t, s.client, "/config/a", large)
+	rig.Put(t, s.client, "/config/b", "")
 	for _, stream := range streams {
 		require.Equal(t, snapshot(1), stream.next())
 		require.Equal(t, change(2, putItem("/config/a", large, 2)), stream.next())
@@ -180,7 +180,7 @@ func TestResponsesAndStreamsAreBounded(t *testing.T) {
 	w := s.serve(watchConfig + " {\nmax_response_size 4KiB\nmax_streams 2\n}")
 	value := strings.Repeat("v", 1500)
 	for i := range 6 {
-		s.put(fmt.Sprint("/config/", i), value)
+		rig.Put(t, s.client, fmt.Sprint("/config/", i), value)
 	}
 	last := s.commit(clientv3.OpPut("/config/x", value), clientv3.OpPut("/config/y", value), clientv3.OpPut("/config/z", value))
 	require.Len(t, w.poll("/?key=x").Items, 1)
@@ -191,7 +191,7 @@ func TestResponsesAndStreamsAreBounded(t *testing.T) {
 	}
 	require.Equal(t, []int{2, 2, 2, 3}, sizes, "a revision is never split")
 
-	s.compact(w, last)
+	w.discardHistory(t, last)
 	for _, target := range []string{"/", after(1)} {
 		for _, accept := range []string{"*/*", "text/event-stream"} {
 			status, body := w.get(target, "Accept", accept)
@@ -215,7 +215,7 @@ func TestResponsesAndStreamsAreBounded(t *testing.T) {
 
 func TestTheWatchOutlastsEtcdsAbsence(t *testing.T) {
 	s := newStore(t)
-	s.put("/config/a", "1")
+	rig.Put(t, s.client, "/config/a", "1")
 	link := rig.NewLink(t, s.Addr)
 	link.Cut()
 	w := startWebsite(t, rig.ProxyOptions{Endpoints: []string{link.Addr}, Cluster: "member_sync off", NoWait: true}, watchConfig)
@@ -227,8 +227,8 @@ func TestTheWatchOutlastsEtcdsAbsence(t *testing.T) {
 	require.Equal(t, known, stream.next())
 
 	link.Cut()
-	s.put("/config/a", "2")
-	s.put("/config/a", "3")
+	rig.Put(t, s.client, "/config/a", "2")
+	rig.Put(t, s.client, "/config/a", "3")
 	require.Equal(t, known, w.poll("/"))
 	// This client comes from a proxy that is ahead, and must not be taken back.
 	require.Equal(t, change(3), w.poll("/?after=3&timeout=0"))
@@ -242,7 +242,7 @@ func TestTheWatchOutlastsEtcdsAbsence(t *testing.T) {
 
 func TestAReplacedClusterIsAFreshSnapshotToWatchersAndRoutes(t *testing.T) {
 	s := newStore(t)
-	s.put("/config/old", backend(t, "old"))
+	rig.Put(t, s.client, "/config/old", backend(t, "old"))
 	link := rig.NewLink(t, s.Addr)
 	w := startWebsite(t, rig.ProxyOptions{Endpoints: []string{link.Addr}, Cluster: "member_sync off"},
 		"etcd_watch /live /config/\n"+routeTo("/config/"))
@@ -274,7 +274,7 @@ func TestOpenRequestsEndInOrderWhenCaddyExits(t *testing.T) {
 func TestAResumedEventStreamsFirstBlockKeepsTheCursor(t *testing.T) {
 	s := newStore(t)
 	w := s.serve(watchConfig)
-	cursor := fmt.Sprint(s.put("/config/a", "1"))
+	cursor := fmt.Sprint(rig.Put(t, s.client, "/config/a", "1"))
 	w.poll("/")
 	resumed := w.events("/", "Last-Event-ID", cursor)
 	event, err := resumed.block()

@@ -98,11 +98,11 @@ func TestBootstrapOutlivesTroubleAtTheService(t *testing.T) {
 		// The members resume at a revision that neither etcd nor the mirror has.
 		"kill, compaction and start": func(t *testing.T, d *rig.Discovery, store *rig.Etcd) {
 			d.Kill()
-			compact(t, store.Client())
+			discardHistory(t, store.Client())
 			d.Restart()
 		},
 		"compaction": func(t *testing.T, d *rig.Discovery, store *rig.Etcd) {
-			rev := compact(t, store.Client())
+			rev := discardHistory(t, store.Client())
 			rig.Eventually(t, "the mirror to be compacted", func() bool { return d.Metric("caddy_etcd_compact_revision") == float64(rev) })
 		},
 		"restart of its etcd": func(_ *testing.T, _ *rig.Discovery, store *rig.Etcd) {
@@ -126,16 +126,13 @@ func TestBootstrapOutlivesTroubleAtTheService(t *testing.T) {
 	}
 }
 
-// compact discards all history so far, and returns the revision that it kept.
-func compact(t *testing.T, store *clientv3.Client) (rev int64) {
+// discardHistory compacts past all that has been written, and returns the revision that it kept.
+func discardHistory(t *testing.T, store *clientv3.Client) (rev int64) {
 	t.Helper()
 	for range 3 {
-		resp, err := store.Put(bounded(t), "unrelated", "")
-		require.NoError(t, err)
-		rev = resp.Header.Revision
+		rev = rig.Put(t, store, "unrelated", "")
 	}
-	_, err := store.Compact(bounded(t), rev, clientv3.WithCompactPhysical())
-	require.NoError(t, err)
+	rig.Compact(t, store, rev)
 	return rev
 }
 

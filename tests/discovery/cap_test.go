@@ -16,7 +16,7 @@ import (
 func TestInstancesThatRaceMintExactlyMaxTokens(t *testing.T) {
 	t.Parallel()
 	store := startStore(t)
-	ctx, direct := bounded(t), store.Client()
+	ctx, direct := rig.Bounded(t), store.Client()
 	instances := []*rig.Discovery{startOn(t, store, "max_tokens 50"), startOn(t, store, "max_tokens 50")}
 	var minted, refused atomic.Int64
 	var clients errgroup.Group

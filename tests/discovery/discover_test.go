@@ -33,7 +33,7 @@ func memory(t *testing.T, proxy *rig.Proxy, text string) (file string) {
 func requireServes(t *testing.T, proxy *rig.Proxy, member *rig.Joiner) {
 	t.Helper()
 	member.WaitReady()
-	ctx := bounded(t)
+	ctx := rig.Bounded(t)
 	_, err := rig.Client(t, member.Addr).Put(ctx, "witness", member.Addr)
 	require.NoError(t, err)
 	client := rig.Client(t, proxy.Addr)
@@ -64,7 +64,7 @@ func TestAProxyWaitsForItsClusterAndOutlivesTheToken(t *testing.T) {
 		memory(t, proxy, m.Addr)
 	}
 
-	_, err := store.Client().Put(bounded(t), "/_etcd/registry/"+token+"/_config/meta", `{"format":1,"expires":"2020-01-01T00:00:00Z"}`)
+	_, err := store.Client().Put(rig.Bounded(t), "/_etcd/registry/"+token+"/_config/meta", `{"format":1,"expires":"2020-01-01T00:00:00Z"}`)
 	require.NoError(t, err)
 	waitExpired(t, d, token)
 	members[0].Kill()
@@ -104,7 +104,7 @@ func TestAProxyDiscoversOverTLS(t *testing.T) {
 		"--listen-peer-urls="+peer, "--initial-advertise-peer-urls="+peer, "--peer-cert-file="+cert.cert, "--peer-key-file="+cert.key,
 		"--peer-client-cert-auth", "--peer-trusted-ca-file="+cert.cert)
 	proxy := rig.StartProxy(t, options(token))
-	_, err := rig.Client(t, proxy.Addr).Put(bounded(t), "k", "v")
+	_, err := rig.Client(t, proxy.Addr).Put(rig.Bounded(t), "k", "v")
 	require.NoError(t, err)
 
 	plain := d.Mint(1)

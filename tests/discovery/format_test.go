@@ -37,7 +37,7 @@ func TestStoredFormatOfAToken(t *testing.T) {
 	}, dump(t, direct))
 
 	put := func(name, value string) {
-		_, err := direct.Put(bounded(t), "/_etcd/registry/"+unknownToken+name, value)
+		_, err := direct.Put(rig.Bounded(t), "/_etcd/registry/"+unknownToken+name, value)
 		require.NoError(t, err)
 	}
 	link := d.URL + "/" + unknownToken
@@ -60,7 +60,7 @@ func TestStoredFormatOfRememberedMembers(t *testing.T) {
 	t.Parallel()
 	// Any etcd will do as the service, with a size key that was put by hand.
 	service := startStore(t)
-	_, err := service.Client().Put(bounded(t), sizeKey(unknownToken), "1")
+	_, err := service.Client().Put(rig.Bounded(t), sizeKey(unknownToken), "1")
 	require.NoError(t, err)
 	member := rig.StartJoiner(t, rig.Binary(t, "etcd"), "a", "--discovery-token="+unknownToken, "--discovery-endpoints=http://"+service.Addr)
 	proxy := rig.StartProxy(t, rig.ProxyOptions{Cluster: "discover " + unknownToken + " " + service.Addr})

@@ -9,7 +9,6 @@ import (
 	"net/url"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -22,12 +21,6 @@ const (
 	// waiting is what etcd logs once it has asked to watch for its peers.
 	waiting = "waiting for peers from discovery service"
 )
-
-func bounded(t *testing.T) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
-	t.Cleanup(cancel)
-	return ctx
-}
 
 func startStore(t *testing.T) *rig.Etcd {
 	t.Helper()
@@ -62,7 +55,7 @@ func join(t *testing.T, d *rig.Discovery, token, name string, flags ...string) *
 // requireCluster checks that these members, and no others, are one healthy cluster.
 func requireCluster(t *testing.T, members ...*rig.Joiner) {
 	t.Helper()
-	ctx := bounded(t)
+	ctx := rig.Bounded(t)
 	var peers []string
 	for _, m := range members {
 		m.WaitReady()
@@ -105,7 +98,7 @@ type reply struct {
 
 func open(t *testing.T, method, address, body, accept string) reply {
 	t.Helper()
-	resp, err := send(bounded(t), method, address, body, accept)
+	resp, err := send(rig.Bounded(t), method, address, body, accept)
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = resp.Body.Close() })
 	return reply{resp.StatusCode, resp.Header, resp.Body}
@@ -160,7 +153,7 @@ func listV2(t *testing.T, d *rig.Discovery, token string) (values []string) {
 
 func listV3(t *testing.T, client *clientv3.Client, token string) (values []string) {
 	t.Helper()
-	resp, err := client.Get(bounded(t), membersKey(token), clientv3.WithPrefix())
+	resp, err := client.Get(rig.Bounded(t), membersKey(token), clientv3.WithPrefix())
 	require.NoError(t, err)
 	for _, kv := range resp.Kvs {
 		values = append(values, string(kv.Value))
@@ -171,7 +164,7 @@ func listV3(t *testing.T, client *clientv3.Client, token string) (values []strin
 // watchMembers returns once the watch has been created.
 func watchMembers(t *testing.T, client *clientv3.Client, token string, opts ...clientv3.OpOption) clientv3.WatchChan {
 	t.Helper()
-	watch := client.Watch(bounded(t), membersKey(token), append(opts, clientv3.WithPrefix(), clientv3.WithCreatedNotify())...)
+	watch := client.Watch(rig.Bounded(t), membersKey(token), append(opts, clientv3.WithPrefix(), clientv3.WithCreatedNotify())...)
 	created := <-watch
 	require.NoError(t, created.Err())
 	require.True(t, created.Created)
@@ -195,7 +188,7 @@ func announced(t *testing.T, watch clientv3.WatchChan, n int) (values []string) 
 // dump returns all that is in an etcd.
 func dump(t *testing.T, store *clientv3.Client) map[string]string {
 	t.Helper()
-	resp, err := store.Get(bounded(t), "", clientv3.WithPrefix())
+	resp, err := store.Get(rig.Bounded(t), "", clientv3.WithPrefix())
 	require.NoError(t, err)
 	all := map[string]string{}
 	for _, kv := range resp.Kvs {

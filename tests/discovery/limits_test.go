@@ -46,7 +46,7 @@ func TestLimits(t *testing.T) {
 		d := startOn(t, store, "max_requests_per_minute 1")
 		listV2(t, d, token)
 		refused(t, d, "/"+token, "max_requests_per_minute (1)")
-		_, err := pb.NewKVClient(rig.Conn(t, d.Addr)).Range(bounded(t), &pb.RangeRequest{Key: []byte(sizeKey(token))})
+		_, err := pb.NewKVClient(rig.Conn(t, d.Addr)).Range(rig.Bounded(t), &pb.RangeRequest{Key: []byte(sizeKey(token))})
 		require.Equal(t, codes.ResourceExhausted, status.Code(err))
 		d.WaitReady()
 	})
@@ -78,7 +78,7 @@ func TestAnExpiredTokenEndsItsWaitsAndIsErased(t *testing.T) {
 	ended := <-watch
 	require.ErrorContains(t, ended.Err(), "has expired")
 	require.Equal(t, 100, v2(t, http.StatusNotFound, http.MethodGet, d.URL+"/"+token, "").ErrorCode)
-	size, err := client.Get(bounded(t), sizeKey(token))
+	size, err := client.Get(rig.Bounded(t), sizeKey(token))
 	require.NoError(t, err)
 	require.Empty(t, size.Kvs)
 	direct := store.Client()
@@ -90,7 +90,7 @@ func TestLeaderChangesDoNotPostponeExpiry(t *testing.T) {
 	t.Parallel()
 	cluster := rig.Cluster(t, 2, rig.EtcdOptions{})
 	d := rig.StartDiscovery(t, rig.DiscoveryOptions{Cluster: "endpoints " + strings.Join(cluster.Endpoints(), " "), Handler: "token_ttl 3s"})
-	ctx, clients := bounded(t), []*clientv3.Client{cluster.Members[0].Client(), cluster.Members[1].Client()}
+	ctx, clients := rig.Bounded(t), []*clientv3.Client{cluster.Members[0].Client(), cluster.Members[1].Client()}
 	token, moves := d.Mint(3), 0
 	rig.Eventually(t, "the token to expire while the leader keeps moving", func() bool {
 		for i, client := range clients {

@@ -84,7 +84,7 @@ func TestProtocols(t *testing.T) {
 		register(t, other, token, 1)
 		pending := open(t, http.MethodGet, other.URL+"/"+token+"?wait=true&recursive=true", "", "")
 		for range 2 {
-			_, err := client.Put(bounded(t), memberKey(token, "2"), registration(2))
+			_, err := client.Put(rig.Bounded(t), memberKey(token, "2"), registration(2))
 			require.NoError(t, err)
 		}
 		both := []string{registration(1), registration(2)}
@@ -110,7 +110,7 @@ func TestProtocols(t *testing.T) {
 		token := d.Mint(3)
 		first := register(t, d, token, 1)
 		register(t, d, token, 2)
-		compact(t, store.Client())
+		discardHistory(t, store.Client())
 		from := first.Node.CreatedIndex
 		require.Equal(t, []string{registration(1), registration(2)}, announced(t, watchMembers(t, client, token, clientv3.WithRev(from)), 2))
 		require.Equal(t, first, v2(t, http.StatusOK, http.MethodGet, fmt.Sprintf("%s/%s?wait=true&waitIndex=%d", d.URL, token, from), ""))
@@ -155,7 +155,7 @@ func TestProtocols(t *testing.T) {
 		token := d.Mint(1)
 		register(t, d, token, 1)
 		full := requests(d, "register", "full")
-		_, err := client.Put(bounded(t), memberKey(token, "2"), registration(2))
+		_, err := client.Put(rig.Bounded(t), memberKey(token, "2"), registration(2))
 		require.NoError(t, err, "etcd would retry an error forever")
 		require.Equal(t, full+1, requests(d, "register", "full"))
 		require.Equal(t, []string{registration(1)}, listV3(t, client, token))
@@ -165,7 +165,7 @@ func TestProtocols(t *testing.T) {
 	t.Run("members written straight to etcd count up to the size", func(t *testing.T) {
 		token := d.Mint(1)
 		for _, n := range []int{2, 1} {
-			_, err := store.Client().Put(bounded(t), memberKey(token, strconv.Itoa(n)), registration(n))
+			_, err := store.Client().Put(rig.Bounded(t), memberKey(token, strconv.Itoa(n)), registration(n))
 			require.NoError(t, err)
 		}
 		require.Equal(t, []string{registration(2)}, listV2(t, d, token))

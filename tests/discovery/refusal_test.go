@@ -21,7 +21,7 @@ func TestRequestsOutsideTheProtocolAreRefused(t *testing.T) {
 	t.Parallel()
 	store := startStore(t)
 	d := startOn(t, store, "")
-	ctx, conn := bounded(t), rig.Conn(t, d.Addr)
+	ctx, conn := rig.Bounded(t), rig.Conn(t, d.Addr)
 	kv, token := pb.NewKVClient(conn), d.Mint(3)
 	root, members := "/_etcd/registry/"+token, membersKey(token)
 	register(t, d, token, 1)

@@ -52,9 +52,9 @@ func TestTheServiceSharesASite(t *testing.T) {
 		d := serve(t, rig.DiscoveryOptions{Site: "etcd_proxy"})
 		require.Contains(t, get(t, d.URL+"/health"), `"health"`)
 		token, client := d.Mint(1), rig.Client(t, d.Addr)
-		_, err := client.Put(bounded(t), "any key", "")
+		_, err := client.Put(rig.Bounded(t), "any key", "")
 		require.NoError(t, err)
-		_, err = client.Put(bounded(t), memberKey(token, "1"), registration(1))
+		_, err = client.Put(rig.Bounded(t), memberKey(token, "1"), registration(1))
 		require.NoError(t, err)
 		require.Equal(t, []string{registration(1)}, listV2(t, d, token))
 	})
@@ -91,7 +91,7 @@ func TestTokensStayOutOfTheAccessLog(t *testing.T) {
 func TestWaitsOutlastCaddysIdleTimeouts(t *testing.T) {
 	t.Parallel()
 	d := rig.StartDiscovery(t, rig.DiscoveryOptions{Global: "servers {\nprotocols h1 h2c\ntimeouts {\nread_body_idle 1s\nwrite_idle 1s\n}\n}"})
-	ctx, conn, token := bounded(t), rig.Conn(t, d.Addr), d.Mint(1)
+	ctx, conn, token := rig.Bounded(t), rig.Conn(t, d.Addr), d.Mint(1)
 	stream, err := pb.NewWatchClient(conn).Watch(ctx)
 	require.NoError(t, err)
 	create := &pb.WatchCreateRequest{Key: []byte(membersKey(token)), RangeEnd: []byte(clientv3.GetPrefixRangeEnd(membersKey(token)))}
@@ -134,16 +134,8 @@ func TestAServiceWithoutItsStoreSaysSo(t *testing.T) {
 func TestTokensAreKeptWithTheProxysCredential(t *testing.T) {
 	t.Parallel()
 	store := startStore(t)
-	ctx, admin := bounded(t), store.Client()
-	must := func(_ any, err error) { require.NoError(t, err) }
-	for _, name := range []string{"root", "reader", "keeper"} {
-		must(admin.RoleAdd(ctx, name))
-		must(admin.UserAdd(ctx, name, "secret"))
-		must(admin.UserGrantRole(ctx, name, name))
-		must(admin.RoleGrantPermission(ctx, name, "\x00", "\x00", clientv3.PermissionType(clientv3.PermRead)))
-	}
-	must(admin.RoleGrantPermission(ctx, "keeper", "/_etcd/", "/_etcd0", clientv3.PermissionType(clientv3.PermReadWrite)))
-	must(admin.AuthEnable(ctx))
+	rig.EnableAuth(t, store.Client(), "secret",
+		rig.NewUser("reader", "secret", rig.Read("")), rig.NewUser("keeper", "secret", rig.Read(""), rig.ReadWrite("/_etcd/")))
 	as := func(user string) rig.DiscoveryOptions {
 		return rig.DiscoveryOptions{Cluster: fmt.Sprintf("endpoints %s\nusername %s\npassword secret", store.Addr, user)}
 	}

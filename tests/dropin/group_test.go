@@ -48,7 +48,7 @@ func TestASyncingClientOutlivesAnyTwoProxiesOfThree(t *testing.T) {
 			proxies := []*rig.Proxy{joinGroup(t, options, "edge"), joinGroup(t, options, "edge"), joinGroup(t, options, "edge")}
 			client := syncingClient(t, proxies[0].Addr)
 			awaitEndpoints(t, client, proxies...)
-			watch := client.Watch(bounded(t), "a", clientv3.WithCreatedNotify())
+			watch := client.Watch(rig.Bounded(t), "a", clientv3.WithCreatedNotify())
 			require.True(t, (<-watch).Created)
 
 			for i, p := range proxies {
@@ -56,7 +56,7 @@ func TestASyncingClientOutlivesAnyTwoProxiesOfThree(t *testing.T) {
 					p.Kill()
 				}
 			}
-			put(t, etcd.Client(), "a", "1")
+			rig.Put(t, etcd.Client(), "a", "1")
 			require.Len(t, (<-watch).Events, 1)
 			require.Equal(t, "1", valueOf(t, client, "a"))
 			awaitEndpoints(t, client, proxies[survivor])
@@ -68,14 +68,14 @@ func TestAProxyKeepsItsPlaceOverAReloadAndGivesItUpAtExit(t *testing.T) {
 	etcd := newCluster(t, 1).Members[0]
 	options := rig.ProxyOptions{Endpoints: []string{etcd.Addr}}
 	admin := etcd.Client()
-	put(t, admin, "/_etcd/proxies/edge/future", `{"version":2,"client_urls":["http://127.0.0.1:1"]}`)
-	put(t, admin, "/_etcd/proxies/edge/damaged", `{"version":1,"client_urls":[`)
+	rig.Put(t, admin, "/_etcd/proxies/edge/future", `{"version":2,"client_urls":["http://127.0.0.1:1"]}`)
+	rig.Put(t, admin, "/_etcd/proxies/edge/damaged", `{"version":1,"client_urls":[`)
 	first, second, other := joinGroup(t, options, "edge"), joinGroup(t, options, "edge"), joinGroup(t, options, "edge/other")
 	client := syncingClient(t, first.Addr)
 	awaitEndpoints(t, client, first, second)
 	awaitEndpoints(t, syncingClient(t, other.Addr), other)
 	entries := func() *clientv3.GetResponse {
-		resp, err := admin.Get(bounded(t), "/_etcd/proxies/edge/", clientv3.WithPrefix())
+		resp, err := admin.Get(rig.Bounded(t), "/_etcd/proxies/edge/", clientv3.WithPrefix())
 		require.NoError(t, err)
 		return resp
 	}

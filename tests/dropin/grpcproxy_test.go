@@ -62,12 +62,12 @@ func TestTheManualsCommandLineRunsAsEtcdsDoes(t *testing.T) {
 			require.Equal(t, http.StatusNotFound, status, "the port for metrics has no keys")
 
 			client := rig.Client(t, addr)
-			watch := client.Watch(bounded(t), "greeting", clientv3.WithCreatedNotify())
+			watch := client.Watch(rig.Bounded(t), "greeting", clientv3.WithCreatedNotify())
 			require.True(t, (<-watch).Created)
-			put(t, client, "greeting", "hello")
+			rig.Put(t, client, "greeting", "hello")
 			require.Equal(t, "hello", valueOf(t, etcd.Client(), "/app/greeting"))
 			require.Equal(t, "greeting", string((<-watch).Events[0].Kv.Key))
-			_, err := client.Put(bounded(t), "large", strings.Repeat("v", 1600<<10))
+			_, err := client.Put(rig.Bounded(t), "large", strings.Repeat("v", 1600<<10))
 			require.ErrorContains(t, err, "larger than max")
 		})
 	}
@@ -103,7 +103,7 @@ func TestTheFlagsOfTLSAreKept(t *testing.T) {
 		"--trusted-ca-file", ca.File, "--client-crl-file", list, "--tls-max-version=TLS1.2", "--listen-cipher-suites="+tls.CipherSuiteName(suite),
 		"--grpc-keepalive-min-time=1s")
 	awaitPage(t, "https://"+addr+"/health", ca.Trusting(alice), http.StatusOK, "true")
-	put(t, rig.ClientWith(t, clientv3.Config{Endpoints: []string{addr}, TLS: ca.Trusting(alice)}), "a", "1")
+	rig.Put(t, rig.ClientWith(t, clientv3.Config{Endpoints: []string{addr}, TLS: ca.Trusting(alice)}), "a", "1")
 	require.Contains(t, proxy.Log(), "note: --grpc-keepalive-min-time has no effect")
 	require.Contains(t, proxy.Log(), "admin endpoint disabled")
 
@@ -127,7 +127,7 @@ func TestAutoTLSServesACertificateThatClientsCanTrust(t *testing.T) {
 		return config.RootCAs.AppendCertsFromPEM(root)
 	})
 	awaitPage(t, "https://"+addr+"/health", config, http.StatusOK, "true")
-	put(t, rig.ClientWith(t, clientv3.Config{Endpoints: []string{addr}, TLS: config}), "a", "1")
+	rig.Put(t, rig.ClientWith(t, clientv3.Config{Endpoints: []string{addr}, TLS: config}), "a", "1")
 	require.DirExists(t, filepath.Join(dir, "mirror"))
 }
 

@@ -1,7 +1,6 @@
 package dropin
 
 import (
-	"context"
 	"crypto/tls"
 	"io"
 	"net/http"
@@ -29,17 +28,11 @@ func newCluster(t *testing.T, members int) *rig.EtcdCluster {
 	return rig.Cluster(t, members, quick)
 }
 
-func bounded(t *testing.T) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
-	t.Cleanup(cancel)
-	return ctx
-}
-
 // try runs one of the rig's programs, and returns its standard output, or on failure both outputs.
 func try(t *testing.T, program string, args ...string) (string, error) {
 	t.Helper()
 	binary := rig.Binary(t, program)
-	cmd := exec.CommandContext(bounded(t), binary, args...)
+	cmd := exec.CommandContext(rig.Bounded(t), binary, args...)
 	cmd.Env = ownHome(t)
 	var stderr strings.Builder
 	cmd.Stderr = &stderr
@@ -82,15 +75,9 @@ func awaitPage(t *testing.T, url string, config *tls.Config, status int, says st
 	})
 }
 
-func put(t *testing.T, c clientv3.KV, key, value string) {
-	t.Helper()
-	_, err := c.Put(bounded(t), key, value)
-	require.NoError(t, err)
-}
-
 func valueOf(t *testing.T, c clientv3.KV, key string) string {
 	t.Helper()
-	resp, err := c.Get(bounded(t), key)
+	resp, err := c.Get(rig.Bounded(t), key)
 	require.NoError(t, err)
 	require.Len(t, resp.Kvs, 1, key)
 	return string(resp.Kvs[0].Value)
@@ -111,8 +98,6 @@ func replaceFile(t *testing.T, path string, content []byte) {
 	require.NoError(t, os.WriteFile(path+".new", content, 0o600))
 	require.NoError(t, os.Rename(path+".new", path))
 }
-
-func port(addr string) string { return addr[strings.LastIndex(addr, ":")+1:] }
 
 func logs(p *rig.Process, text string) bool { return strings.Contains(p.Log(), text) }
 

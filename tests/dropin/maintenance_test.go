@@ -85,7 +85,7 @@ func TestADeadMembersTurnFailsWithItsName(t *testing.T) {
 	proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: cluster.Endpoints()})
 	cluster.Members[1].Kill()
 	cluster.Leader()
-	put(t, rig.Client(t, proxy.Addr), "a", "1")
+	rig.Put(t, rig.Client(t, proxy.Addr), "a", "1")
 
 	out, err := try(t, "etcdctl", "--endpoints", proxy.Addr, "defrag", "--cluster")
 	require.Error(t, err)
@@ -98,7 +98,7 @@ func TestMaintenanceIsDoneAsTheCaller(t *testing.T) {
 	cluster := newCluster(t, 3)
 	rig.EnableAuth(t, cluster.Client(), "secret")
 	proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: cluster.Endpoints()[:1], Cluster: "username root\npassword secret"})
-	_, err := pb.NewMaintenanceClient(rig.Conn(t, proxy.Addr)).Defragment(bounded(t), &pb.DefragmentRequest{})
+	_, err := pb.NewMaintenanceClient(rig.Conn(t, proxy.Addr)).Defragment(rig.Bounded(t), &pb.DefragmentRequest{})
 	require.ErrorContains(t, err, "user name is empty")
 	require.Equal(t, []float64{0, 0, 0}, defragmentations(cluster))
 
@@ -152,7 +152,7 @@ func statusOf(t *testing.T, proxy *rig.Proxy) clusterStatus {
 func TestStatusShowsEachMember(t *testing.T) {
 	cluster := newCluster(t, 3)
 	proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: cluster.Endpoints()[:1]})
-	own, err := cluster.Client().Status(bounded(t), cluster.Members[0].Addr)
+	own, err := cluster.Client().Status(rig.Bounded(t), cluster.Members[0].Addr)
 	require.NoError(t, err)
 	rig.Eventually(t, "the proxy to list the members", func() bool { return len(statusOf(t, proxy).Members) == 3 })
 
@@ -169,7 +169,7 @@ func TestStatusShowsEachMember(t *testing.T) {
 	run(t, "caddy", "etcd", "--address", proxy.Admin, "status", "--check")
 
 	alarm := &pb.AlarmRequest{Action: pb.AlarmRequest_ACTIVATE, Alarm: pb.AlarmType_NOSPACE, MemberID: own.Header.MemberId}
-	_, err = pb.NewMaintenanceClient(rig.Conn(t, cluster.Members[0].Addr)).Alarm(bounded(t), alarm)
+	_, err = pb.NewMaintenanceClient(rig.Conn(t, cluster.Members[0].Addr)).Alarm(rig.Bounded(t), alarm)
 	require.NoError(t, err)
 	cluster.Members[2].Kill()
 	cluster.Leader()

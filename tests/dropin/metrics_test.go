@@ -19,16 +19,16 @@ func TestAHostedMembersMetricsAreItsOwn(t *testing.T) {
 	proxy := rig.StartProxy(t, rig.ProxyOptions{Cluster: fmt.Sprintf("embedded {\nclient_url %s\n}", member), Handler: "reads mirror"})
 	client := rig.Client(t, proxy.Addr)
 	for i := range 50 {
-		put(t, client, fmt.Sprint(i), strings.Repeat("v", 1000))
+		rig.Put(t, client, fmt.Sprint(i), strings.Repeat("v", 1000))
 	}
-	_, err := client.Delete(bounded(t), "0")
+	_, err := client.Delete(rig.Bounded(t), "0")
 	require.NoError(t, err)
-	_, err = client.Get(bounded(t), "", clientv3.WithPrefix())
+	_, err = client.Get(rig.Bounded(t), "", clientv3.WithPrefix())
 	require.NoError(t, err)
 	// This settles the member's size, and the mirror's file has other buckets and another one.
-	_, err = client.Defragment(bounded(t), proxy.Addr)
+	_, err = client.Defragment(rig.Bounded(t), proxy.Addr)
 	require.NoError(t, err)
-	status, err := client.Status(bounded(t), proxy.Addr)
+	status, err := client.Status(rig.Bounded(t), proxy.Addr)
 	require.NoError(t, err)
 	require.NoError(t, proxy.Reconfigure(proxy.Options))
 

@@ -24,7 +24,7 @@ func TestWhatTheProxyDoesNotServeIsNeverAnEmptySuccess(t *testing.T) {
 		require.Equal(t, http.StatusNotFound, code, path)
 	}
 	call := func(addr, method string) *status.Status {
-		return status.Convert(rig.Conn(t, addr).Invoke(bounded(t), method, &pb.StatusRequest{}, &pb.StatusResponse{}))
+		return status.Convert(rig.Conn(t, addr).Invoke(rig.Bounded(t), method, &pb.StatusRequest{}, &pb.StatusResponse{}))
 	}
 	const unknownService = "/grpc.reflection.v9.Reflection/List"
 	require.Equal(t, call(etcd.Addr, unknownService).String(), call(proxy.Addr, unknownService).String())
@@ -53,7 +53,7 @@ func TestMetadataThatOnlyGRPCsClientMindsIsServed(t *testing.T) {
 
 	for name, value := range map[string]string{"X-Owner": "Zoë", "X-Columns": "a\tb", "X-Odd!name": "1"} {
 		for _, addr := range []string{etcd.Addr, proxy.Addr} {
-			req, err := http.NewRequestWithContext(bounded(t), http.MethodPost, "http://"+addr+pb.KV_Range_FullMethodName, bytes.NewReader(rangeOfA))
+			req, err := http.NewRequestWithContext(rig.Bounded(t), http.MethodPost, "http://"+addr+pb.KV_Range_FullMethodName, bytes.NewReader(rangeOfA))
 			require.NoError(t, err)
 			req.Header = http.Header{"Content-Type": {"application/grpc"}, "Te": {"trailers"}, name: {value}}
 			resp, err := h2c.RoundTrip(req)
@@ -69,7 +69,7 @@ func TestMetadataThatOnlyGRPCsClientMindsIsServed(t *testing.T) {
 func TestADrainingProxyIsNotReadyAndStillServes(t *testing.T) {
 	etcd := newCluster(t, 1).Members[0]
 	proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{etcd.Addr}, Global: "shutdown_delay 5s"})
-	changes, err := healthpb.NewHealthClient(rig.Conn(t, proxy.Addr)).Watch(bounded(t), &healthpb.HealthCheckRequest{})
+	changes, err := healthpb.NewHealthClient(rig.Conn(t, proxy.Addr)).Watch(rig.Bounded(t), &healthpb.HealthCheckRequest{})
 	require.NoError(t, err)
 	requireNext := func(want healthpb.HealthCheckResponse_ServingStatus) {
 		change, err := changes.Recv()
@@ -87,6 +87,6 @@ func TestADrainingProxyIsNotReadyAndStillServes(t *testing.T) {
 		require.Equal(t, want, code, path)
 	}
 	requireNext(healthpb.HealthCheckResponse_NOT_SERVING)
-	put(t, rig.Client(t, proxy.Addr), "a", "1")
+	rig.Put(t, rig.Client(t, proxy.Addr), "a", "1")
 	require.NoError(t, <-stopped)
 }

@@ -25,7 +25,7 @@ func TestARevokedCertificateIsRefused(t *testing.T) {
 		Endpoints: []string{etcd.Addr},
 		Global:    "servers {\nprotocols h1 h2 h2c\nstrict_sni_host insecure_off\n}",
 		Sites: fmt.Sprintf("https://:%s {\ntls %s %s {\nclient_auth {\nmode require_and_verify\ntrust_pool file %s\nverifier etcd_crl %s\n}\n}\netcd_proxy\n}",
-			port(addr), server.Cert, server.Key, ca.File, list),
+			rig.Port(addr), server.Cert, server.Key, ca.File, list),
 	})
 	admitted := func(pair rig.KeyPair) bool {
 		status, _ := get("https://"+addr+"/version", ca.Trusting(pair))
@@ -35,7 +35,7 @@ func TestARevokedCertificateIsRefused(t *testing.T) {
 	require.False(t, admitted(bob))
 
 	client := rig.ClientWith(t, clientv3.Config{Endpoints: []string{addr}, TLS: ca.Trusting(alice)})
-	require.True(t, (<-client.Watch(bounded(t), "a", clientv3.WithCreatedNotify())).Created)
+	require.True(t, (<-client.Watch(rig.Bounded(t), "a", clientv3.WithCreatedNotify())).Created)
 	require.NoError(t, proxy.Reconfigure(proxy.Options))
 	require.Zero(t, proxy.Metric(`caddy_etcd_watch_cancels_total{reason="stream_closed"}`), "a list that has not changed ends nothing")
 

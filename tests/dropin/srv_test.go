@@ -41,7 +41,7 @@ func (n *nameServer) set(service string, addrs ...string) {
 	name := service + "._tcp.etcd.test."
 	n.ports[name] = nil
 	for _, addr := range addrs {
-		n.ports[name] = append(n.ports[name], port(addr))
+		n.ports[name] = append(n.ports[name], rig.Port(addr))
 	}
 }
 
@@ -87,26 +87,26 @@ func TestTheProxyFollowsSRVRecords(t *testing.T) {
 	names.set("_etcd-client", cluster.Members[0].Addr)
 	proxy.WaitReady()
 	client := rig.Client(t, proxy.Addr)
-	watch := client.Watch(bounded(t), "a", clientv3.WithCreatedNotify())
+	watch := client.Watch(rig.Bounded(t), "a", clientv3.WithCreatedNotify())
 	require.True(t, (<-watch).Created)
 
 	cluster.Members[0].Kill()
 	names.set("_etcd-client", cluster.Members[1].Addr)
-	put(t, cluster.Leader().Client(), "a", "1")
+	rig.Put(t, cluster.Leader().Client(), "a", "1")
 	require.Len(t, (<-watch).Events, 1)
 	require.Zero(t, proxy.Metric("caddy_etcd_reseeds_total"))
 
 	names.fail()
 	rig.Eventually(t, "the failed lookup to be logged", func() bool { return logs(proxy.Process, "cannot look up _etcd-client") })
 	require.NoError(t, proxy.Reconfigure(proxy.Options))
-	put(t, client, "a", "2")
+	rig.Put(t, client, "a", "2")
 	require.Len(t, (<-watch).Events, 1)
 }
 
 func TestWithTLSOnlyTheRecordsOfTLSAreUsed(t *testing.T) {
 	plain, names, ca := newCluster(t, 1), startNameServer(t), rig.NewAuthority(t)
 	secure := startSecureEtcd(t, ca)
-	put(t, secure.Client(), "who", "secure")
+	rig.Put(t, secure.Client(), "who", "secure")
 	own := ca.Issue("proxy")
 	names.set("_etcd-client-blue", plain.Members[0].Addr)
 	proxy := rig.StartProxy(t, rig.ProxyOptions{

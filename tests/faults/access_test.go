@@ -60,7 +60,7 @@ func requireAccessCases(t *testing.T, proxy *rig.Proxy, direct *clientv3.Client,
 		for _, host := range []string{"", "127.0.0.1"} {
 			t.Run(c.name+" at "+host, func(t *testing.T) {
 				load := func(site, others string) {
-					reconfigure(t, proxy, func(o *rig.ProxyOptions) { o.Sites = fmt.Sprintf("%shttp://%s:%s {\n%s\n}", others, host, port, site) })
+					proxy.Change(func(o *rig.ProxyOptions) { o.Sites = fmt.Sprintf("%shttp://%s:%s {\n%s\n}", others, host, port, site) })
 				}
 				load(c.before, c.namedBefore)
 				f := open(asUser(t.Context(), "ann"), t, rig.Conn(t, addr), wholePrefix(0)).read()
@@ -137,7 +137,7 @@ func TestAStreamEndsWhenAPasswordFileChanges(t *testing.T) {
 	proxy, direct := proxied(t, rig.ProxyOptions{Site: "basic_auth /etcdserverpb.* {\nann {file." + file + "}\n}", NoWait: true})
 	write(t, direct)
 	for _, site := range []string{proxy.Options.Site, "basic_auth {\nann {file." + file + "}\n}"} {
-		reconfigure(t, proxy, func(o *rig.ProxyOptions) { o.Site = site })
+		proxy.Change(func(o *rig.ProxyOptions) { o.Site = site })
 		f := open(asUser(t.Context(), "ann"), t, rig.Conn(t, proxy.Addr), wholePrefix(0)).read()
 		require.NoError(t, proxy.Reconfigure(proxy.Options))
 		f.advance()
@@ -159,7 +159,7 @@ func TestOnlyItsOwnSitesClientCertificatesEndAStream(t *testing.T) {
 	_, port, _ := strings.Cut(addr, ":")
 	const anyone, certified = "tls internal", "tls internal {\nclient_auth {\nmode require\n}\n}"
 	load := func(own, neighbours string) {
-		reconfigure(t, proxy, func(o *rig.ProxyOptions) {
+		proxy.Change(func(o *rig.ProxyOptions) {
 			o.Sites = fmt.Sprintf("a.localhost:%s {\n%s\netcd_proxy\n}\nb.localhost:%[1]s {\n%[3]s\nrespond b\n}", port, own, neighbours)
 		})
 	}
@@ -182,7 +182,7 @@ func TestOtherSitesAndRoutesKeepHeadersThatLookLikeTokens(t *testing.T) {
 	const echo = "respond {header.Grpc-Metadata-Token}"
 	proxied(t, rig.ProxyOptions{Sites: fmt.Sprintf("http://:%s {\netcd_proxy\nhandle /app {\n%s\n}\n}\nhttp://app.localhost:%[1]s {\n%[2]s\n}", port, echo)})
 	for host, path := range map[string]string{"127.0.0.1": "/app", "app.localhost": "/v3/kv/range"} {
-		req, err := http.NewRequestWithContext(bounded(t), http.MethodGet, "http://"+addr+path, nil)
+		req, err := http.NewRequestWithContext(rig.Bounded(t), http.MethodGet, "http://"+addr+path, nil)
 		require.NoError(t, err)
 		req.Host, req.Close = host, true
 		req.Header.Set("Grpc-Metadata-Token", "theirs")
@@ -202,6 +202,6 @@ func TestErrorGuardsAHandlerAndRespondIsWarnedOf(t *testing.T) {
 	require.Equal(t, http.StatusForbidden, code)
 	require.NotContains(t, proxy.Log(), warning)
 
-	reconfigure(t, proxy, func(o *rig.ProxyOptions) { o.Site = outside + "respond @outside 403" })
+	proxy.Change(func(o *rig.ProxyOptions) { o.Site = outside + "respond @outside 403" })
 	require.Contains(t, proxy.Log(), warning)
 }

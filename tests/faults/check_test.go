@@ -49,14 +49,14 @@ func TestACorruptRowIsFoundAndCured(t *testing.T) {
 				from := rig.Put(t, direct, prefix+"target", "secret-earlier")
 				rig.Put(t, direct, prefix+"target", "secret-current")
 				rig.Put(t, direct, prefix+"gone", "")
-				_, err := direct.Delete(bounded(t), prefix+"gone")
+				_, err := direct.Delete(rig.Bounded(t), prefix+"gone")
 				require.NoError(t, err)
 				k := startKeeper(t, etcd, cluster+"mirror_check 100ms\n")
 				// The checks have been all the way round, and the head keeps moving.
 				write(t, direct)
 				rig.Eventually(t, "a round of checks", func() bool { return k.Metric("caddy_etcd_mirror_checks_total") > 5 })
 				checkEvery := func(old, interval string) {
-					reconfigure(t, k.Proxy, func(o *rig.ProxyOptions) {
+					k.Proxy.Change(func(o *rig.ProxyOptions) {
 						o.Cluster = strings.Replace(o.Cluster, "mirror_check "+old, "mirror_check "+interval, 1)
 					})
 				}
@@ -64,7 +64,7 @@ func TestACorruptRowIsFoundAndCured(t *testing.T) {
 				misled := follow(t, k.Addr)
 				k.corrupt(change[0], change[1])
 				if name == "a value" {
-					got, err := rig.Client(t, k.Addr).Get(bounded(t), prefix+"target", clientv3.WithSerializable())
+					got, err := rig.Client(t, k.Addr).Get(rig.Bounded(t), prefix+"target", clientv3.WithSerializable())
 					require.NoError(t, err)
 					require.Equal(t, change[1], string(got.Kvs[0].Value), "the test has not corrupted what is served")
 				}

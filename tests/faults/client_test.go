@@ -57,7 +57,7 @@ func TestAStalledStreamIsToldWhenCompactionOvertakesIt(t *testing.T) {
 	write(t, direct)
 	stall(t, proxy, direct)
 	want := history(t, direct, stalled.from)
-	compact(t, rig.Client(t, proxy.Addr), want[len(want)-1].Rev)
+	rig.Compact(t, rig.Client(t, proxy.Addr), want[len(want)-1].Rev)
 
 	ended := stalled.read().requireCompacted()
 	require.NotEmpty(t, ended.events)
@@ -88,7 +88,7 @@ func TestCreatesWaitForAClientThatDoesNotRead(t *testing.T) {
 	})
 	require.Less(t, sent.Load(), int64(creates))
 	require.Less(t, statusOf(t, proxy).Watches, int64(creates/2))
-	open(bounded(t), t, conn, wholePrefix(0)).read().requireAll(direct)
+	open(rig.Bounded(t), t, conn, wholePrefix(0)).read().requireAll(direct)
 
 	for id := range int64(creates) {
 		resp, err := greedy.Recv()
@@ -117,7 +117,7 @@ func TestSilenceOutlastsCaddysIdleTimeouts(t *testing.T) {
 
 	silent.requireAll(direct)
 	stalled.read().requireAll(direct)
-	_, err := direct.Delete(bounded(t), "/lock/held")
+	_, err := direct.Delete(rig.Bounded(t), "/lock/held")
 	require.NoError(t, err)
 	require.NoError(t, <-lock)
 }
@@ -125,7 +125,7 @@ func TestSilenceOutlastsCaddysIdleTimeouts(t *testing.T) {
 func TestOneConnectionCarriesAThousandStreams(t *testing.T) {
 	t.Parallel()
 	proxy, direct := proxied(t, rig.ProxyOptions{})
-	conn, ctx := rig.Conn(t, proxy.Addr), bounded(t)
+	conn, ctx := rig.Conn(t, proxy.Addr), rig.Bounded(t)
 	followers := make([]*follower, 1000)
 	for i := range followers {
 		followers[i] = open(ctx, t, conn, wholePrefix(0)).read()
@@ -179,7 +179,7 @@ func TestAStreamOverMaxStreamsIsRefusedUntilAnotherEnds(t *testing.T) {
 	f := follow(t, proxy.Addr)
 	write(t, rig.Client(t, proxy.Addr))
 
-	_, err := ask(openStream(bounded(t), t, conn), wholePrefix(0))
+	_, err := ask(openStream(rig.Bounded(t), t, conn), wholePrefix(0))
 	require.Equal(t, codes.ResourceExhausted, status.Code(err))
 	require.ErrorContains(t, err, "max_streams (2)")
 	hangUp()
@@ -197,15 +197,15 @@ func TestARequestOverMaxRequestSizeFailsAlone(t *testing.T) {
 	f := open(t.Context(), t, conn, wholePrefix(0)).read()
 	write(t, direct)
 	put := func(size int) error {
-		_, err := pb.NewKVClient(conn).Put(bounded(t), &pb.PutRequest{Key: []byte("/large"), Value: make([]byte, size)})
+		_, err := pb.NewKVClient(conn).Put(rig.Bounded(t), &pb.PutRequest{Key: []byte("/large"), Value: make([]byte, size)})
 		return err
 	}
 
 	require.Equal(t, codes.ResourceExhausted, status.Code(put(64<<10)))
-	_, err := ask(openStream(bounded(t), t, conn), &pb.WatchCreateRequest{Key: []byte(strings.Repeat("k", 1<<20))})
+	_, err := ask(openStream(rig.Bounded(t), t, conn), &pb.WatchCreateRequest{Key: []byte(strings.Repeat("k", 1<<20))})
 	require.Equal(t, codes.ResourceExhausted, status.Code(err))
 	require.NoError(t, put(63<<10))
-	got, err := direct.Get(bounded(t), "/large")
+	got, err := direct.Get(rig.Bounded(t), "/large")
 	require.NoError(t, err)
 	require.EqualValues(t, 1, got.Kvs[0].Version)
 	f.requireAll(direct)

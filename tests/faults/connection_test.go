@@ -20,7 +20,7 @@ const lockName = "/lock"
 
 func grant(t *testing.T, client *clientv3.Client) int64 {
 	t.Helper()
-	lease, err := client.Grant(bounded(t), 600)
+	lease, err := client.Grant(rig.Bounded(t), 600)
 	require.NoError(t, err)
 	return int64(lease.ID)
 }
@@ -36,7 +36,7 @@ func lock(ctx context.Context, locks v3lockpb.LockClient, lease int64) (unlock f
 func awaitQueue(t *testing.T, direct *clientv3.Client, length int64) {
 	t.Helper()
 	rig.Eventually(t, "the lock's queue to fill", func() bool {
-		resp, err := direct.Get(bounded(t), lockName, clientv3.WithPrefix(), clientv3.WithCountOnly())
+		resp, err := direct.Get(rig.Bounded(t), lockName, clientv3.WithPrefix(), clientv3.WithCountOnly())
 		return err == nil && resp.Count == length
 	})
 }
@@ -82,7 +82,7 @@ func TestALockCallEndsWithItsMember(t *testing.T) {
 			locks := v3lockpb.NewLockClient(rig.Conn(t, proxy.Addr))
 			unlock, err := lock(t.Context(), locks, grant(t, direct))
 			require.NoError(t, err)
-			lease, ctx := grant(t, direct), bounded(t)
+			lease, ctx := grant(t, direct), rig.Bounded(t)
 			var waiting errgroup.Group
 			waiting.Go(func() error { _, err := lock(ctx, locks, lease); return err })
 			awaitQueue(t, direct, 2)
@@ -91,7 +91,7 @@ func TestALockCallEndsWithItsMember(t *testing.T) {
 			err = waiting.Wait()
 			require.Equal(t, codes.Unavailable, status.Code(err), "%v", err)
 			rig.Eventually(t, "the holder to unlock", func() bool { return unlock() == nil })
-			_, err = lock(bounded(t), locks, lease)
+			_, err = lock(rig.Bounded(t), locks, lease)
 			require.NoError(t, err)
 		})
 	}
@@ -119,10 +119,10 @@ func TestWaitingCallsLeaveRoomForOthersWhereStreamsAreLimited(t *testing.T) {
 	}
 	awaitQueue(t, etcd.Client(), waiters+1)
 
-	_, err = client.KeepAliveOnce(bounded(t), clientv3.LeaseID(holder))
+	_, err = client.KeepAliveOnce(rig.Bounded(t), clientv3.LeaseID(holder))
 	require.NoError(t, err)
 	var puts errgroup.Group
-	kv, ctx := pb.NewKVClient(rig.Conn(t, proxy.Addr)), bounded(t)
+	kv, ctx := pb.NewKVClient(rig.Conn(t, proxy.Addr)), rig.Bounded(t)
 	for i := range 1000 {
 		puts.Go(func() error { _, err := kv.Put(ctx, &pb.PutRequest{Key: fmt.Append(nil, i)}); return err })
 	}

@@ -32,13 +32,13 @@ func TestAFullDiskSparesOtherSitesAndLosesNothing(t *testing.T) {
 			proxy, direct := proxied(t, rig.ProxyOptions{Cluster: "mirror_dir " + dir, Handler: "reads mirror", Sites: siteSaying(site, "up")})
 			through := rig.Client(t, proxy.Addr)
 			rev := fill(t, direct, 20, 100<<10)
-			_, err := through.Get(bounded(t), prefix)
+			_, err := through.Get(rig.Bounded(t), prefix)
 			require.NoError(t, err)
 			f := follow(t, proxy.Addr)
 
 			lift := limitFiles(t, proxy, 1<<20)
 			if compacting {
-				compact(t, through, rev)
+				rig.Compact(t, through, rev)
 			}
 			write(t, direct)
 			fill(t, direct, 20, 100<<10)
@@ -50,7 +50,7 @@ func TestAFullDiskSparesOtherSitesAndLosesNothing(t *testing.T) {
 			code, _ := proxy.GetSite("/livez")
 			require.Equal(t, http.StatusOK, code)
 			put := fill(t, through, 1, 0)
-			got, err := through.Get(bounded(t), prefix+"fill/0")
+			got, err := through.Get(rig.Bounded(t), prefix+"fill/0")
 			require.NoError(t, err)
 			require.Equal(t, put, got.Kvs[0].ModRevision)
 
@@ -79,7 +79,7 @@ func TestAMirrorFileThatCannotBeReadIsReplacedUnnoticed(t *testing.T) {
 			// Reading the lost pages faults, as it does on a disk that has failed.
 			require.NoError(t, os.Truncate(filepath.Join(dir, entries(t, dir)[0], "mirror.db"), 0))
 			if compacting {
-				compact(t, rig.Client(t, proxy.Addr), rev)
+				rig.Compact(t, rig.Client(t, proxy.Addr), rev)
 			}
 			write(t, direct)
 			awaitStatus(t, proxy, "a new store", func(s proxyStatus) bool { return s.Ready && s.Reseeds == 1 })

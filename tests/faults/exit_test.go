@@ -29,9 +29,9 @@ func requirePromptExit(t *testing.T, proxy *rig.Proxy) {
 // waitForLock has the proxy wait for a lock that is held by the key /lock/held.
 func waitForLock(t *testing.T, proxy *rig.Proxy, etcd *clientv3.Client) <-chan error {
 	t.Helper()
-	_, err := etcd.Put(bounded(t), "/lock/held", "")
+	_, err := etcd.Put(rig.Bounded(t), "/lock/held", "")
 	require.NoError(t, err)
-	lease, err := etcd.Grant(bounded(t), 600)
+	lease, err := etcd.Grant(rig.Bounded(t), 600)
 	require.NoError(t, err)
 	locks, result := v3lockpb.NewLockClient(rig.Conn(t, proxy.Addr)), make(chan error, 1)
 	go func() {
@@ -39,7 +39,7 @@ func waitForLock(t *testing.T, proxy *rig.Proxy, etcd *clientv3.Client) <-chan e
 		result <- err
 	}()
 	rig.Eventually(t, "the lock to be queued for", func() bool {
-		resp, err := etcd.Get(bounded(t), "/lock/", clientv3.WithPrefix())
+		resp, err := etcd.Get(rig.Bounded(t), "/lock/", clientv3.WithPrefix())
 		return err == nil && resp.Count == 2
 	})
 	return result
@@ -66,7 +66,7 @@ func TestExitIsPromptAfterAFrozenClientLostItsAccess(t *testing.T) {
 	proxy, direct := proxied(t, rig.ProxyOptions{})
 	freezeWatcher(t, proxy)
 	jam(t, direct)
-	reconfigure(t, proxy, func(o *rig.ProxyOptions) { o.Handler = "read_only" })
+	proxy.Change(func(o *rig.ProxyOptions) { o.Handler = "read_only" })
 	awaitStatus(t, proxy, "the stream to end", func(s proxyStatus) bool { return s.Streams == 0 })
 	requirePromptExit(t, proxy)
 }
@@ -74,7 +74,7 @@ func TestExitIsPromptAfterAFrozenClientLostItsAccess(t *testing.T) {
 func TestExitEndsAWatchOverHTTP1(t *testing.T) {
 	t.Parallel()
 	proxy, direct := proxied(t, rig.ProxyOptions{Site: wrapped})
-	req, err := http.NewRequestWithContext(bounded(t), http.MethodPost, "http://"+proxy.Addr+"/v3/watch", strings.NewReader(`{"create_request":{"key":"cQ=="}}`))
+	req, err := http.NewRequestWithContext(rig.Bounded(t), http.MethodPost, "http://"+proxy.Addr+"/v3/watch", strings.NewReader(`{"create_request":{"key":"cQ=="}}`))
 	require.NoError(t, err)
 	resp, err := new(http.Transport).RoundTrip(req)
 	require.NoError(t, err)
@@ -145,7 +145,7 @@ func TestAQuietWatchResumesAfterCompaction(t *testing.T) {
 				options.Handler = "progress_interval 1h"
 			}
 			proxy, direct := proxied(t, options)
-			watch := rig.Client(t, proxy.Addr).Watch(bounded(t), "/quiet", clientv3.WithProgressNotify(), clientv3.WithCreatedNotify())
+			watch := rig.Client(t, proxy.Addr).Watch(rig.Bounded(t), "/quiet", clientv3.WithProgressNotify(), clientv3.WithCreatedNotify())
 			require.True(t, (<-watch).Created)
 			next := func() clientv3.WatchResponse {
 				resp, ok := <-watch
@@ -154,7 +154,7 @@ func TestAQuietWatchResumesAfterCompaction(t *testing.T) {
 				return resp
 			}
 			rev := fill(t, direct, 20, 0)
-			compact(t, direct, rev)
+			rig.Compact(t, direct, rev)
 			awaitStatus(t, proxy, "the compaction to be noticed", func(s proxyStatus) bool { return s.CompactRevision == rev })
 
 			if planned {
@@ -164,7 +164,7 @@ func TestAQuietWatchResumesAfterCompaction(t *testing.T) {
 				continue
 			}
 			proxy.Kill()
-			put, err := direct.Put(bounded(t), "/quiet", "while away")
+			put, err := direct.Put(rig.Bounded(t), "/quiet", "while away")
 			require.NoError(t, err)
 			proxy.Restart()
 			var events []*clientv3.Event

@@ -36,13 +36,13 @@ func history(t *testing.T, etcd *clientv3.Client, from int64) []event {
 	t.Helper()
 	var end int64
 	rig.Eventually(t, "etcd to take a write", func() bool {
-		resp, err := etcd.Put(bounded(t), prefix+"end", "")
+		resp, err := etcd.Put(rig.Bounded(t), prefix+"end", "")
 		if err == nil {
 			end = resp.Header.Revision
 		}
 		return err == nil
 	})
-	ctx, cancel := context.WithCancel(bounded(t))
+	ctx, cancel := context.WithCancel(rig.Bounded(t))
 	defer cancel()
 	var events []event
 	for resp := range etcd.Watch(ctx, prefix, clientv3.WithPrefix(), clientv3.WithRev(from)) {

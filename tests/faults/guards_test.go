@@ -113,7 +113,7 @@ func TestANamedHandlerEndsOnlyTheStreamsOfTheSiteThatChanged(t *testing.T) {
 	addr := rig.Addr(t)
 	_, port, _ := strings.Cut(addr, ":")
 	load := func(guardOfB string) {
-		reconfigure(t, proxy, func(o *rig.ProxyOptions) {
+		proxy.Change(func(o *rig.ProxyOptions) {
 			o.Sites = block("&(api)", "etcd_proxy") + block("http://a.localhost:"+port, "invoke api") + block("http://b.localhost:"+port, guardOfB, "invoke api")
 		})
 	}
@@ -138,7 +138,7 @@ func TestAServersOptionsAreGuards(t *testing.T) {
 	} {
 		t.Run(strings.Fields(option)[0], func(t *testing.T) {
 			load := func(option string) {
-				reconfigure(t, proxy, func(o *rig.ProxyOptions) { o.Global = block("servers", "protocols h1 h2 h2c", option) })
+				proxy.Change(func(o *rig.ProxyOptions) { o.Global = block("servers", "protocols h1 h2 h2c", option) })
 			}
 			load(option)
 			f := follow(t, proxy.Addr)
@@ -190,7 +190,7 @@ func TestAStreamEndsWhenAFileOfTrustedCertificatesChanges(t *testing.T) {
 			addr := rig.Addr(t)
 			_, port, _ := strings.Cut(addr, ":")
 			load := func() {
-				reconfigure(t, proxy, func(o *rig.ProxyOptions) {
+				proxy.Change(func(o *rig.ProxyOptions) {
 					o.Global = block("servers", "protocols h1 h2 h2c", "strict_sni_host insecure_off")
 					o.Sites = block("https://:"+port, block("tls "+serverCert+" "+serverKey, block("client_auth", clientAuth)), "etcd_proxy")
 				})
@@ -211,7 +211,7 @@ func TestAStreamEndsWhenAFileOfTrustedCertificatesChanges(t *testing.T) {
 // get starts a request that fails the test if it outlasts its patience.
 func get(t *testing.T, url string) *http.Response {
 	t.Helper()
-	req, err := http.NewRequestWithContext(bounded(t), http.MethodGet, url, nil)
+	req, err := http.NewRequestWithContext(rig.Bounded(t), http.MethodGet, url, nil)
 	require.NoError(t, err)
 	req.Close = true
 	req.Header.Set("Accept", "text/event-stream")
@@ -226,7 +226,7 @@ func TestTheOtherHandlersHaveGuardsToo(t *testing.T) {
 	proxy, direct := proxied(t, rig.ProxyOptions{})
 	addr, service := rig.Addr(t), yesServer(t)
 	load := func(t *testing.T, check, site string) {
-		reconfigure(t, proxy, func(o *rig.ProxyOptions) {
+		proxy.Change(func(o *rig.ProxyOptions) {
 			o.Sites = block("&(guard)", block("forward_auth "+service, "uri "+check)) + block("http://"+addr, "invoke guard", site)
 		})
 	}
@@ -251,7 +251,7 @@ func TestTheOtherHandlersHaveGuardsToo(t *testing.T) {
 		resp := get(t, "http://"+addr+"/events")
 		defer resp.Body.Close()
 		load(t, "/old", "etcd_watch /other/events /other/\n"+site+"etcd_proxy")
-		_, err := direct.Put(bounded(t), "/config/survived", "yes")
+		_, err := direct.Put(rig.Bounded(t), "/config/survived", "yes")
 		require.NoError(t, err)
 		readUntil(t, resp.Body, "survived")
 		load(t, "/new", site)
@@ -270,7 +270,7 @@ func TestTheOtherHandlersHaveGuardsToo(t *testing.T) {
 		first := get(t, url+"?wait=true&recursive=true")
 		defer first.Body.Close()
 		load(t, "/old", site)
-		join, err := http.NewRequestWithContext(bounded(t), http.MethodPut, fmt.Sprintf("%s/a1?prevExist=false&value=survived=http://%s", url, service), nil)
+		join, err := http.NewRequestWithContext(rig.Bounded(t), http.MethodPut, fmt.Sprintf("%s/a1?prevExist=false&value=survived=http://%s", url, service), nil)
 		require.NoError(t, err)
 		join.Close = true
 		joined, err := http.DefaultClient.Do(join)
@@ -291,6 +291,6 @@ func TestAStreamThatSurvivesAReloadStillCountsTowardsTheLimit(t *testing.T) {
 	proxy, _ := proxied(t, rig.ProxyOptions{Handler: "max_streams 1"})
 	follow(t, proxy.Addr)
 	require.NoError(t, proxy.Reconfigure(proxy.Options))
-	_, err := openStream(bounded(t), t, rig.Conn(t, proxy.Addr)).Recv()
+	_, err := openStream(rig.Bounded(t), t, rig.Conn(t, proxy.Addr)).Recv()
 	require.Equal(t, codes.ResourceExhausted, status.Code(err), err)
 }

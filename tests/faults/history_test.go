@@ -39,9 +39,9 @@ func sever(link *rig.Link) {
 func requireRelists(t *testing.T, proxy *rig.Proxy, etcd *clientv3.Client) {
 	t.Helper()
 	proxy.WaitReady()
-	got, err := rig.Client(t, proxy.Addr).Get(bounded(t), prefix, clientv3.WithPrefix())
+	got, err := rig.Client(t, proxy.Addr).Get(rig.Bounded(t), prefix, clientv3.WithPrefix())
 	require.NoError(t, err)
-	want, err := etcd.Get(bounded(t), prefix, clientv3.WithPrefix(), clientv3.WithRev(got.Header.Revision))
+	want, err := etcd.Get(rig.Bounded(t), prefix, clientv3.WithPrefix(), clientv3.WithRev(got.Header.Revision))
 	require.NoError(t, err)
 	require.Len(t, got.Kvs, len(want.Kvs))
 	for i, kv := range want.Kvs {
@@ -65,7 +65,7 @@ func TestCompactionPastTheMirrorCancelsItsWatches(t *testing.T) {
 	w.advance()
 	want := history(t, direct, f.from)
 	compacted := want[len(want)-1].Rev
-	compact(t, direct, compacted)
+	rig.Compact(t, direct, compacted)
 	link.Heal()
 
 	ended := f.requireCompacted()
@@ -87,7 +87,7 @@ func TestCompactionUpToTheMirrorCostsNothing(t *testing.T) {
 	// The mirror holds the first of each pair, and misses the second if there is one.
 	for _, ops := range [][]clientv3.Op{{put}, {remove}, {put, put}, {put, remove}} {
 		commit := func(op clientv3.Op) int64 {
-			resp, err := direct.Txn(bounded(t)).Then(op).Commit()
+			resp, err := direct.Txn(rig.Bounded(t)).Then(op).Commit()
 			require.NoError(t, err)
 			return resp.Header.Revision
 		}
@@ -97,7 +97,7 @@ func TestCompactionUpToTheMirrorCostsNothing(t *testing.T) {
 		if len(ops) > 1 {
 			rev = commit(ops[1])
 		}
-		compact(t, direct, rev)
+		rig.Compact(t, direct, rev)
 		link.Heal()
 		awaitStatus(t, proxy, "the mirror to go on", func(s proxyStatus) bool { return s.Ready && s.CompactRevision == rev })
 		f.reach(rev)
@@ -158,12 +158,12 @@ func TestARestoreMakesWatchersListAgain(t *testing.T) {
 			target := f.seen().rev() + c.beyond
 			// Each key is new, so that no event contradicts what the mirror holds.
 			for rev := int64(0); rev < target; {
-				resp, err := direct.Put(bounded(t), fmt.Sprintf("%srestored/%d", prefix, rev), "")
+				resp, err := direct.Put(rig.Bounded(t), fmt.Sprintf("%srestored/%d", prefix, rev), "")
 				require.NoError(t, err)
 				rev = resp.Header.Revision
 			}
 			if c.compacted {
-				compact(t, direct, target)
+				rig.Compact(t, direct, target)
 			}
 			link.Heal()
 
@@ -175,7 +175,7 @@ func TestARestoreMakesWatchersListAgain(t *testing.T) {
 
 func snapshotOf(t *testing.T, etcd *clientv3.Client) string {
 	t.Helper()
-	stream, err := etcd.Snapshot(bounded(t))
+	stream, err := etcd.Snapshot(rig.Bounded(t))
 	require.NoError(t, err)
 	data, err := io.ReadAll(stream)
 	require.NoError(t, err)
@@ -210,16 +210,16 @@ func TestANamespacedProxyIsRefusedAsAnUpstream(t *testing.T) {
 	awaitStatus(t, outer, "the reason to be given", func(s proxyStatus) bool {
 		return !s.Ready && strings.Contains(s.Reason, "namespace")
 	})
-	_, err := ask(openStream(bounded(t), t, rig.Conn(t, outer.Addr)), wholePrefix(0))
+	_, err := ask(openStream(rig.Bounded(t), t, rig.Conn(t, outer.Addr)), wholePrefix(0))
 	require.ErrorContains(t, err, "namespace")
 
-	reconfigure(t, inner, func(o *rig.ProxyOptions) { o.Handler = "" })
+	inner.Change(func(o *rig.ProxyOptions) { o.Handler = "" })
 	requireRelists(t, outer, direct)
 
 	// A namespace that appears under a seeded mirror is just as unfit.
 	f := follow(t, outer.Addr)
 	f.advance()
-	reconfigure(t, inner, func(o *rig.ProxyOptions) { o.Handler = "namespace /k" })
+	inner.Change(func(o *rig.ProxyOptions) { o.Handler = "namespace /k" })
 	f.end().requireStartOf(t, history(t, direct, f.from))
 	awaitStatus(t, outer, "the reason to be given again", func(s proxyStatus) bool {
 		return !s.Ready && strings.Contains(s.Reason, "namespace")

@@ -47,7 +47,7 @@ func startCrowded(t *testing.T, options string) crowded {
 	etcd := rig.StartEtcd(t)
 	direct := etcd.Client()
 	for i := range keys {
-		_, err := direct.Put(bounded(t), fmt.Sprint("/large/", i), strings.Repeat(string(rune('A'+i)), listSize/keys))
+		_, err := direct.Put(rig.Bounded(t), fmt.Sprint("/large/", i), strings.Repeat(string(rune('A'+i)), listSize/keys))
 		require.NoError(t, err)
 	}
 	proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{etcd.Addr}, Handler: "max_in_flight_size 1MiB\n" + options})
@@ -93,7 +93,7 @@ func listAsJSON(ctx context.Context, addr string) (string, error) {
 
 func TestListsThatOverflowTheBudgetAreAllServed(t *testing.T) {
 	forEachReads(t, func(t *testing.T, reads string) {
-		c, ctx := startCrowded(t, reads), bounded(t)
+		c, ctx := startCrowded(t, reads), rig.Bounded(t)
 		direct := pb.NewKVClient(rig.Conn(t, c.etcd.Addr))
 		var clients errgroup.Group
 		for _, change := range []*pb.RangeRequest{{}, {Limit: 9}, {SortOrder: pb.RangeRequest_DESCEND}, {MinModRevision: 10}, {Revision: 20}} {
@@ -128,7 +128,7 @@ func TestListsThatOverflowTheBudgetAreAllServed(t *testing.T) {
 
 func TestOnlyLargeReadsWaitForAClientThatStalls(t *testing.T) {
 	forEachReads(t, func(t *testing.T, reads string) {
-		c, ctx := startCrowded(t, reads), bounded(t)
+		c, ctx := startCrowded(t, reads), rig.Bounded(t)
 		leave := c.occupy(t)
 		patient := make(chan error, 1)
 		go func() {
@@ -175,7 +175,7 @@ func TestAMirrorReadThatWaitsIsNotSentToEtcd(t *testing.T) {
 	leave, before := c.occupy(t), c.etcd.Metric(etcdSent)
 	var patient errgroup.Group
 	var list *pb.RangeResponse
-	ctx := bounded(t)
+	ctx := rig.Bounded(t)
 	patient.Go(func() (err error) {
 		list, err = c.kv.Range(ctx, largeList)
 		return err
@@ -199,7 +199,7 @@ func TestAMirrorReadThatWaitsIsNotSentToEtcd(t *testing.T) {
 
 func TestAReplyThatWaitsEndsWithItsMember(t *testing.T) {
 	t.Parallel()
-	c, ctx := startCrowded(t, ""), bounded(t)
+	c, ctx := startCrowded(t, ""), rig.Bounded(t)
 	c.occupy(t)
 	before, waiting := c.etcd.Metric(etcdSent), make(chan error, 1)
 	go func() {
@@ -217,7 +217,7 @@ func TestLargeRequestsAreRefusedBesideAClientThatStalls(t *testing.T) {
 	proxy, direct := proxied(t, rig.ProxyOptions{Handler: "max_in_flight_size 1MiB"})
 	value := strings.Repeat("A", large)
 	for _, key := range []string{"/large/1", "/large/2", "/large/3"} {
-		_, err := direct.Put(bounded(t), key, value)
+		_, err := direct.Put(rig.Bounded(t), key, value)
 		require.NoError(t, err)
 	}
 	kv := pb.NewKVClient(rig.Conn(t, proxy.Addr))
@@ -243,12 +243,12 @@ func TestLargeRequestsAreRefusedBesideAClientThatStalls(t *testing.T) {
 	}
 	// Alone each of these passes, and beside a stalled client none does.
 	refusals := func() (n int) {
-		if _, err := kv.Put(bounded(t), &pb.PutRequest{Key: []byte("/put"), Value: []byte(value)}); err != nil {
+		if _, err := kv.Put(rig.Bounded(t), &pb.PutRequest{Key: []byte("/put"), Value: []byte(value)}); err != nil {
 			require.Equal(t, codes.ResourceExhausted, status.Code(err))
 			require.ErrorContains(t, err, "max_in_flight_size")
 			n++
 		}
-		if code := post(bounded(t), "/v3/kv/put", "application/json", strings.NewReader(`{"key":"L3B1dA==","value":"`+value+`"}`)); code != http.StatusOK {
+		if code := post(rig.Bounded(t), "/v3/kv/put", "application/json", strings.NewReader(`{"key":"L3B1dA==","value":"`+value+`"}`)); code != http.StatusOK {
 			require.Equal(t, http.StatusTooManyRequests, code)
 			n++
 		}
@@ -272,7 +272,7 @@ func TestLargeRequestsAreRefusedBesideAClientThatStalls(t *testing.T) {
 		ctx, leave := context.WithCancel(t.Context())
 		// A stalling call may itself be refused, if it meets one of the others.
 		rig.Eventually(t, "large calls to be refused beside "+name, func() bool { stall(ctx); return refusals() == 2 })
-		_, err := kv.Put(bounded(t), &pb.PutRequest{Key: []byte("/small"), Value: make([]byte, 32<<10)})
+		_, err := kv.Put(rig.Bounded(t), &pb.PutRequest{Key: []byte("/small"), Value: make([]byte, 32<<10)})
 		require.NoError(t, err)
 		leave()
 	}

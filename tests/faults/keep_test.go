@@ -72,7 +72,7 @@ func TestAKeptMirrorFetchesOnlyWhatItMissed(t *testing.T) {
 			for _, meanwhile := range []func(){
 				func() {},
 				func() { fill(t, direct, 20, 0); writeOutside(t, direct, 5) },
-				func() { compact(t, direct, from) },
+				func() { rig.Compact(t, direct, from) },
 			} {
 				awaitRevision(t, k.Proxy, writeOutside(t, direct, 2))
 				require.NoError(t, k.Stop())
@@ -130,7 +130,7 @@ func TestAKeptMirrorThatIsInDoubtIsSeededAgain(t *testing.T) {
 			return etcd
 		},
 		"compacted past it": func(k keeper, etcd *rig.Etcd, _ string) *rig.Etcd {
-			compact(k.t, etcd.Client(), fill(k.t, etcd.Client(), 5, 0))
+			rig.Compact(k.t, etcd.Client(), fill(k.t, etcd.Client(), 5, 0))
 			return etcd
 		},
 		"a restore": func(k keeper, etcd *rig.Etcd, snapshot string) *rig.Etcd {
@@ -212,7 +212,7 @@ func TestALongBacklogDoesNotCostTheKeptHistory(t *testing.T) {
 	etcd := rig.StartEtcd(t)
 	direct := etcd.Client()
 	k := startKeeper(t, etcd, "history 1h\n")
-	compact(t, rig.Client(t, k.Addr), fill(t, direct, 20, 0))
+	rig.Compact(t, rig.Client(t, k.Addr), fill(t, direct, 20, 0))
 	require.NoError(t, k.Stop())
 	var writers errgroup.Group
 	for range 100 {
@@ -234,7 +234,7 @@ func TestWithEtcdAwayARestartedProxyRoutesToTheLastKnownBackends(t *testing.T) {
 	first, second, front := rig.Addr(t), rig.Addr(t), rig.Addr(t)
 	rev := rig.Put(t, etcd.Client(), "/services/a", first)
 	k := startKeeper(t, etcd, "")
-	reconfigure(t, k.Proxy, func(o *rig.ProxyOptions) {
+	k.Proxy.Change(func(o *rig.ProxyOptions) {
 		o.Handler += "\nstale_reads 1h"
 		o.Sites = siteSaying(first, "first") + siteSaying(second, "second") + routingSite(front)
 	})
@@ -246,7 +246,7 @@ func TestWithEtcdAwayARestartedProxyRoutesToTheLastKnownBackends(t *testing.T) {
 		k.Restart()
 		requireSays(t, front, "first")
 		require.Contains(t, says(t, front+"/watch"), first)
-		got, err := rig.Client(t, k.Addr).Get(bounded(t), "/services/a", clientv3.WithSerializable())
+		got, err := rig.Client(t, k.Addr).Get(rig.Bounded(t), "/services/a", clientv3.WithSerializable())
 		require.NoError(t, err)
 		require.Equal(t, rev, got.Kvs[0].ModRevision)
 		require.NotZero(t, got.Header.ClusterId)

@@ -42,7 +42,7 @@ func TestAWatchOfAnUnchangedKeyOutlivesACompactionPastTheMirror(t *testing.T) {
 	direct := etcd.Client()
 	proxy, link := linked(t, etcd)
 	put := func(key string) int64 {
-		resp, err := direct.Put(bounded(t), key, "")
+		resp, err := direct.Put(rig.Bounded(t), key, "")
 		require.NoError(t, err)
 		return resp.Header.Revision
 	}
@@ -57,10 +57,10 @@ func TestAWatchOfAnUnchangedKeyOutlivesACompactionPastTheMirror(t *testing.T) {
 	put("changed")
 	put("came and went")
 	for _, key := range []string{"deleted", "came and went"} {
-		_, err := direct.Delete(bounded(t), key)
+		_, err := direct.Delete(rig.Bounded(t), key)
 		require.NoError(t, err)
 	}
-	compact(t, direct, fill(t, direct, 5, 0))
+	rig.Compact(t, direct, fill(t, direct, 5, 0))
 	link.Heal()
 
 	for _, key := range []string{"changed", "deleted", "came and went"} {
@@ -75,18 +75,18 @@ func TestAKeyThatARestoreTookBackIsNotTakenForUnchanged(t *testing.T) {
 	etcd := rig.StartEtcd(t)
 	direct := etcd.Client()
 	proxy, link := linked(t, etcd)
-	_, err := direct.Put(bounded(t), "setting", "old")
+	_, err := direct.Put(rig.Bounded(t), "setting", "old")
 	require.NoError(t, err)
 	snapshot := snapshotOf(t, direct)
 	f := open(t.Context(), t, rig.Conn(t, proxy.Addr), &pb.WatchCreateRequest{Key: []byte("setting")}).read()
-	resp, err := direct.Put(bounded(t), "setting", "new")
+	resp, err := direct.Put(rig.Bounded(t), "setting", "new")
 	require.NoError(t, err)
 	f.reach(resp.Header.Revision)
 
 	sever(link)
 	restore(t, etcd, snapshot)
 	direct = etcd.Client()
-	compact(t, direct, fill(t, direct, 20, 0))
+	rig.Compact(t, direct, fill(t, direct, 20, 0))
 	link.Heal()
 	f.requireCompacted()
 	require.EqualValues(t, 1, statusOf(t, proxy).Cancels["history_lost"])
@@ -111,15 +111,15 @@ func TestTheMirrorGivesItsDiskBackWhenEtcdDoes(t *testing.T) {
 	direct := etcd.Client()
 	proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{etcd.Addr}, Cluster: "mirror_dir " + dir, Handler: "reads mirror"})
 	fill(t, direct, 70, 1<<20)
-	_, err := direct.Delete(bounded(t), prefix, clientv3.WithPrefix())
+	_, err := direct.Delete(rig.Bounded(t), prefix, clientv3.WithPrefix())
 	require.NoError(t, err)
-	compact(t, direct, fill(t, direct, 1, 0))
+	rig.Compact(t, direct, fill(t, direct, 1, 0))
 	awaitStatus(t, proxy, "the mirror to compact", func(s proxyStatus) bool { return s.CompactRevision > 0 })
 	require.Greater(t, sizeOf(dir), int64(64<<20))
 
 	f := follow(t, proxy.Addr)
 	w := write(t, direct)
-	_, err = direct.Defragment(bounded(t), etcd.Addr)
+	_, err = direct.Defragment(rig.Bounded(t), etcd.Addr)
 	require.NoError(t, err)
 	rig.Eventually(t, "the file to shrink", func() bool { return sizeOf(dir) < 32<<20 })
 	w.advance()

@@ -54,9 +54,9 @@ func TestRequireLeaderStreamsOutlastALeaderChange(t *testing.T) {
 	for range 3 {
 		leader := etcd.Leader()
 		next := other(etcd, leader)
-		status, err := next.Client().Status(bounded(t), next.Addr)
+		status, err := next.Client().Status(rig.Bounded(t), next.Addr)
 		require.NoError(t, err)
-		_, err = leader.Client().MoveLeader(bounded(t), status.Header.MemberId)
+		_, err = leader.Client().MoveLeader(rig.Bounded(t), status.Header.MemberId)
 		require.NoError(t, err)
 		w.advance()
 	}
@@ -80,7 +80,7 @@ func TestQuorumLossEndsOnlyRequireLeaderStreams(t *testing.T) {
 	_, err := ask(openStream(withLeader, t, conn), wholePrefix(0))
 	require.ErrorIs(t, err, rpctypes.ErrGRPCNoLeader)
 	require.False(t, proxy.Ready())
-	late := open(bounded(t), t, conn, wholePrefix(plain.from)).read()
+	late := open(rig.Bounded(t), t, conn, wholePrefix(plain.from)).read()
 
 	victim.Thaw()
 	proxy.WaitReady()
@@ -121,10 +121,10 @@ func TestMemberSyncOutlivesEveryGivenEndpoint(t *testing.T) {
 	awaitStatus(t, proxy, "the new member to be listed", func(s proxyStatus) bool {
 		return len(s.Members) == 2 && len(s.Members[0].ClientURLs)+len(s.Members[1].ClientURLs) == 2
 	})
-	status, err := direct.Status(bounded(t), first.Addr)
+	status, err := direct.Status(rig.Bounded(t), first.Addr)
 	require.NoError(t, err)
 	rig.Eventually(t, "the first member to be removed", func() bool {
-		_, err := direct.MemberRemove(bounded(t), status.Header.MemberId)
+		_, err := direct.MemberRemove(rig.Bounded(t), status.Header.MemberId)
 		return err == nil || strings.Contains(err.Error(), "member not found")
 	})
 	first.Kill()
@@ -132,7 +132,7 @@ func TestMemberSyncOutlivesEveryGivenEndpoint(t *testing.T) {
 	f.requireAll(direct)
 
 	// The endpoints are as dead as before, so a reload must keep what was learned.
-	reconfigure(t, proxy, func(o *rig.ProxyOptions) { o.Cluster = "member_sync 2s\nusername mirror\npassword secret" })
+	proxy.Change(func(o *rig.ProxyOptions) { o.Cluster = "member_sync 2s\nusername mirror\npassword secret" })
 	w.advance()
 	f.requireAll(direct)
 	require.Zero(t, statusOf(t, proxy).Reseeds)

@@ -18,7 +18,6 @@ import (
 
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
@@ -52,7 +51,7 @@ func startNetwork(t *testing.T, size int, flags ...string) *network {
 	}
 	n.Start()
 	for _, m := range n.Members {
-		resp, err := m.Client().Status(bounded(t), m.Addr)
+		resp, err := m.Client().Status(rig.Bounded(t), m.Addr)
 		require.NoError(t, err)
 		n.mu.Lock()
 		n.ids[strconv.FormatUint(resp.Header.MemberId, 16)] = m
@@ -137,7 +136,7 @@ func (n *network) besides(m *rig.Etcd) []*rig.Etcd {
 func defragment(t *testing.T, m *rig.Etcd, addr string) (finish func() error) {
 	t.Helper()
 	const window = 64 << 10
-	_, err := m.Client().Put(bounded(t), "/ballast", strings.Repeat("x", 8*window))
+	_, err := m.Client().Put(rig.Bounded(t), "/ballast", strings.Repeat("x", 8*window))
 	require.NoError(t, err)
 	reading, stopReading := context.WithCancel(t.Context())
 	t.Cleanup(stopReading)
@@ -160,19 +159,9 @@ func defragment(t *testing.T, m *rig.Etcd, addr string) (finish func() error) {
 	}
 }
 
-// enableAuth makes root the only user, and returns the lines by which a proxy logs in.
-func enableAuth(t *testing.T, admin *clientv3.Client) string {
-	t.Helper()
-	_, err := admin.UserAdd(bounded(t), "root", rootPassword)
-	require.NoError(t, err)
-	_, err = admin.UserGrantRole(bounded(t), "root", "root")
-	require.NoError(t, err)
-	_, err = admin.AuthEnable(bounded(t))
-	require.NoError(t, err)
-	return "username root\npassword " + rootPassword + "\n"
-}
-
 const (
 	rootPassword = "the-root-password"
-	cheapLogins  = "--bcrypt-cost=4"
+	// rootLogin is the lines by which a proxy logs in.
+	rootLogin   = "username root\npassword " + rootPassword + "\n"
+	cheapLogins = "--bcrypt-cost=4"
 )

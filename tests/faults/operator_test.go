@@ -18,7 +18,7 @@ func TestEveryHealthCheckAgreesOnReadiness(t *testing.T) {
 	etcd := rig.NewCluster(t, 1, rig.EtcdOptions{})
 	proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: etcd.Endpoints(), NoWait: true})
 	health := healthpb.NewHealthClient(rig.Conn(t, proxy.Addr))
-	changes, err := health.Watch(bounded(t), &healthpb.HealthCheckRequest{})
+	changes, err := health.Watch(rig.Bounded(t), &healthpb.HealthCheckRequest{})
 	require.NoError(t, err)
 
 	requireReady := func(ready bool) {
@@ -30,7 +30,7 @@ func TestEveryHealthCheckAgreesOnReadiness(t *testing.T) {
 		change, err := changes.Recv()
 		require.NoError(t, err)
 		require.Equal(t, wantState, change.Status)
-		check, err := health.Check(bounded(t), &healthpb.HealthCheckRequest{})
+		check, err := health.Check(rig.Bounded(t), &healthpb.HealthCheckRequest{})
 		require.NoError(t, err)
 		require.Equal(t, wantState, check.Status)
 
@@ -68,8 +68,8 @@ func TestStatusMetricsAndCommandReportTheSameState(t *testing.T) {
 	}
 	through := rig.Client(t, proxy.Addr)
 	rev := fill(t, through, 9, 0)
-	compact(t, direct, 5)
-	_, err := through.Compact(bounded(t), rev+1)
+	rig.Compact(t, direct, 5)
+	_, err := through.Compact(rig.Bounded(t), rev+1)
 	require.Error(t, err)
 	awaitStatus(t, proxy, "the mirror to be level", func(s proxyStatus) bool {
 		return s.Revision == rev && s.CompactRevision == 5 && len(s.Members) == 1

@@ -126,7 +126,7 @@ func TestClientsComeThroughAnOrdealOfFaults(t *testing.T) {
 			for _, f := range followers {
 				f.requireAll(direct)
 			}
-			queued, err := direct.Get(bounded(t), contestPrefix, clientv3.WithPrefix())
+			queued, err := direct.Get(rig.Bounded(t), contestPrefix, clientv3.WithPrefix())
 			require.NoError(t, err)
 			require.Empty(t, queued.Kvs, "a lock or an election is held by nobody")
 			require.Zero(t, callsOn(o.stranger))
@@ -139,7 +139,7 @@ func TestClientsComeThroughAnOrdealOfFaults(t *testing.T) {
 
 func startOrdeal(t *testing.T, balanced bool) *ordeal {
 	o := &ordeal{t: t, network: startNetwork(t, 3), stranger: rig.StartEtcd(t), checkedAt: map[*rig.Proxy]time.Time{}}
-	_, err := o.Client().Put(bounded(t), markerKey, "")
+	_, err := o.Client().Put(rig.Bounded(t), markerKey, "")
 	require.NoError(t, err)
 	endpoints := o.addrs(o.Members...)
 	if balanced {

@@ -100,7 +100,7 @@ func TestAPanicIsContainedAndMakesTheProxyUnready(t *testing.T) {
 			})
 			conn, through := rig.Conn(t, proxy.Addr), rig.Client(t, proxy.Addr)
 			f, lease := follow(t, proxy.Addr), grant(t, through)
-			keepAlives, err := pb.NewLeaseClient(conn).LeaseKeepAlive(bounded(t))
+			keepAlives, err := pb.NewLeaseClient(conn).LeaseKeepAlive(rig.Bounded(t))
 			require.NoError(t, err)
 			renew := func() error {
 				_ = keepAlives.Send(&pb.LeaseKeepAliveRequest{ID: lease}) // Recv has the reason.

@@ -64,10 +64,10 @@ func TestADefragmentationOutlastsTheMoveThatItCauses(t *testing.T) {
 	w := write(t, rig.Client(t, proxy.Addr))
 	// The members before it in the list have their turns first.
 	client := rig.Client(t, proxy.Addr)
-	list, err := client.MemberList(bounded(t))
+	list, err := client.MemberList(rig.Bounded(t))
 	require.NoError(t, err)
 	for range slices.IndexFunc(list.Members, func(m *pb.Member) bool { return m.Name == busy.Name }) {
-		_, err := client.Defragment(bounded(t), proxy.Addr)
+		_, err := client.Defragment(rig.Bounded(t), proxy.Addr)
 		require.NoError(t, err)
 	}
 	finish := defragment(t, busy, proxy.Addr)
@@ -87,7 +87,7 @@ func TestKeepAlivesWaitForASlowLeader(t *testing.T) {
 			n := startNetwork(t, 3)
 			// Only a follower passes renewals over the network.
 			proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: n.addrs(n.besides(n.Leader())[0]), Cluster: c.mode})
-			client, ctx := rig.Client(t, proxy.Addr), bounded(t)
+			client, ctx := rig.Client(t, proxy.Addr), rig.Bounded(t)
 			n.renewalDelay.Store(int64(3 * time.Second))
 			var renewing errgroup.Group
 			for range c.clients {
@@ -138,7 +138,7 @@ func TestARequireLeaderWatchIsRefusedAsSoonAsEtcdRefusesIt(t *testing.T) {
 	outer := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{inner.Addr}})
 	survivor := inUse(t, inner, etcd)
 	watch := func(conn *grpc.ClientConn) error {
-		ctx, cancel := context.WithCancel(clientv3.WithRequireLeader(bounded(t)))
+		ctx, cancel := context.WithCancel(clientv3.WithRequireLeader(rig.Bounded(t)))
 		defer cancel()
 		_, err := ask(openStream(ctx, t, conn), wholePrefix(0))
 		return err
@@ -195,7 +195,7 @@ func TestALearnerAnswersAsItWouldDirectly(t *testing.T) {
 	etcd := rig.StartEtcd(t)
 	fill(t, etcd.Client(), 1, 0)
 	peer := rig.Addr(t)
-	added, err := etcd.Client().MemberAddAsLearner(bounded(t), []string{"http://" + peer})
+	added, err := etcd.Client().MemberAddAsLearner(rig.Bounded(t), []string{"http://" + peer})
 	require.NoError(t, err)
 	learner := rig.StartJoiner(t, rig.Binary(t, "etcd"), "learner", "--initial-cluster-state=existing",
 		"--listen-peer-urls=http://"+peer, "--initial-advertise-peer-urls=http://"+peer,
@@ -203,11 +203,11 @@ func TestALearnerAnswersAsItWouldDirectly(t *testing.T) {
 	answers := func(addr string) (texts []string) {
 		conn := rig.Conn(t, addr)
 		kv, key := pb.NewKVClient(conn), []byte(prefix+"fill/0")
-		stale, staleErr := kv.Range(bounded(t), &pb.RangeRequest{Key: key, Serializable: true}, grpc.WaitForReady(true))
-		_, readErr := kv.Range(bounded(t), &pb.RangeRequest{Key: key})
-		_, putErr := kv.Put(bounded(t), &pb.PutRequest{Key: key})
-		state, statusErr := pb.NewMaintenanceClient(conn).Status(bounded(t), &pb.StatusRequest{})
-		_, watchErr := ask(openStream(bounded(t), t, conn), wholePrefix(0))
+		stale, staleErr := kv.Range(rig.Bounded(t), &pb.RangeRequest{Key: key, Serializable: true}, grpc.WaitForReady(true))
+		_, readErr := kv.Range(rig.Bounded(t), &pb.RangeRequest{Key: key})
+		_, putErr := kv.Put(rig.Bounded(t), &pb.PutRequest{Key: key})
+		state, statusErr := pb.NewMaintenanceClient(conn).Status(rig.Bounded(t), &pb.StatusRequest{})
+		_, watchErr := ask(openStream(rig.Bounded(t), t, conn), wholePrefix(0))
 		return []string{fmt.Sprint(stale.GetCount(), staleErr), fmt.Sprint(readErr), fmt.Sprint(putErr), fmt.Sprint(state.GetIsLearner(), statusErr), fmt.Sprint(watchErr)}
 	}
 	rig.Eventually(t, "the learner to catch up", func() bool { return answers(learner.Addr)[0] == "1 <nil>" })
@@ -217,7 +217,7 @@ func TestALearnerAnswersAsItWouldDirectly(t *testing.T) {
 	require.Equal(t, answers(learner.Addr), answers(proxy.Addr))
 
 	rig.Eventually(t, "the learner's promotion", func() bool {
-		_, err := etcd.Client().MemberPromote(bounded(t), added.Member.ID)
+		_, err := etcd.Client().MemberPromote(rig.Bounded(t), added.Member.ID)
 		return err == nil
 	})
 	awaitStatus(t, proxy, "the proxy to be ready", func(s proxyStatus) bool { return s.Ready })

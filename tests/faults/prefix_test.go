@@ -35,7 +35,7 @@ func requireProgress(t *testing.T, f *follower, rev int64) {
 func TestAPrefixMirrorRefusesWatchesOutsideAndForwardsSuchReads(t *testing.T) {
 	t.Parallel()
 	proxy, direct := proxied(t, rig.ProxyOptions{Cluster: onPrefix, Handler: "reads mirror"})
-	stream := openStream(bounded(t), t, rig.Conn(t, proxy.Addr))
+	stream := openStream(rig.Bounded(t), t, rig.Conn(t, proxy.Addr))
 	for _, r := range [][2]string{{"/outside", ""}, {"/k", ""}, {"/", "/k0"}, {prefix, "/k1"}, {prefix, "\x00"}} {
 		resp, err := ask(stream, &pb.WatchCreateRequest{Key: []byte(r[0]), RangeEnd: []byte(r[1])})
 		require.NoError(t, err)
@@ -49,7 +49,7 @@ func TestAPrefixMirrorRefusesWatchesOutsideAndForwardsSuchReads(t *testing.T) {
 	rig.Put(t, direct, prefix+"a", "")
 	rev, c := writeOutside(t, direct, 3), rig.Client(t, proxy.Addr)
 	for start, count := range map[string]int64{prefix: 1, "/outside": 1, "/": 2} {
-		got, err := c.Get(bounded(t), start, clientv3.WithPrefix())
+		got, err := c.Get(rig.Bounded(t), start, clientv3.WithPrefix())
 		require.NoError(t, err)
 		require.Equal(t, []int64{count, rev}, []int64{got.Count, got.Header.Revision}, start)
 	}
@@ -71,7 +71,7 @@ func TestAPrefixMirrorGoesOnThroughOutagesAndCompactionsWithoutSeeding(t *testin
 		requireProgress(t, f, rev)
 		sever(link)
 		rev = max(rev, writeOutside(t, direct, beyond))
-		compact(t, direct, rev)
+		rig.Compact(t, direct, rev)
 		rev = writeOutside(t, direct, 5)
 		link.Heal()
 		awaitStatus(t, proxy, "the mirror to go on", func(s proxyStatus) bool { return s.Ready && s.Revision == rev })
@@ -97,7 +97,7 @@ func TestAPrefixMirrorNoticesARestoreThatChangedAKeyInItsGap(t *testing.T) {
 			f := follow(t, proxy.Addr)
 			gapEnd := writeOutside(t, direct, 10)
 			if requireProgress(t, f, gapEnd); compacted.before {
-				compact(t, rig.Client(t, proxy.Addr), gapEnd)
+				rig.Compact(t, rig.Client(t, proxy.Addr), gapEnd)
 			}
 
 			sever(link)
@@ -105,7 +105,7 @@ func TestAPrefixMirrorNoticesARestoreThatChangedAKeyInItsGap(t *testing.T) {
 			direct = etcd.Client()
 			rig.Put(t, direct, prefix+"changed", "after")
 			if rev := writeOutside(t, direct, 9); compacted.after {
-				compact(t, direct, rev)
+				rig.Compact(t, direct, rev)
 			}
 			link.Heal()
 			require.Empty(t, f.requireCompacted().events)
@@ -162,12 +162,12 @@ func TestANewPrefixKeepsTheWatchesThatItCovers(t *testing.T) {
 	write(t, direct)
 	rig.Put(t, direct, "/services/a", backend)
 
-	reconfigure(t, proxy, func(o *rig.ProxyOptions) { o.Cluster, o.Sites = "", o.Sites+routingSite(front) })
+	proxy.Change(func(o *rig.ProxyOptions) { o.Cluster, o.Sites = "", o.Sites+routingSite(front) })
 	outside := open(t.Context(), t, rig.Conn(t, proxy.Addr), &pb.WatchCreateRequest{Key: []byte("/outside")}).read()
 	outside.reach(writeOutside(t, direct, 1))
 	requireSays(t, front, "routed")
 
-	reconfigure(t, proxy, func(o *rig.ProxyOptions) { o.Cluster, o.Sites = onPrefix, "" })
+	proxy.Change(func(o *rig.ProxyOptions) { o.Cluster, o.Sites = onPrefix, "" })
 	require.Contains(t, outside.end().cancel.GetCancelReason(), "mirror_prefix")
 	kept.requireAll(direct)
 }
@@ -182,7 +182,7 @@ func TestANewPrefixDoesNotHideARestore(t *testing.T) {
 	sever(link)
 	restore(t, etcd, snapshot)
 	fill(t, etcd.Client(), 2, 0)
-	reconfigure(t, proxy, func(o *rig.ProxyOptions) { o.Cluster = "member_sync off\nmirror_prefix /" })
+	proxy.Change(func(o *rig.ProxyOptions) { o.Cluster = "member_sync off\nmirror_prefix /" })
 	link.Heal()
 	require.Len(t, f.requireCompacted().events, 1)
 }

@@ -31,7 +31,7 @@ func TestAHundredReloadsDropNothingAndLeakNothing(t *testing.T) {
 	ctx, hangUp := context.WithCancel(t.Context())
 	defer hangUp()
 	for i := range 100 {
-		reconfigure(t, proxy, func(o *rig.ProxyOptions) { o.Handler = fmt.Sprintf("progress_interval %dm", 10+i) })
+		proxy.Change(func(o *rig.ProxyOptions) { o.Handler = fmt.Sprintf("progress_interval %dm", 10+i) })
 		if i%10 == 0 {
 			followers = append(followers, open(ctx, t, rig.Conn(t, proxy.Addr), wholePrefix(followers[0].from)).read())
 			followers[0].advance()
@@ -57,7 +57,7 @@ func TestChangedEndpointsTakeEffectWithoutAReseed(t *testing.T) {
 	f := follow(t, proxy.Addr)
 	w := write(t, rig.Client(t, proxy.Addr))
 
-	reconfigure(t, proxy, func(o *rig.ProxyOptions) { o.Endpoints = []string{etcd.Addr} })
+	proxy.Change(func(o *rig.ProxyOptions) { o.Endpoints = []string{etcd.Addr} })
 	rig.Eventually(t, "the new endpoint to be used", func() bool { return strings.Contains(proxy.Log(), "http://"+etcd.Addr) })
 	old.Cut()
 	w.advance()
@@ -69,33 +69,30 @@ func TestChangedCredentialsTakeEffectWithoutAReseed(t *testing.T) {
 	t.Parallel()
 	etcd := rig.StartEtcd(t, "--bcrypt-cost=4")
 	admin := etcd.Client()
-	for _, user := range []string{"root", "old", "new"} {
-		_, err := admin.UserAdd(bounded(t), user, "secret")
-		require.NoError(t, err)
-		_, err = admin.UserGrantRole(bounded(t), user, "root")
-		require.NoError(t, err)
+	for _, user := range []string{"old", "new"} {
+		rig.AddUser(t, admin, rig.NewUser(user, "secret"))
+		rig.Must(t)(admin.UserGrantRole(rig.Bounded(t), user, "root"))
 	}
-	_, err := admin.AuthEnable(bounded(t))
-	require.NoError(t, err)
+	rig.EnableAuth(t, admin, "secret")
 	root := rig.ClientWith(t, clientv3.Config{Endpoints: []string{etcd.Addr}, Username: "root", Password: "secret"})
-	login, err := root.Authenticate(bounded(t), "root", "secret")
+	login, err := root.Authenticate(rig.Bounded(t), "root", "secret")
 	require.NoError(t, err)
 	asRoot := metadata.AppendToOutgoingContext(t.Context(), "token", login.Token)
 	proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{etcd.Addr}, Cluster: "username old\npassword secret"})
 	f := open(asRoot, t, rig.Conn(t, proxy.Addr), wholePrefix(0)).read()
 	write(t, root)
 
-	reconfigure(t, proxy, func(o *rig.ProxyOptions) { o.Cluster = "username new\npassword secret" })
+	proxy.Change(func(o *rig.ProxyOptions) { o.Cluster = "username new\npassword secret" })
 	rig.Eventually(t, "a new connection", func() bool { return strings.Count(proxy.Log(), "using a member") == 2 })
-	_, err = root.UserDelete(bounded(t), "old")
+	_, err = root.UserDelete(rig.Bounded(t), "old")
 	require.NoError(t, err)
 	f.requireAll(root)
 
 	// With a wrong password the mirror stops, so its streams must not stay open.
-	reconfigure(t, proxy, func(o *rig.ProxyOptions) { o.Cluster = "username new\npassword wrong" })
+	proxy.Change(func(o *rig.ProxyOptions) { o.Cluster = "username new\npassword wrong" })
 	require.ErrorContains(t, f.requireUnavailable().err, `password of user "new"`)
 	require.False(t, proxy.Ready())
-	reconfigure(t, proxy, func(o *rig.ProxyOptions) { o.Cluster = "username new\npassword secret" })
+	proxy.Change(func(o *rig.ProxyOptions) { o.Cluster = "username new\npassword secret" })
 	proxy.WaitReady()
 	open(asRoot, t, rig.Conn(t, proxy.Addr), wholePrefix(f.from)).read().requireAll(root)
 	require.Equal(t, 1, strings.Count(proxy.Log(), "seeding the mirror"))
@@ -161,7 +158,7 @@ func TestAnEmbeddedMemberSurvivesReloads(t *testing.T) {
 	f := open(clientv3.WithRequireLeader(t.Context()), t, rig.Conn(t, proxy.Addr), wholePrefix(0)).read()
 	w := write(t, client)
 	term := func() uint64 {
-		status, err := client.Status(bounded(t), proxy.Addr)
+		status, err := client.Status(rig.Bounded(t), proxy.Addr)
 		require.NoError(t, err)
 		return status.RaftTerm
 	}

@@ -23,13 +23,13 @@ func TestAConsumerResumesFromHistoryThatEtcdHasCompacted(t *testing.T) {
 			write(t, direct).stop()
 			want := history(t, direct, from)
 			compacted := writeOutside(t, direct, 3)
-			compact(t, c, compacted)
+			rig.Compact(t, c, compacted)
 
 			for restarted := range 2 {
 				open(t.Context(), t, rig.Conn(t, k.Addr), wholePrefix(from)).read().requireEvents(want)
-				_, err := c.Get(bounded(t), prefix, clientv3.WithPrefix(), clientv3.WithRev(compacted-1))
+				_, err := c.Get(rig.Bounded(t), prefix, clientv3.WithPrefix(), clientv3.WithRev(compacted-1))
 				require.ErrorIs(t, err, rpctypes.ErrCompacted)
-				_, err = c.Get(bounded(t), prefix, clientv3.WithPrefix(), clientv3.WithRev(compacted))
+				_, err = c.Get(rig.Bounded(t), prefix, clientv3.WithPrefix(), clientv3.WithRev(compacted))
 				require.NoError(t, err)
 				require.Contains(t, k.Run("status"), fmt.Sprintf("serves watches from revision 1, and etcd from %d", compacted))
 				rig.Eventually(t, "a check", func() bool { return k.Metric("caddy_etcd_mirror_checks_total") > 1 })
@@ -39,7 +39,7 @@ func TestAConsumerResumesFromHistoryThatEtcdHasCompacted(t *testing.T) {
 				}
 			}
 
-			reconfigure(t, k.Proxy, func(o *rig.ProxyOptions) { o.Cluster = cluster + "member_sync off\nhistory 1s" })
+			k.Proxy.Change(func(o *rig.ProxyOptions) { o.Cluster = cluster + "member_sync off\nhistory 1s" })
 			awaitStatus(t, k.Proxy, "the history to age", func(s proxyStatus) bool { return s.CompactRevision == compacted })
 			require.Equal(t, compacted, open(t.Context(), t, rig.Conn(t, k.Addr), wholePrefix(from)).read().requireCompacted().cancel.CompactRevision)
 			require.Zero(t, statusOf(t, k.Proxy).Reseeds)
@@ -54,7 +54,7 @@ func TestHistoryIsBoundedByItsSize(t *testing.T) {
 	c := rig.Client(t, proxy.Addr)
 	last := fill(t, c, puts, size)
 	require.Zero(t, statusOf(t, proxy).CompactRevision, "it never has less than etcd")
-	compact(t, c, last)
+	rig.Compact(t, c, last)
 	require.InDelta(t, 90, last-statusOf(t, proxy).CompactRevision, 10)
 }
 
@@ -67,7 +67,7 @@ func TestALowerTierResumesFromTheUpperOnesHistory(t *testing.T) {
 			direct := etcd.Client()
 			// The last change under the prefix is older than any history.
 			fill(t, direct, 1, 0)
-			compact(t, direct, writeOutside(t, direct, 3))
+			rig.Compact(t, direct, writeOutside(t, direct, 3))
 			upper := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{etcd.Addr}, Cluster: "history 1h"})
 			link := rig.NewLink(t, upper.Addr)
 			lower := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{link.Addr}, Cluster: cluster + "member_sync off\nhistory 1h"})
@@ -75,7 +75,7 @@ func TestALowerTierResumesFromTheUpperOnesHistory(t *testing.T) {
 			sever(link)
 			fill(t, direct, 10, 0)
 			want := history(t, direct, f.from)
-			compact(t, rig.Client(t, upper.Addr), want[len(want)-1].Rev)
+			rig.Compact(t, rig.Client(t, upper.Addr), want[len(want)-1].Rev)
 			link.Heal()
 			f.requireEvents(want)
 			require.Zero(t, statusOf(t, lower).Reseeds)

@@ -32,14 +32,6 @@ func proxied(t *testing.T, options rig.ProxyOptions) (*rig.Proxy, *clientv3.Clie
 	return rig.StartProxy(t, options), etcd.Client()
 }
 
-// reconfigure reloads the proxy with a change to its options.
-func reconfigure(t *testing.T, proxy *rig.Proxy, change func(*rig.ProxyOptions)) {
-	t.Helper()
-	options := proxy.Options
-	change(&options)
-	require.NoError(t, proxy.Reconfigure(options))
-}
-
 // proxyStatus is a cluster's entry in GET /etcd/status.
 type proxyStatus struct {
 	Ready, Auth               bool

@@ -30,17 +30,17 @@ func TestSerializableReadsAreAnsweredForStaleReadsAndNoLonger(t *testing.T) {
 				}
 				return err
 			}
-			require.NoError(t, read(bounded(t), false))
+			require.NoError(t, read(rig.Bounded(t), false))
 
 			lose(etcd)
 			lost := time.Now()
-			require.NoError(t, read(bounded(t), true))
+			require.NoError(t, read(rig.Bounded(t), true))
 			require.Error(t, read(briefly(t), false))
 			require.Error(t, read(clientv3.WithRequireLeader(briefly(t)), true))
 			var lastAsked time.Time
 			rig.Eventually(t, "stale reads to end", func() bool {
 				asked := time.Now()
-				err := read(bounded(t), true)
+				err := read(rig.Bounded(t), true)
 				if err == nil {
 					lastAsked = asked
 				}
@@ -56,7 +56,7 @@ func TestSerializableReadsAreAnsweredForStaleReadsAndNoLonger(t *testing.T) {
 func TestAStaleReadIsOnlyOfWhatEtcdHadAllowedThatCaller(t *testing.T) {
 	t.Parallel()
 	etcd := rig.StartEtcd(t, "--bcrypt-cost=4")
-	admin, ctx := etcd.Client(), bounded(t)
+	admin, ctx := etcd.Client(), rig.Bounded(t)
 	ok := func(_ any, err error) { require.NoError(t, err) }
 	for _, user := range []string{"alice", "bob"} {
 		ok(admin.UserAdd(ctx, user, "secret"))
@@ -88,11 +88,11 @@ func TestAStaleReadIsOnlyOfWhatEtcdHadAllowedThatCaller(t *testing.T) {
 	rig.Eventually(t, "the right to be gone", func() bool { return read(ctx, "alice", "withdrawn") != nil })
 
 	etcd.Kill()
-	require.NoError(t, read(bounded(t), "alice", "read"))
+	require.NoError(t, read(rig.Bounded(t), "alice", "read"))
 	for _, refused := range [][2]string{{"alice", "withdrawn"}, {"alice", "unread"}, {"alice", "forbidden"}, {"bob", "read"}, {"nobody", "read"}} {
 		require.Error(t, read(briefly(t), refused[0], refused[1]), "%q", refused)
 	}
-	require.NoError(t, read(bounded(t), "alice", "read"))
+	require.NoError(t, read(rig.Bounded(t), "alice", "read"))
 }
 
 func TestThatAuthWasOffOnceIsNotEnoughForAStaleRead(t *testing.T) {
@@ -105,8 +105,8 @@ func TestThatAuthWasOffOnceIsNotEnoughForAStaleRead(t *testing.T) {
 		_, err := pb.NewKVClient(rig.Conn(t, proxy.Addr)).Range(ctx, &pb.RangeRequest{Key: []byte("k"), Serializable: true})
 		return err
 	}
-	require.Error(t, read(bounded(t)))
+	require.Error(t, read(rig.Bounded(t)))
 	etcd.Kill()
-	reconfigure(t, proxy, func(o *rig.ProxyOptions) { o.Handler += "\nstale_reads 1h" })
+	proxy.Change(func(o *rig.ProxyOptions) { o.Handler += "\nstale_reads 1h" })
 	require.Error(t, read(briefly(t)))
 }

@@ -35,7 +35,7 @@ func callsOn(m *rig.Etcd) (calls float64) {
 // requireRefusal requires that a write fails without having been sent.
 func requireRefusal(t *testing.T, proxy *rig.Proxy) {
 	t.Helper()
-	_, err := pb.NewKVClient(rig.Conn(t, proxy.Addr)).Put(bounded(t), &pb.PutRequest{Key: []byte("/astray")})
+	_, err := pb.NewKVClient(rig.Conn(t, proxy.Addr)).Put(rig.Bounded(t), &pb.PutRequest{Key: []byte("/astray")})
 	require.Equal(t, codes.Unavailable, status.Code(err), "%v", err)
 	require.False(t, proxy.Ready())
 }
@@ -64,8 +64,9 @@ func TestAnAdvertisedAddressDoesNotLeadToAnEtcdWithTheSameIDs(t *testing.T) {
 			rev := max(1, fill(t, ours.Client(), c.writes, 0))
 			options, config := rig.ProxyOptions{Endpoints: []string{ours.Addr}}, clientv3.Config{}
 			if c.auth {
-				enableAuth(t, theirs.Client())
-				options.Cluster = enableAuth(t, ours.Client())
+				rig.EnableAuth(t, theirs.Client(), rootPassword)
+				rig.EnableAuth(t, ours.Client(), rootPassword)
+				options.Cluster = rootLogin
 				config.Username, config.Password = "root", rootPassword
 			}
 			before := callsOn(theirs)
@@ -89,12 +90,12 @@ func TestAPutThatItsOwnRevisionDeletesDoesNotMakeTheClusterAStranger(t *testing.
 	t.Parallel()
 	proxy, direct := proxied(t, rig.ProxyOptions{})
 	nested := func(op clientv3.Op) clientv3.Op { return clientv3.OpTxn(nil, []clientv3.Op{op}, nil) }
-	resp, err := direct.Txn(bounded(t)).Then(nested(clientv3.OpPut("k", "v")), nested(clientv3.OpDelete("k"))).Commit()
+	resp, err := direct.Txn(rig.Bounded(t)).Then(nested(clientv3.OpPut("k", "v")), nested(clientv3.OpDelete("k"))).Commit()
 	require.NoError(t, err)
 	awaitStatus(t, proxy, "the mirror to have it", func(s proxyStatus) bool { return s.Revision == resp.Header.Revision })
 
 	// The first call of its kind needs a new connection.
-	_, err = pb.NewMaintenanceClient(rig.Conn(t, proxy.Addr)).Hash(bounded(t), &pb.HashRequest{})
+	_, err = pb.NewMaintenanceClient(rig.Conn(t, proxy.Addr)).Hash(rig.Bounded(t), &pb.HashRequest{})
 	require.NoError(t, err)
 }
 
@@ -111,11 +112,12 @@ func TestALearnedAddressServesOnlyUntilAGivenOneAnswers(t *testing.T) {
 			options, config := rig.ProxyOptions{Endpoints: []string{given.Addr}}, clientv3.Config{}
 			// The last put is gone, and so is all history.
 			fill(t, etcd.Client(), 3, 0)
-			deleted, err := etcd.Client().Delete(bounded(t), prefix+"fill/2")
+			deleted, err := etcd.Client().Delete(rig.Bounded(t), prefix+"fill/2")
 			require.NoError(t, err)
-			compact(t, etcd.Client(), deleted.Header.Revision)
+			rig.Compact(t, etcd.Client(), deleted.Header.Revision)
 			if c.auth {
-				options.Cluster = enableAuth(t, etcd.Client())
+				rig.EnableAuth(t, etcd.Client(), rootPassword)
+				options.Cluster = rootLogin
 				config.Username, config.Password = "root", rootPassword
 			}
 			proxy := rig.StartProxy(t, options)
@@ -232,8 +234,9 @@ func TestAListedAddressCannotTakeThePasswordOffTLS(t *testing.T) {
 	etcd.Members[0].Flags = []string{"--advertise-client-urls=https://" + given.Addr}
 	second.Flags = []string{"--listen-client-urls=https://" + second.Addr + ",http://" + plainAddr, "--advertise-client-urls=http://" + plain.Addr}
 	etcd.Start()
+	rig.EnableAuth(t, etcd.Client(), rootPassword)
 	proxy := rig.StartProxy(t, rig.ProxyOptions{
-		Endpoints: []string{"https://" + given.Addr}, Cluster: enableAuth(t, etcd.Client()) + standbyBlock(t), Env: []string{"SSL_CERT_FILE=" + cert},
+		Endpoints: []string{"https://" + given.Addr}, Cluster: rootLogin + standbyBlock(t), Env: []string{"SSL_CERT_FILE=" + cert},
 	})
 	awaitRemembered(t, proxy, plain.Addr)
 

@@ -26,12 +26,6 @@ const (
 	maxWrites = 20_000
 )
 
-func bounded(t *testing.T) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
-	t.Cleanup(cancel)
-	return ctx
-}
-
 // A writer makes puts, deletes and transactions, and carries on through errors.
 // What it wrote is read back from etcd, so a write whose fate is unknown is fine.
 type writer struct {
@@ -80,15 +74,9 @@ func (w *writer) advance() {
 func fill(t *testing.T, client *clientv3.Client, n, size int) (rev int64) {
 	t.Helper()
 	for i := range n {
-		resp, err := client.Put(bounded(t), fmt.Sprintf("%sfill/%d", prefix, i%5), rand.Text()+strings.Repeat("x", size))
+		resp, err := client.Put(rig.Bounded(t), fmt.Sprintf("%sfill/%d", prefix, i%5), rand.Text()+strings.Repeat("x", size))
 		require.NoError(t, err)
 		rev = resp.Header.Revision
 	}
 	return rev
-}
-
-func compact(t *testing.T, client *clientv3.Client, rev int64) {
-	t.Helper()
-	_, err := client.Compact(bounded(t), rev, clientv3.WithCompactPhysical())
-	require.NoError(t, err)
 }

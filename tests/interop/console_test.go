@@ -4,7 +4,6 @@ package interop
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
@@ -61,12 +60,7 @@ func (c *consoleSite) clientAt(addr, user string) *clientv3.Client {
 
 // addUser returns a client of the proxy that may use one prefix.
 func (c *consoleSite) addUser(name, prefix string) *clientv3.Client {
-	ctx := c.t.Context()
-	_, userErr := c.admin.UserAdd(ctx, name, consolePassword)
-	_, roleErr := c.admin.RoleAdd(ctx, name)
-	_, grantErr := c.admin.UserGrantRole(ctx, name, name)
-	_, permitErr := c.admin.RoleGrantPermission(ctx, name, prefix, clientv3.GetPrefixRangeEnd(prefix), clientv3.PermissionType(clientv3.PermReadWrite))
-	require.NoError(c.t, errors.Join(userErr, roleErr, grantErr, permitErr))
+	rig.AddUser(c.t, c.admin, rig.NewUser(name, consolePassword, rig.ReadWrite(prefix)))
 	return c.clientAt(c.proxy.Addr, name)
 }
 

@@ -41,7 +41,7 @@ func TestMirrorOfEtcd34HasEtcdsHistory(t *testing.T) {
 				ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 				defer cancel()
 				etcd := startEtcd34(t)
-				enableAuth(ctx, t, etcd.Client())
+				rig.EnableAuth(t, etcd.Client(), password, readerUser)
 				direct := rootClient(t, etcd.Addr)
 				compacted := compaction.pick(writeHistory(ctx, t, direct))
 				if compacted > 0 {
@@ -129,22 +129,8 @@ func startEtcd34(t *testing.T) *rig.Etcd {
 	}).Members[0]
 }
 
-// enableAuth adds root, and "reader", who may read every key.
-func enableAuth(ctx context.Context, t *testing.T, client *clientv3.Client) {
-	t.Helper()
-	for _, name := range []string{"root", "reader"} {
-		_, err := client.RoleAdd(ctx, name)
-		require.NoError(t, err)
-		_, err = client.UserAdd(ctx, name, password)
-		require.NoError(t, err)
-		_, err = client.UserGrantRole(ctx, name, name)
-		require.NoError(t, err)
-	}
-	_, err := client.RoleGrantPermission(ctx, "reader", "\x00", "\x00", clientv3.PermissionType(clientv3.PermRead))
-	require.NoError(t, err)
-	_, err = client.AuthEnable(ctx)
-	require.NoError(t, err)
-}
+// readerUser may read every key.
+var readerUser = rig.NewUser("reader", password, rig.Read(""))
 
 func rootClient(t *testing.T, addr string) *clientv3.Client {
 	t.Helper()

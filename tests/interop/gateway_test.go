@@ -57,7 +57,7 @@ func TestTheGatewaySpeaksAsThatOfEtcd34(t *testing.T) {
 	require.Contains(t, compare("/v3/kv/range", `{}`, http.StatusBadRequest), "error")
 	require.Contains(t, compare("/v3/watch", `{"create_request":]`, http.StatusInternalServerError), "error")
 
-	enableAuth(t.Context(), t, etcd.Client())
+	rig.EnableAuth(t, etcd.Client(), password, readerUser)
 	require.Contains(t, compare("/v3/maintenance/snapshot", `{}`, http.StatusInternalServerError)["error"], "grpc_code")
 }
 

@@ -11,7 +11,6 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
-	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
@@ -64,15 +63,7 @@ func TestKubernetesIsKnownByItsCertificate(t *testing.T) {
 		ClientTLS: &tls.Config{RootCAs: roots, Certificates: []tls.Certificate{rootPair}},
 		Flags:     []string{"--client-cert-auth", "--trusted-ca-file=" + issuerCert, "--cert-file=" + serverCert, "--key-file=" + serverKey},
 	}).Members[0]
-	ctx, admin := t.Context(), etcd.Client()
-	ok := func(_ any, err error) { require.NoError(t, err) }
-	for _, user := range []string{"root", "kube-apiserver"} {
-		ok(admin.RoleAdd(ctx, user))
-		ok(admin.UserAdd(ctx, user, "secret"))
-		ok(admin.UserGrantRole(ctx, user, user))
-	}
-	ok(admin.RoleGrantPermission(ctx, "kube-apiserver", "/registry/", "/registry0", clientv3.PermissionType(clientv3.PermReadWrite)))
-	ok(admin.AuthEnable(ctx))
+	rig.EnableAuth(t, etcd.Client(), "secret", rig.NewUser("kube-apiserver", "secret", rig.ReadWrite("/registry/")))
 
 	for name, identity := range map[string]string{"issuer": "issuer " + issuerCert + " " + issuerKey, "password": "username kube-apiserver\npassword secret"} {
 		t.Run(name, func(t *testing.T) {

@@ -24,7 +24,7 @@ func startTrio(t *testing.T, flags ...string) *trio {
 	c := &trio{rig.Cluster(t, 3, rig.EtcdOptions{Flags: flags}), map[*rig.Etcd]*clientv3.Client{}, map[*rig.Etcd]uint64{}}
 	for _, m := range c.Members {
 		c.clients[m] = m.Client()
-		resp, err := c.clients[m].Status(bounded(t), m.Addr)
+		resp, err := c.clients[m].Status(rig.Bounded(t), m.Addr)
 		require.NoError(t, err)
 		c.ids[m] = resp.Header.MemberId
 	}
@@ -65,35 +65,25 @@ func past(moment time.Time) func() bool {
 }
 
 const (
-	read      = clientv3.PermissionType(clientv3.PermRead)
-	readWrite = clientv3.PermissionType(clientv3.PermReadWrite)
 	// cheapLogins keeps bcrypt from using up a lease's time.
 	cheapLogins = "--bcrypt-cost=4"
 	password    = "secret"
-	// asProxy logs a proxy in as the user that enableAuth makes for it.
+	// asProxy logs a proxy in as the user that users has for it.
 	asProxy = "username proxy\npassword " + password + "\n"
 )
 
-// enableAuth adds root; alice and bob, who may each write under their name; and
-// proxy, who may read everything and write under the given prefixes.
-func enableAuth(t *testing.T, admin *clientv3.Client, proxyWrites ...string) {
-	t.Helper()
-	ctx := bounded(t)
-	for user, prefixes := range map[string][]string{"root": nil, "alice": {"alice/"}, "bob": {"bob/"}, "proxy": proxyWrites} {
-		ok(t)(admin.RoleAdd(ctx, user))
-		ok(t)(admin.UserAdd(ctx, user, password))
-		ok(t)(admin.UserGrantRole(ctx, user, user))
-		for _, prefix := range prefixes {
-			allowWrites(t, admin, user, prefix)
-		}
+// users is alice and bob, who may each write under their name; and proxy, who may
+// read everything and write under the given prefixes.
+func users(proxyWrites ...string) []rig.User {
+	proxy := []rig.Permission{rig.Read("")}
+	for _, prefix := range proxyWrites {
+		proxy = append(proxy, rig.ReadWrite(prefix))
 	}
-	ok(t)(admin.RoleGrantPermission(ctx, "proxy", "\x00", "\x00", read))
-	ok(t)(admin.AuthEnable(ctx))
-}
-
-func allowWrites(t *testing.T, admin *clientv3.Client, role, prefix string) {
-	t.Helper()
-	ok(t)(admin.RoleGrantPermission(bounded(t), role, prefix, clientv3.GetPrefixRangeEnd(prefix), readWrite))
+	return []rig.User{
+		rig.NewUser("alice", password, rig.ReadWrite("alice/")),
+		rig.NewUser("bob", password, rig.ReadWrite("bob/")),
+		rig.NewUser("proxy", password, proxy...),
+	}
 }
 
 func clientAs(t *testing.T, user, addr string) *clientv3.Client {
@@ -101,13 +91,13 @@ func clientAs(t *testing.T, user, addr string) *clientv3.Client {
 	return rig.ClientWith(t, clientv3.Config{Endpoints: []string{addr}, Username: user, Password: password})
 }
 
-// enableAuth is the function of that name, after which c's clients are root's.
-func (c *trio) enableAuth(t *testing.T, proxyWrites ...string) {
+// becomeRoot turns auth on, and logs c's clients in as root.
+func (c *trio) becomeRoot(t *testing.T, proxyWrites ...string) {
 	t.Helper()
-	enableAuth(t, c.clients[c.Leader()], proxyWrites...)
+	rig.EnableAuth(t, c.clients[c.Leader()], password, users(proxyWrites...)...)
 	for _, m := range c.Members {
 		rig.Eventually(t, "auth to be on", func() bool {
-			_, err := c.clients[m].Get(bounded(t), "any")
+			_, err := c.clients[m].Get(rig.Bounded(t), "any")
 			return err != nil
 		})
 		c.clients[m] = clientAs(t, "root", m.Addr)

@@ -131,7 +131,7 @@ type gatewayReply struct {
 
 func (g gateway) post(t *testing.T, path, format string, args ...any) (reply gatewayReply) {
 	t.Helper()
-	req, err := http.NewRequestWithContext(bounded(t), http.MethodPost, "http://"+g.addr+path, strings.NewReader(fmt.Sprintf(format, args...)))
+	req, err := http.NewRequestWithContext(rig.Bounded(t), http.MethodPost, "http://"+g.addr+path, strings.NewReader(fmt.Sprintf(format, args...)))
 	require.NoError(t, err)
 	if req.Close = true; g.token != "" {
 		req.Header.Set("Authorization", g.token)
@@ -150,7 +150,7 @@ func TestDeadlinesHoldOverJSONAndGRPCWithAuthANamespaceAndReloads(t *testing.T) 
 	t.Parallel()
 	const seconds = 8
 	c := startTrio(t, cheapLogins)
-	c.enableAuth(t, ownerPrefix, "alice/")
+	c.becomeRoot(t, ownerPrefix, "alice/")
 	p := rig.StartProxy(t, rig.ProxyOptions{Endpoints: c.Endpoints(), Cluster: strict + asProxy, Handler: "namespace alice/"})
 	root, alice, web := c.clients[c.Members[0]], clientAs(t, "alice", p.Addr), gateway{addr: p.Addr}
 	web.token = web.post(t, "/v3/auth/authenticate", `{"name":"alice","password":%q}`, password).Token
@@ -158,7 +158,7 @@ func TestDeadlinesHoldOverJSONAndGRPCWithAuthANamespaceAndReloads(t *testing.T) 
 
 	overGRPC := grant(t, alice, seconds, "grpc")
 	overJSON := &lease{id: web.post(t, "/v3/lease/grant", `{"TTL":%d}`, seconds).ID, ttl: seconds * time.Second}
-	ok(t)(alice.Put(bounded(t), "json", "held", clientv3.WithLease(clientv3.LeaseID(overJSON.id))))
+	rig.Must(t)(alice.Put(rig.Bounded(t), "json", "held", clientv3.WithLease(clientv3.LeaseID(overJSON.id))))
 	grpcEnd, jsonEnd := watchEnd(t, root, "alice/grpc"), watchEnd(t, root, "alice/json")
 	renew(t, stream, overGRPC)
 
@@ -176,7 +176,7 @@ func TestDeadlinesHoldOverJSONAndGRPCWithAuthANamespaceAndReloads(t *testing.T) 
 		require.Less(t, left.TTL, int64(seconds-3))
 		require.Equal(t, [][]byte{[]byte("json")}, left.Keys)
 	}
-	visible, err := alice.Get(bounded(t), "", clientv3.WithPrefix(), clientv3.WithCountOnly())
+	visible, err := alice.Get(rig.Bounded(t), "", clientv3.WithPrefix(), clientv3.WithCountOnly())
 	require.NoError(t, err)
 	require.EqualValues(t, 2, visible.Count, "owner keys are outside the namespace")
 
@@ -188,7 +188,7 @@ func TestDeadlinesHoldOverJSONAndGRPCWithAuthANamespaceAndReloads(t *testing.T) 
 func TestACredentialThatMayNotRevokeLeavesABacklogAndSaysWhatToGrant(t *testing.T) {
 	t.Parallel()
 	c := startTrio(t, cheapLogins)
-	c.enableAuth(t, ownerPrefix)
+	c.becomeRoot(t, ownerPrefix)
 	p, root := startProxy(t, strict+asProxy, c.Endpoints()...), c.clients[c.Members[0]]
 	alice := clientAs(t, "alice", p.Addr)
 	l := grant(t, alice, 6, "alice/key")
@@ -200,10 +200,10 @@ func TestACredentialThatMayNotRevokeLeavesABacklogAndSaysWhatToGrant(t *testing.
 	require.EqualValues(t, 1, p.Metric("caddy_etcd_lease_backlog"))
 	require.Zero(t, statusOf(t, p).Revoked)
 	require.False(t, end.happened())
-	_, err := alice.KeepAliveOnce(bounded(t), clientv3.LeaseID(l.id))
+	_, err := alice.KeepAliveOnce(rig.Bounded(t), clientv3.LeaseID(l.id))
 	require.ErrorContains(t, err, "lease not found", "a lease that is marked expired is never acknowledged")
 
-	allowWrites(t, root, "proxy", "alice/")
+	rig.Permit(t, root, "proxy", rig.ReadWrite("alice/"))
 	c.moveLeaderUntil(t, 2*time.Second, "the key to go", end.happened)
 	rig.Eventually(t, "the backlog to clear", func() bool { return statusOf(t, p).Backlog == 0 })
 	require.False(t, exists(t, root, ownerKey(l.id)))
@@ -228,10 +228,10 @@ func TestManyOverdueLeasesAreRevokedAtALimitedRate(t *testing.T) {
 	require.Greater(t, revoked, int64(leases/2))
 	require.LessOrEqual(t, revoked, int64(leases))
 	require.Greater(t, time.Since(thawed), time.Duration(revoked-100)*time.Millisecond, "at most 1,000 a second")
-	left, err := direct.Leases(bounded(t))
+	left, err := direct.Leases(rig.Bounded(t))
 	require.NoError(t, err)
 	require.Empty(t, left.Leases)
-	keys, err := direct.Get(bounded(t), ownerPrefix, clientv3.WithPrefix(), clientv3.WithCountOnly())
+	keys, err := direct.Get(rig.Bounded(t), ownerPrefix, clientv3.WithPrefix(), clientv3.WithCountOnly())
 	require.NoError(t, err)
 	require.Zero(t, keys.Count)
 }

@@ -37,20 +37,6 @@ func TestMain(m *testing.M) {
 	os.Exit(m.Run())
 }
 
-func bounded(t *testing.T) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
-	t.Cleanup(cancel)
-	return ctx
-}
-
-// ok checks a call whose result does not matter.
-func ok(t *testing.T) func(any, error) {
-	return func(_ any, err error) {
-		t.Helper()
-		require.NoError(t, err)
-	}
-}
-
 func startProxy(t *testing.T, cluster string, endpoints ...string) *rig.Proxy {
 	t.Helper()
 	return rig.StartProxy(t, rig.ProxyOptions{Endpoints: endpoints, Cluster: cluster})
@@ -90,11 +76,11 @@ type lease struct {
 func grant(t *testing.T, c *clientv3.Client, seconds int64, keys ...string) *lease {
 	t.Helper()
 	asked := time.Now()
-	resp, err := c.Grant(bounded(t), seconds)
+	resp, err := c.Grant(rig.Bounded(t), seconds)
 	require.NoError(t, err)
 	l := &lease{id: int64(resp.ID), ttl: time.Duration(resp.TTL) * time.Second, asked: asked, answered: time.Now()}
 	for _, key := range keys {
-		ok(t)(c.Put(bounded(t), key, "held", clientv3.WithLease(resp.ID)))
+		rig.Must(t)(c.Put(rig.Bounded(t), key, "held", clientv3.WithLease(resp.ID)))
 	}
 	return l
 }
@@ -104,7 +90,7 @@ func grantMany(t *testing.T, c *clientv3.Client, n int, seconds int64) *lease {
 	t.Helper()
 	var grants errgroup.Group
 	grants.SetLimit(200)
-	ctx := bounded(t)
+	ctx := rig.Bounded(t)
 	for range n - 1 {
 		grants.Go(func() error { _, err := c.Grant(ctx, seconds); return err })
 	}
@@ -126,7 +112,7 @@ func ownerKey(id int64) string { return fmt.Sprintf("%s%016x", ownerPrefix, id) 
 
 func exists(t *testing.T, c *clientv3.Client, key string) bool {
 	t.Helper()
-	resp, err := c.Get(bounded(t), key)
+	resp, err := c.Get(rig.Bounded(t), key)
 	require.NoError(t, err)
 	return len(resp.Kvs) > 0
 }

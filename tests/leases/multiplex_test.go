@@ -30,7 +30,7 @@ func TestEachRequestGetsOneReplyInOrderOverFewStreams(t *testing.T) {
 
 		streams := make([]keepAlives, clients)
 		for i := range streams {
-			streams[i] = openStream(bounded(t), t, p.Addr)
+			streams[i] = openStream(rig.Bounded(t), t, p.Addr)
 			for j := range each {
 				send(t, streams[i], leases[(i+j)%len(leases)].id)
 			}
@@ -52,7 +52,7 @@ func TestAStreamLeftOpenRenewsNothingUnasked(t *testing.T) {
 	inBothModes(t, func(t *testing.T, mode string) {
 		etcd := rig.StartEtcd(t)
 		p := startProxy(t, mode, etcd.Addr)
-		stream, c := openStream(bounded(t), t, p.Addr), rig.Client(t, p.Addr)
+		stream, c := openStream(rig.Bounded(t), t, p.Addr), rig.Client(t, p.Addr)
 		l, end := grant(t, c, 4, "key"), watchEnd(t, etcd.Client(), "key")
 		time.Sleep(time.Until(l.asked.Add(time.Second)))
 		renew(t, stream, l)
@@ -69,7 +69,7 @@ func TestAnUpstreamFailureIsRetriedAndNotPassedOn(t *testing.T) {
 		etcd := rig.StartEtcd(t)
 		link := rig.NewLink(t, etcd.Addr)
 		p := startProxy(t, mode+"member_sync off", link.Addr)
-		l, stream := grant(t, rig.Client(t, p.Addr), longTTL), openStream(bounded(t), t, p.Addr)
+		l, stream := grant(t, rig.Client(t, p.Addr), longTTL), openStream(rig.Bounded(t), t, p.Addr)
 		renew(t, stream, l)
 
 		for _, outage := range []struct{ begin, end func() }{
@@ -92,15 +92,15 @@ func TestAnUpstreamFailureIsRetriedAndNotPassedOn(t *testing.T) {
 
 func signedIn(t *testing.T, addr, user string) context.Context {
 	t.Helper()
-	resp, err := pb.NewAuthClient(rig.Conn(t, addr)).Authenticate(bounded(t), &pb.AuthenticateRequest{Name: user, Password: password})
+	resp, err := pb.NewAuthClient(rig.Conn(t, addr)).Authenticate(rig.Bounded(t), &pb.AuthenticateRequest{Name: user, Password: password})
 	require.NoError(t, err)
-	return metadata.AppendToOutgoingContext(bounded(t), rpctypes.TokenFieldNameGRPC, resp.Token)
+	return metadata.AppendToOutgoingContext(rig.Bounded(t), rpctypes.TokenFieldNameGRPC, resp.Token)
 }
 
 func TestARefusalEndsOnlyTheStreamThatEarnedIt(t *testing.T) {
 	inBothModes(t, func(t *testing.T, mode string) {
 		etcd := rig.StartEtcd(t, cheapLogins)
-		enableAuth(t, etcd.Client(), ownerPrefix)
+		rig.EnableAuth(t, etcd.Client(), password, users(ownerPrefix)...)
 		p := startProxy(t, mode+asProxy, etcd.Addr)
 		hers, his := grant(t, clientAs(t, "alice", p.Addr), longTTL, "alice/key"), grant(t, clientAs(t, "bob", p.Addr), longTTL, "bob/key")
 		alice, bob := signedIn(t, p.Addr, "alice"), signedIn(t, p.Addr, "bob")
@@ -109,8 +109,8 @@ func TestARefusalEndsOnlyTheStreamThatEarnedIt(t *testing.T) {
 
 		for want, caller := range map[error]context.Context{
 			rpctypes.ErrGRPCPermissionDenied: bob,
-			rpctypes.ErrGRPCUserEmpty:        bounded(t),
-			rpctypes.ErrGRPCInvalidAuthToken: metadata.AppendToOutgoingContext(bounded(t), rpctypes.TokenFieldNameGRPC, "stale.1"),
+			rpctypes.ErrGRPCUserEmpty:        rig.Bounded(t),
+			rpctypes.ErrGRPCInvalidAuthToken: metadata.AppendToOutgoingContext(rig.Bounded(t), rpctypes.TokenFieldNameGRPC, "stale.1"),
 		} {
 			const around = 50
 			refused := openStream(caller, t, p.Addr)
@@ -140,7 +140,7 @@ func TestTheRefusalOfAReadOnlyTierIsPassedOn(t *testing.T) {
 	outer := startProxy(t, "", inner.Addr)
 	l := grant(t, etcd.Client(), longTTL)
 
-	_, want := openStream(bounded(t), t, inner.Addr).Recv()
+	_, want := openStream(rig.Bounded(t), t, inner.Addr).Recv()
 	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
 	defer cancel()
 	stream := openStream(ctx, t, outer.Addr)
@@ -164,13 +164,13 @@ func TestALeaseAwaitingRevocationHoldsUpNoOtherClient(t *testing.T) {
 	p.WaitReady()
 
 	// The pending requests are enough to stop every shared stream.
-	late, punctual := openStream(bounded(t), t, p.Addr), openStream(bounded(t), t, p.Addr)
+	late, punctual := openStream(rig.Bounded(t), t, p.Addr), openStream(rig.Bounded(t), t, p.Addr)
 	for range pending {
 		send(t, late, last.id)
 	}
 	rig.Eventually(t, "the shared streams to open", func() bool { return statusOf(t, p).Streams >= 16 })
 	renew(t, punctual, live)
-	left, err := direct.TimeToLive(bounded(t), clientv3.LeaseID(last.id))
+	left, err := direct.TimeToLive(rig.Bounded(t), clientv3.LeaseID(last.id))
 	require.NoError(t, err)
 	require.Positive(t, left.GrantedTTL, "the live lease had to wait for the other's revocation")
 	for range pending {

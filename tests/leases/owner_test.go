@@ -17,13 +17,13 @@ func TestAnOwnerKeyIsWrittenOnceAndGoesWithItsLease(t *testing.T) {
 	t.Parallel()
 	etcd := rig.StartEtcd(t)
 	p, direct := startProxy(t, strict, etcd.Addr), etcd.Client()
-	c, stream := rig.Client(t, p.Addr), openStream(bounded(t), t, p.Addr)
+	c, stream := rig.Client(t, p.Addr), openStream(rig.Bounded(t), t, p.Addr)
 	kept, revoked, orphaned := grant(t, c, longTTL), grant(t, c, longTTL), grant(t, c, longTTL)
 	for range 5 {
 		renew(t, stream, kept)
 	}
 
-	resp, err := direct.Get(bounded(t), ownerKey(kept.id))
+	resp, err := direct.Get(rig.Bounded(t), ownerKey(kept.id))
 	require.NoError(t, err)
 	require.Len(t, resp.Kvs, 1)
 	require.Regexp(t, `^\{"format":1,"owner":"[^"]*/\w{8}"\}$`, string(resp.Kvs[0].Value))
@@ -35,13 +35,13 @@ func TestAnOwnerKeyIsWrittenOnceAndGoesWithItsLease(t *testing.T) {
 	}
 
 	expired := grant(t, c, 2)
-	ok(t)(c.Revoke(bounded(t), clientv3.LeaseID(revoked.id)))
+	rig.Must(t)(c.Revoke(rig.Bounded(t), clientv3.LeaseID(revoked.id)))
 	watchEnd(t, direct, ownerKey(revoked.id)).wait(t)
 	watchEnd(t, direct, ownerKey(expired.id)).wait(t)
 	require.Zero(t, statusOf(t, p).Revoked, "without an election, etcd is on time by itself")
 
 	p.Kill()
-	ok(t)(direct.Revoke(bounded(t), clientv3.LeaseID(orphaned.id)))
+	rig.Must(t)(direct.Revoke(rig.Bounded(t), clientv3.LeaseID(orphaned.id)))
 	p.Restart()
 	watchEnd(t, direct, ownerKey(orphaned.id)).wait(t)
 	require.True(t, exists(t, direct, ownerKey(kept.id)))
@@ -53,10 +53,10 @@ func TestLeasesWithoutAnOwnerKeyAreLeftToEtcd(t *testing.T) {
 	c := startTrio(t)
 	p, direct := startProxy(t, strict, c.Endpoints()...), c.Client()
 	// An earlier lease with the same ID has left its key.
-	ok(t)(direct.Put(bounded(t), ownerKey(chosenID), `{"format":1,"owner":"gone","expired":true}`))
-	ok(t)(pb.NewLeaseClient(rig.Conn(t, p.Addr)).LeaseGrant(bounded(t), &pb.LeaseGrantRequest{ID: chosenID, TTL: seconds}))
+	rig.Must(t)(direct.Put(rig.Bounded(t), ownerKey(chosenID), `{"format":1,"owner":"gone","expired":true}`))
+	rig.Must(t)(pb.NewLeaseClient(rig.Conn(t, p.Addr)).LeaseGrant(rig.Bounded(t), &pb.LeaseGrantRequest{ID: chosenID, TTL: seconds}))
 	leases := []*lease{{id: chosenID, ttl: seconds * time.Second}, grant(t, direct, seconds)}
-	stream := openStream(bounded(t), t, p.Addr)
+	stream := openStream(rig.Bounded(t), t, p.Addr)
 	for _, l := range leases {
 		renew(t, stream, l)
 		require.False(t, exists(t, direct, ownerKey(l.id)))
@@ -73,7 +73,7 @@ func TestAReloadTurnsStrictModeOnAndOff(t *testing.T) {
 	t.Parallel()
 	etcd := rig.StartEtcd(t)
 	p, direct := startProxy(t, "", etcd.Addr), etcd.Client()
-	c, stream := rig.Client(t, p.Addr), openStream(bounded(t), t, p.Addr)
+	c, stream := rig.Client(t, p.Addr), openStream(rig.Bounded(t), t, p.Addr)
 	first := grant(t, c, longTTL)
 	renew(t, stream, first)
 	for _, mode := range []string{strict, ""} {
@@ -90,7 +90,7 @@ func TestACredentialThatMayNotWriteOwnerKeysLeavesLeasesToEtcdAndSaysSo(t *testi
 	t.Parallel()
 	const grants, advice = 100, "grant it a role with readwrite on --prefix " + ownerPrefix
 	etcd := rig.StartEtcd(t, cheapLogins)
-	enableAuth(t, etcd.Client())
+	rig.EnableAuth(t, etcd.Client(), password, users()...)
 	p := startProxy(t, strict+asProxy, etcd.Addr)
 	alice, stream := clientAs(t, "alice", p.Addr), openStream(signedIn(t, p.Addr, "alice"), t, p.Addr)
 	for range grants {
@@ -107,7 +107,7 @@ func TestAHolderCanChangeProxyWhileEtcdIsFull(t *testing.T) {
 	etcd := rig.StartEtcd(t)
 	first, second := startProxy(t, strict, etcd.Addr), startProxy(t, strict, etcd.Addr)
 	l := grant(t, rig.Client(t, first.Addr), longTTL)
-	ok(t)(pb.NewMaintenanceClient(rig.Conn(t, etcd.Addr)).Alarm(bounded(t), &pb.AlarmRequest{Action: pb.AlarmRequest_ACTIVATE, MemberID: 1, Alarm: pb.AlarmType_NOSPACE}))
+	rig.Must(t)(pb.NewMaintenanceClient(rig.Conn(t, etcd.Addr)).Alarm(rig.Bounded(t), &pb.AlarmRequest{Action: pb.AlarmRequest_ACTIVATE, MemberID: 1, Alarm: pb.AlarmType_NOSPACE}))
 
 	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
 	defer cancel()

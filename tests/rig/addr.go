@@ -72,3 +72,6 @@ func bindable(port int) bool {
 	return syscall.SetsockoptInt(fd, syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1) == nil &&
 		syscall.Bind(fd, &syscall.SockaddrInet4{Port: port, Addr: [4]byte{127, 0, 0, 1}}) == nil
 }
+
+// Port returns the port of a host:port.
+func Port(addr string) string { return addr[strings.LastIndex(addr, ":")+1:] }

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"sync"
 	"syscall"
+	"testing"
 )
 
 var builds = map[string]func() (string, error){
@@ -25,9 +26,11 @@ var builds = map[string]func() (string, error){
 // Binary returns the path of "caddy", "etcd", "etcdctl" or "etcdutl", built
 // from this checkout and its go.mod; of "benchcaddy", a Caddy that keeps a mutex
 // profile; or of "released", the Caddy of the last release.
+// A test that asks for "released" is skipped if git has no history of it.
 // The variable CADDY_ETCD_TEST_<NAME> names a program to use instead.
 func Binary(tb TB, name string) string {
 	tb.Helper()
+	skipIfShort(tb)
 	build, ok := builds[name]
 	if !ok {
 		tb.Fatalf("no program is called %q; use caddy, benchcaddy, released, etcd, etcdctl or etcdutl", name)
@@ -36,6 +39,9 @@ func Binary(tb TB, name string) string {
 		return path
 	}
 	path, err := build()
+	if t, isTest := tb.(testing.TB); isTest && errors.Is(err, errNoHistory) {
+		t.Skip(err)
+	}
 	if err != nil {
 		tb.Fatalf("building %s: %v", name, err)
 	}

@@ -38,7 +38,7 @@ type Caddy struct {
 	// DataDir is Caddy's data directory, as caddy.AppDataDir reports it.
 	DataDir string
 
-	home string
+	home, binary string
 
 	mu sync.Mutex
 	// config is the last one that loaded, and is what the Caddyfile on disk holds.
@@ -48,14 +48,13 @@ type Caddy struct {
 // StartCaddy starts Caddy and waits until it has loaded config.
 func StartCaddy(tb TB, config Config) *Caddy {
 	tb.Helper()
-	binary := config.Binary
-	if binary == "" {
-		binary = Binary(tb, "caddy")
-	}
 	home := tb.TempDir()
-	c := &Caddy{Admin: Addr(tb), DataDir: filepath.Join(home, "data", "caddy"), home: home}
+	c := &Caddy{Admin: Addr(tb), DataDir: filepath.Join(home, "data", "caddy"), home: home, binary: config.Binary}
+	if c.binary == "" {
+		c.binary = Binary(tb, "caddy")
+	}
 	c.Process = newProcess(tb, "caddy", func() (env, argv []string) {
-		return c.environment(), []string{binary, "run", "--config", c.configPath()}
+		return c.environment(), []string{c.binary, "run", "--config", c.configPath()}
 	})
 	if err := c.save(config); err != nil {
 		tb.Fatalf("%v", err)
@@ -73,6 +72,13 @@ func (c *Caddy) Restart() {
 		body, ok := c.admin().probe("/config/")
 		return ok && strings.TrimSpace(body) != "null"
 	})
+}
+
+// Upgrade kills Caddy if it is running, and starts this checkout's build on the same config and data.
+func (c *Caddy) Upgrade() {
+	c.tb.Helper()
+	c.binary = Binary(c.tb, "caddy")
+	c.Restart()
 }
 
 // Reload loads config through the admin API, even if it is unchanged.

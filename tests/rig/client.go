@@ -1,9 +1,7 @@
 package rig
 
 import (
-	"context"
 	"crypto/tls"
-	"errors"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
@@ -45,18 +43,4 @@ func Conn(tb TB, addr string, opts ...grpc.DialOption) *grpc.ClientConn {
 	}
 	tb.Cleanup(func() { _ = conn.Close() })
 	return conn
-}
-
-// EnableAuth adds root with a password, and turns auth on.
-func EnableAuth(tb TB, admin clientv3.Auth, password string) {
-	tb.Helper()
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
-	defer cancel()
-	_, userErr := admin.UserAdd(ctx, "root", password)
-	_, roleErr := admin.RoleAdd(ctx, "root")
-	_, grantErr := admin.UserGrantRole(ctx, "root", "root")
-	_, err := admin.AuthEnable(ctx)
-	if err := errors.Join(userErr, roleErr, grantErr, err); err != nil {
-		tb.Fatalf("turning auth on: %v", err)
-	}
 }

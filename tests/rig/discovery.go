@@ -23,6 +23,9 @@ type DiscoveryOptions struct {
 	// TLS makes the site https, and is what the rig connects with. Site must then
 	// name the certificate.
 	TLS *tls.Config
+	// Binary and GoServer are as in Config.
+	Binary   string
+	GoServer bool
 }
 
 // A Discovery is a Caddy that serves etcd_discovery.
@@ -88,8 +91,10 @@ func (d *Discovery) configOf(o DiscoveryOptions) Config {
 		o.Cluster = "embedded"
 	}
 	return Config{
-		Global: fmt.Sprintf("etcd {\n%s\n}\n%s", o.Cluster, o.Global),
-		Sites:  fmt.Sprintf("%s {\n%s\netcd_discovery {\n%s\n}\n}", strings.Replace(d.URL, "127.0.0.1", "", 1), o.Site, o.Handler),
+		Global:   fmt.Sprintf("etcd {\n%s\n}\n%s", o.Cluster, o.Global),
+		Sites:    fmt.Sprintf("%s {\n%s\netcd_discovery {\n%s\n}\n}", strings.Replace(d.URL, "127.0.0.1", "", 1), o.Site, o.Handler),
+		Binary:   o.Binary,
+		GoServer: o.GoServer,
 	}
 }
 

@@ -52,6 +52,7 @@ func Start(tb TB, name string, env []string, argv ...string) *Process {
 }
 
 func newProcess(tb TB, name string, command func() (env, argv []string)) *Process {
+	skipIfShort(tb)
 	p := &Process{tb: tb, name: name, command: command, logPath: filepath.Join(tb.TempDir(), "log")}
 	never := &run{exited: make(chan struct{})}
 	close(never.exited)

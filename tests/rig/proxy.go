@@ -77,6 +77,16 @@ func (p *Proxy) Reconfigure(options ProxyOptions) error {
 	return nil
 }
 
+// Change reloads the proxy with a change to its options, which must load.
+func (p *Proxy) Change(change func(*ProxyOptions)) {
+	p.tb.Helper()
+	options := p.Options
+	change(&options)
+	if err := p.Reconfigure(options); err != nil {
+		p.tb.Fatalf("%v", err)
+	}
+}
+
 func (o ProxyOptions) configAt(addr string) Config {
 	cluster := o.Cluster
 	if len(o.Endpoints) > 0 {

@@ -19,6 +19,7 @@ func EtcdRelease(tb TB, release string) string {
 // Tool builds a tool of the module in one of the checkout's directories, and returns its path.
 func Tool(tb TB, dir, name string) string {
 	tb.Helper()
+	skipIfShort(tb)
 	// With -n, the go command builds the tool into its cache and prints the path.
 	cmd := exec.Command("go", "tool", "-n", name)
 	cmd.Dir = filepath.Join(Root(tb), dir)

@@ -12,7 +12,10 @@ import (
 // releasedCommit is the release that every later one stays compatible with.
 const releasedCommit = "56c36aa"
 
-// buildReleased builds that commit's Caddy, once for each machine. It needs the git history.
+// errNoHistory is why a shallow clone, or a copy without .git, cannot build that.
+var errNoHistory = errors.New("the checkout's git history does not reach the released commit " + releasedCommit)
+
+// buildReleased builds that commit's Caddy, once for each machine.
 func buildReleased() (path string, err error) {
 	root, err := findRoot()
 	if err != nil {
@@ -29,6 +32,9 @@ func buildReleased() (path string, err error) {
 		return path, nil
 	}
 
+	if exec.Command("git", "-C", root, "cat-file", "-e", releasedCommit).Run() != nil {
+		return "", errNoHistory
+	}
 	source := filepath.Join(dir, "source")
 	defer func() { err = errors.Join(err, os.RemoveAll(source)) }()
 	for _, argv := range [][]string{

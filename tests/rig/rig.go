@@ -4,9 +4,14 @@
 // Whatever a function starts is stopped by the cleanup of the [TB] it was
 // given. A function that returns no error reports failure through TB.Fatalf,
 // so call it from the goroutine that owns the TB.
+//
+// Under "go test -short", a test is skipped as soon as it asks for a program or a process.
 package rig
 
-import "time"
+import (
+	"testing"
+	"time"
+)
 
 const (
 	// patience bounds every wait. It is long because a wait that succeeds
@@ -35,5 +40,12 @@ func Eventually(tb TB, what string, cond func() bool) {
 			tb.Fatalf("waited %v for: %s", patience, what)
 		}
 		time.Sleep(pollInterval)
+	}
+}
+
+// skipIfShort keeps "go test -short" from building or starting any program.
+func skipIfShort(tb TB) {
+	if t, isTest := tb.(testing.TB); isTest && testing.Short() {
+		t.Skip("it runs real processes, which -short leaves out")
 	}
 }

@@ -95,7 +95,8 @@ func retry[T any](t *testing.T, what string, call func(context.Context) (T, erro
 	return result
 }
 
-func put(t *testing.T, client *clientv3.Client, key, value string) (revision int64) {
+// putEventually is a put that may meet an election.
+func putEventually(t *testing.T, client *clientv3.Client, key, value string) (revision int64) {
 	t.Helper()
 	return retry(t, "a put of "+key, func(ctx context.Context) (*clientv3.PutResponse, error) {
 		return client.Put(ctx, key, value)
@@ -139,7 +140,7 @@ func awaitVoters(t *testing.T, client *clientv3.Client, voters ...string) {
 // requireNoPlanEver reads the history, up to a key that sorts just after the plan's.
 func requireNoPlanEver(t *testing.T, client *clientv3.Client) {
 	t.Helper()
-	put(t, client, planKey+"!", "")
+	putEventually(t, client, planKey+"!", "")
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	defer cancel()
 	first := <-client.Watch(ctx, planKey, clientv3.WithPrefix(), clientv3.WithRev(1))
@@ -153,7 +154,7 @@ func requireAllServe(t *testing.T, nodes ...*node) {
 	value := time.Now().String()
 	for i, n := range nodes {
 		n.WaitReady()
-		put(t, n.client, "served/"+n.name, value)
+		putEventually(t, n.client, "served/"+n.name, value)
 		require.Equal(t, value, get(t, nodes[(i+1)%len(nodes)].client, "served/"+n.name))
 	}
 }

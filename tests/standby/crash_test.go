@@ -26,11 +26,19 @@ type replacement struct {
 
 func beginReplacement(t *testing.T, stopAt point) *replacement {
 	t.Helper()
+	return beginReplacementOn(t, "", stopAt)
+}
+
+// beginReplacementOn takes the released Caddy, or "" for this checkout's.
+func beginReplacementOn(t *testing.T, released string, stopAt point) *replacement {
+	t.Helper()
 	s := &replacement{etcd: rig.Cluster(t, 3, rig.EtcdOptions{})}
 	s.client, s.gate = s.etcd.Members[0].Client(), newGate(t, s.etcd.Members[0])
 	s.etcd.Members[2].Kill()
-	s.node = startNode(t, "heir", s.gate.setup())
-	put(t, s.client, "kept", "throughout")
+	behindGate := s.gate.setup()
+	behindGate.released = released
+	s.node = startNode(t, "heir", behindGate)
+	putEventually(t, s.client, "kept", "throughout")
 	s.node.WaitReady()
 	s.hold = s.gate.holdAt(stopAt)
 	s.answered = s.node.beginPromotion("?replace=m2")

@@ -62,7 +62,7 @@ func TestFiveNodesOnATokenOfThree(t *testing.T) {
 	requireWhole()
 
 	t.Log("the cluster is whole after a full stop, without the discovery service")
-	put(t, f.nodes[0].client, "kept", "across the stop")
+	putEventually(t, f.nodes[0].client, "kept", "across the stop")
 	f.service.Kill()
 	stopAll(t, f.nodes)
 	for _, n := range f.nodes {
@@ -120,7 +120,7 @@ func TestAVoterThatLostItsDataKnowsItWhileEveryPeerIsDown(t *testing.T) {
 	f := startFleet(t, 3, setup{})
 	lost, behind, keeper := f.voters[0], f.voters[1], f.voters[2]
 	behind.Kill()
-	put(t, keeper.client, "acknowledged", "by two")
+	putEventually(t, keeper.client, "acknowledged", "by two")
 	lost.Kill()
 	keeper.Kill()
 	require.NoError(t, os.RemoveAll(lost.dataDir))
@@ -229,6 +229,6 @@ func TestAMemberOfAnotherClusterIsLeftAlone(t *testing.T) {
 	n.awaitRole("proxy")
 	n.refuses("", "not of this cluster")
 	// Its own cluster of two needs it for this.
-	put(t, own.Client(), "still", "a quorum")
+	putEventually(t, own.Client(), "still", "a quorum")
 	require.DirExists(t, filepath.Join(n.dataDir, "member"))
 }

@@ -110,7 +110,7 @@ func (l *load) verify(member *clientv3.Client) {
 	l.awaitWrites()
 	l.stop()
 	l.writing.Wait()
-	last := put(l.t, member, loadPrefix+"last", "")
+	last := putEventually(l.t, member, loadPrefix+"last", "")
 	var stored []write
 	for _, kv := range retry(l.t, "the keys", func(ctx context.Context) (*clientv3.GetResponse, error) {
 		return member.Get(ctx, loadPrefix, clientv3.WithPrefix(), clientv3.WithRev(last), clientv3.WithSort(clientv3.SortByModRevision, clientv3.SortAscend))

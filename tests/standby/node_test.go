@@ -33,6 +33,8 @@ func eventually(t *testing.T, what string, cond func() bool) {
 type setup struct {
 	// cluster is lines for the etcd block, and standby for the block inside it.
 	cluster, standby string
+	// released is the Caddy of the last release, if the nodes are to start on that.
+	released string
 }
 
 // A node is a Caddy with a standby block.
@@ -65,7 +67,7 @@ func (n *node) start(s setup) *node {
 }
 
 func (n *node) options(s setup) rig.ProxyOptions {
-	return rig.ProxyOptions{NoWait: true, Cluster: fmt.Sprintf(
+	return rig.ProxyOptions{NoWait: true, Binary: s.released, GoServer: s.released != "", Cluster: fmt.Sprintf(
 		"%s\nstandby {\nname %s\ndata_dir %s\nclient_url %s\npeer_url %s\n%s\n}", s.cluster, n.name, n.dataDir, n.clientAddr, n.peerAddr, s.standby,
 	)}
 }

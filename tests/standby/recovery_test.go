@@ -17,7 +17,7 @@ func TestRecoveryFromLostQuorum(t *testing.T) {
 	f := startFleet(t, 5, setup{})
 	survivor, lost := f.voters[0], f.voters[1:]
 	direct := rig.Client(t, survivor.clientAddr)
-	put(t, direct, "kept", "through the loss")
+	putEventually(t, direct, "kept", "through the loss")
 	f.service.Kill()
 	for _, n := range lost {
 		n.Kill()
@@ -61,7 +61,7 @@ func TestRecoveryFromASnapshot(t *testing.T) {
 		out, err := exec.CommandContext(t.Context(), rig.Binary(t, program), args...).CombinedOutput()
 		require.NoError(t, err, string(out))
 	}
-	put(t, rig.Client(t, first.clientAddr), "kept", "in the snapshot")
+	putEventually(t, rig.Client(t, first.clientAddr), "kept", "in the snapshot")
 	backup := filepath.Join(t.TempDir(), "backup.db")
 	run("etcdctl", "--endpoints", first.clientAddr, "snapshot", "save", backup)
 	for _, n := range f.nodes {

@@ -112,7 +112,7 @@ func TestAPlanOfALaterReleaseIsLeftToIt(t *testing.T) {
 	t.Parallel()
 	etcd := rig.StartEtcd(t)
 	const later = `{"format":2,"phase":"undoing"}`
-	put(t, etcd.Client(), planKey, later)
+	putEventually(t, etcd.Client(), planKey, later)
 	n := startNode(t, "old", endpoints(etcd))
 	n.WaitReady()
 	n.refuses("", "under way")
@@ -138,5 +138,5 @@ func TestAConfigThatCannotWorkIsRefused(t *testing.T) {
 	} {
 		require.ErrorContains(t, proxy.Reconfigure(rig.ProxyOptions{Cluster: cluster}), reason)
 	}
-	put(t, rig.Client(t, proxy.Addr), "still", "serving")
+	putEventually(t, rig.Client(t, proxy.Addr), "still", "serving")
 }

@@ -1,6 +1,7 @@
 package standby
 
 import (
+	"context"
 	"encoding/base64"
 	"os"
 	"path/filepath"
@@ -50,7 +51,7 @@ func TestAnEmbeddedMemberServesTLSAndIsJoinedOverIt(t *testing.T) {
 	require.NoError(t, err)
 	require.EqualValues(t, 0o600, socket.Mode().Perm())
 	require.EqualValues(t, 1, proxy.Metric(`caddy_etcd_role{role="voter"}`))
-	put(t, rig.Client(t, proxy.Addr), "from", "embedded")
+	putEventually(t, rig.Client(t, proxy.Addr), "from", "embedded")
 
 	second := startNode(t, "second", setup{cluster: "endpoints " + clientAddr + clients.block("tls"), standby: secure})
 	second.WaitReady()
@@ -59,22 +60,27 @@ func TestAnEmbeddedMemberServesTLSAndIsJoinedOverIt(t *testing.T) {
 	require.Equal(t, "embedded", get(t, direct, "from"))
 }
 
-// enableAuth adds root, and a user who may do anything to keys.
-func enableAuth(t *testing.T, client *clientv3.Client) {
-	t.Helper()
-	check := func(_ any, err error) { t.Helper(); require.NoError(t, err) }
-	for _, user := range []string{"root", "writer"} {
-		check(client.UserAdd(t.Context(), user, "replaced"))
-		// A hosted member has no --bcrypt-cost, and under -race its default makes a login take seconds.
-		hash, err := bcrypt.GenerateFromPassword([]byte(user+"-secret"), bcrypt.MinCost)
-		require.NoError(t, err)
-		cheap := &pb.AuthUserChangePasswordRequest{Name: user, HashedPassword: base64.StdEncoding.EncodeToString(hash)}
-		check(pb.NewAuthClient(client.ActiveConnection()).UserChangePassword(t.Context(), cheap))
-		check(client.RoleAdd(t.Context(), user))
-		check(client.UserGrantRole(t.Context(), user, user))
+const rootPassword = "root-secret"
+
+// writerUser may do anything to keys.
+var writerUser = rig.NewUser("writer", "writer-secret", rig.ReadWrite(""))
+
+// cheapLogins adds users whose passwords are quick to check. A hosted member has no
+// --bcrypt-cost, and under -race its default makes a login take seconds.
+type cheapLogins struct{ *clientv3.Client }
+
+func (c cheapLogins) UserAdd(ctx context.Context, name, password string) (*clientv3.AuthUserAddResponse, error) {
+	hash, err := bcrypt.GenerateFromPassword([]byte(password), bcrypt.MinCost)
+	if err != nil {
+		return nil, err
 	}
-	check(client.RoleGrantPermission(t.Context(), "writer", "\x00", "\x00", clientv3.PermissionType(clientv3.PermReadWrite)))
-	check(client.AuthEnable(t.Context()))
+	added, err := c.Client.UserAdd(ctx, name, "replaced")
+	if err != nil {
+		return nil, err
+	}
+	cheap := &pb.AuthUserChangePasswordRequest{Name: name, HashedPassword: base64.StdEncoding.EncodeToString(hash)}
+	_, err = pb.NewAuthClient(c.ActiveConnection()).UserChangePassword(ctx, cheap)
+	return added, err
 }
 
 func follower(etcd *rig.EtcdCluster) *rig.Etcd {
@@ -87,7 +93,7 @@ func follower(etcd *rig.EtcdCluster) *rig.Etcd {
 func TestPromotionNeedsRootAndWorksWithItsPassword(t *testing.T) {
 	t.Parallel()
 	etcd := rig.Cluster(t, 3, rig.EtcdOptions{Flags: []string{"--bcrypt-cost=4"}})
-	enableAuth(t, etcd.Client())
+	rig.EnableAuth(t, cheapLogins{etcd.Client()}, rootPassword, writerUser)
 	// With the leader among the endpoints, the proxy may log in there.
 	as := func(user string) setup {
 		return setup{cluster: endpoints(etcd.Members...).cluster + "\nmember_sync off\nusername " + user + "\npassword " + user + "-secret"}
@@ -106,7 +112,7 @@ func TestPromotionWorksThroughAFollowerWithRootsCertificate(t *testing.T) {
 	etcd := rig.Cluster(t, 3, rig.EtcdOptions{ClientTLS: root.presenting(t, root), Flags: []string{
 		"--bcrypt-cost=4", "--client-cert-auth", "--trusted-ca-file=" + root.cert, "--cert-file=" + root.cert, "--key-file=" + root.key,
 	}})
-	enableAuth(t, etcd.Client())
+	rig.EnableAuth(t, cheapLogins{etcd.Client()}, rootPassword, writerUser)
 	n := startNode(t, "heir", setup{
 		cluster: endpoints(follower(etcd)).cluster + "\nmember_sync off" + root.block("tls"), standby: root.block("client_tls"),
 	})

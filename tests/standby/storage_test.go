@@ -20,8 +20,8 @@ func TestAnEmbeddedMemberCompactsAndKeepsToItsQuota(t *testing.T) {
 	t.Parallel()
 	proxy := rig.StartProxy(t, rig.ProxyOptions{Cluster: "embedded {\nauto_compaction 1s\nquota 1MiB\n}"})
 	client := rig.Client(t, proxy.Addr)
-	old := put(t, client, "key", "old")
-	put(t, client, "key", "new")
+	old := putEventually(t, client, "key", "old")
+	putEventually(t, client, "key", "new")
 	eventually(t, "compaction", func() bool {
 		_, err := client.Get(t.Context(), "key", clientv3.WithRev(old))
 		return errors.Is(err, rpctypes.ErrCompacted)
@@ -34,7 +34,7 @@ func TestALearnerCatchesUpFromASnapshotAndHasTheDefaultQuota(t *testing.T) {
 	t.Parallel()
 	etcd := rig.StartEtcd(t, "--snapshot-count=10", "--snapshot-catchup-entries=5")
 	for client, i := etcd.Client(), 0; i < 50; i++ {
-		put(t, client, "key", "value")
+		putEventually(t, client, "key", "value")
 	}
 	n := startNode(t, "heir", endpoints(etcd))
 	n.WaitReady()

@@ -58,7 +58,7 @@ type port struct {
 func portAt(t *testing.T, addr string) port { return port{t, rig.Conn(t, addr)} }
 
 func (p port) tryLogin(ctx context.Context) (*pb.AuthenticateResponse, error) {
-	return pb.NewAuthClient(p.conn).Authenticate(ctx, &pb.AuthenticateRequest{Name: "root", Password: "root-secret"})
+	return pb.NewAuthClient(p.conn).Authenticate(ctx, &pb.AuthenticateRequest{Name: "root", Password: rootPassword})
 }
 
 func (p port) login() string {
@@ -116,7 +116,7 @@ func TestInAJWTClusterOnlyAMemberWithItsKeyIsPromoted(t *testing.T) {
 	t.Parallel()
 	jwt := newJWT(t)
 	etcd := clusterWithTokens(t, 1, jwt)
-	enableAuth(t, etcd.Client())
+	rig.EnableAuth(t, cheapLogins{etcd.Client()}, rootPassword, writerUser)
 	s := endpoints(etcd.Members...).asRoot()
 	n := startNode(t, "heir", s)
 	n.WaitReady()
@@ -141,7 +141,7 @@ func TestInAJWTClusterOnlyAMemberWithItsKeyIsPromoted(t *testing.T) {
 func TestInASimpleClusterAMemberWithJWTsIsNotPromoted(t *testing.T) {
 	t.Parallel()
 	etcd := clusterWithTokens(t, 1, "simple")
-	enableAuth(t, etcd.Client())
+	rig.EnableAuth(t, cheapLogins{etcd.Client()}, rootPassword, writerUser)
 	s := endpoints(etcd.Members...).asRoot()
 	n := startNode(t, "heir", s.withTokens(newJWT(t)))
 	n.WaitReady()
@@ -158,7 +158,7 @@ func TestTokensAreComparedForAProxyThatHasOnlyACertificate(t *testing.T) {
 		"--bcrypt-cost=4", "--auth-token=" + jwt,
 		"--client-cert-auth", "--trusted-ca-file=" + root.cert, "--cert-file=" + root.cert, "--key-file=" + root.key,
 	}})
-	enableAuth(t, etcd.Client())
+	rig.EnableAuth(t, cheapLogins{etcd.Client()}, rootPassword, writerUser)
 	s := setup{cluster: endpoints(etcd.Members...).cluster + root.block("tls"), standby: root.block("client_tls")}
 	n := startNode(t, "heir", s)
 	n.WaitReady()
@@ -182,7 +182,7 @@ func TestAMemberIsStoppedWhenAuthComesOnAndVotesOnlyWhenNeeded(t *testing.T) {
 	n.promote("")
 	seats := members(t, etcd.Client())
 
-	enableAuth(t, etcd.Client())
+	rig.EnableAuth(t, cheapLogins{etcd.Client()}, rootPassword, writerUser)
 	external, hosted := portAt(t, etcd.Members[0].Addr), portAt(t, n.clientAddr)
 	token := external.login()
 	external.requireNoGuessWorks(token, n.clientAddr, n.Addr)
@@ -225,7 +225,7 @@ func TestAMemberWithJWTsNeverGivesSimpleMembersAGuessableToken(t *testing.T) {
 	_, err := hosted.tryLogin(t.Context())
 	require.ErrorContains(t, err, "authentication is not enabled")
 
-	enableAuth(t, etcd.Client())
+	rig.EnableAuth(t, cheapLogins{etcd.Client()}, rootPassword, writerUser)
 	eventually(t, "logins to be refused with the reason", func() bool {
 		_, err := hosted.tryLogin(t.Context())
 		require.Error(t, err)
@@ -242,7 +242,7 @@ func TestReplaceAfterRemovesNobodyForAMemberWithOtherTokens(t *testing.T) {
 	t.Parallel()
 	jwt := newJWT(t)
 	etcd := clusterWithTokens(t, 2, jwt)
-	enableAuth(t, etcd.Client())
+	rig.EnableAuth(t, cheapLogins{etcd.Client()}, rootPassword, writerUser)
 	s := endpoints(etcd.Members...).asRoot()
 	dead, heir := startNode(t, "dead", s.withTokens(jwt)), startNode(t, "heir", s)
 	dead.WaitReady()
@@ -269,7 +269,7 @@ func TestOfAClustersFirstMembersOnlyTheOddOneIsRefused(t *testing.T) {
 	for _, n := range []*node{odd, a, b} {
 		n.awaitRole("voter")
 	}
-	enableAuth(t, rig.Client(t, a.clientAddr))
+	rig.EnableAuth(t, cheapLogins{rig.Client(t, a.clientAddr)}, rootPassword, writerUser)
 	odd.awaitStopped(needsKey)
 	portAt(t, b.clientAddr).awaitAccepts(portAt(t, a.clientAddr).login())
 
@@ -302,7 +302,7 @@ func TestAnEmbeddedMemberSignsJWTsAndYieldsOnlyToEtcd(t *testing.T) {
 		}
 	}
 	proxy := rig.StartProxy(t, embedded("{env.TOKENS}"))
-	enableAuth(t, rig.Client(t, clientAddr))
+	rig.EnableAuth(t, cheapLogins{rig.Client(t, clientAddr)}, rootPassword, writerUser)
 	through := portAt(t, proxy.Addr)
 	token := through.login()
 	require.Equal(t, 2, strings.Count(token, "."), "a JWT has three parts")
@@ -335,14 +335,14 @@ func TestAnEmbeddedMemberSignsJWTsAndYieldsOnlyToEtcd(t *testing.T) {
 
 func rootClient(t *testing.T, addr string) *clientv3.Client {
 	t.Helper()
-	return rig.ClientWith(t, clientv3.Config{Endpoints: []string{addr}, Username: "root", Password: "root-secret"})
+	return rig.ClientWith(t, clientv3.Config{Endpoints: []string{addr}, Username: "root", Password: rootPassword})
 }
 
 func TestHostedMembersChangeTheirTokensOneAtATime(t *testing.T) {
 	t.Parallel()
 	f := startFleet(t, 3, setup{}.asRoot())
-	put(t, f.nodes[0].client, "kept", "value")
-	enableAuth(t, rig.Client(t, f.nodes[0].clientAddr))
+	putEventually(t, f.nodes[0].client, "kept", "value")
+	rig.EnableAuth(t, cheapLogins{rig.Client(t, f.nodes[0].clientAddr)}, rootPassword, writerUser)
 	jwt := newJWT(t)
 	for _, n := range f.nodes {
 		n.reload(f.withTokens(jwt))

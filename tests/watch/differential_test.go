@@ -114,15 +114,9 @@ func (c *comparison) settle(direct *rig.Etcd, rev int64) {
 // user who may read all that is watched but may not take a snapshot.
 func restrict(t *testing.T, etcd *rig.Etcd, l *workload) (token, options string) {
 	key, end := l.everything()
-	ctx, client := bounded(t), etcd.Client()
-	must := func(_ any, err error) { require.NoError(t, err) }
-	for _, name := range []string{"root", "reader"} {
-		must(client.RoleAdd(ctx, name))
-		must(client.UserAdd(ctx, name, "secret"))
-		must(client.UserGrantRole(ctx, name, name))
-	}
-	must(client.RoleGrantPermission(ctx, "reader", key, end, clientv3.PermissionType(clientv3.PermRead)))
-	must(client.AuthEnable(ctx))
+	ctx, client := rig.Bounded(t), etcd.Client()
+	watched := rig.Permission{Kind: clientv3.PermissionType(clientv3.PermRead), Key: key, End: end}
+	rig.EnableAuth(t, client, "secret", rig.NewUser("reader", "secret", watched))
 	root, err := client.Authenticate(ctx, "root", "secret")
 	require.NoError(t, err)
 	return root.Token, "username reader\npassword secret"

@@ -30,7 +30,7 @@ func (c etcdctl) argv(args ...string) []string {
 func (c etcdctl) runWith(stdin string, args ...string) string {
 	c.t.Helper()
 	argv := c.argv(args...)
-	cmd := exec.CommandContext(bounded(c.t), argv[0], argv[1:]...)
+	cmd := exec.CommandContext(rig.Bounded(c.t), argv[0], argv[1:]...)
 	var stderr strings.Builder
 	cmd.Stdin, cmd.Stderr = strings.NewReader(stdin), &stderr
 	out, err := cmd.Output()

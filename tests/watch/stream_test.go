@@ -26,15 +26,6 @@ var anySize = grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)
 // smallWindow stops a connection from buffering what its client has not read.
 var smallWindow = grpc.WithStaticStreamWindowSize(64 << 10)
 
-func bounded(t *testing.T) context.Context {
-	// The first use builds these, which may take longer than a test is given.
-	rig.Binary(t, "caddy")
-	rig.Binary(t, "etcd")
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
-	t.Cleanup(cancel)
-	return ctx
-}
-
 // A server is etcd or a proxy, through raw stubs, which hide nothing.
 type server struct {
 	t    *testing.T
@@ -46,7 +37,7 @@ type server struct {
 
 func dial(t *testing.T, addr string, opts ...grpc.DialOption) *server {
 	conn := rig.Conn(t, addr, opts...)
-	return &server{t, bounded(t), conn, pb.NewKVClient(conn), pb.NewLeaseClient(conn)}
+	return &server{t, rig.Bounded(t), conn, pb.NewKVClient(conn), pb.NewLeaseClient(conn)}
 }
 
 func startPair(t *testing.T, etcdFlags ...string) (*rig.Etcd, *rig.Proxy) {

@@ -34,10 +34,7 @@ func TestATokenWithoutAPrefixWorksAtNoPort(t *testing.T) {
 	clientAddr, peerAddr := rig.Addr(t), rig.Addr(t)
 	m := startAlone(t, Config{Name: "only", ClientURL: "http://" + clientAddr, PeerURL: "http://" + peerAddr})
 	client, conn := rig.Client(t, clientAddr), rig.Conn(t, clientAddr)
-	check := func(_ any, err error) { t.Helper(); require.NoError(t, err) }
-	check(client.UserAdd(t.Context(), "root", "secret"))
-	check(client.UserGrantRole(t.Context(), "root", "root"))
-	check(client.AuthEnable(t.Context()))
+	rig.EnableAuth(t, client, "secret")
 
 	// This is how etcd applies a login that another member took.
 	login := func(prefix string) string {

@@ -14,10 +14,7 @@ func startWithAuth(t *testing.T, options Options) (*rig.Etcd, []*pb.Member) {
 	t.Helper()
 	etcd := rig.StartEtcd(t, "--bcrypt-cost=4", "--auth-token="+string(options))
 	client, voters := etcd.Client(), listOf(t, etcd)
-	check := func(_ any, err error) { t.Helper(); require.NoError(t, err) }
-	check(client.UserAdd(t.Context(), "root", "secret"))
-	check(client.UserGrantRole(t.Context(), "root", "root"))
-	check(client.AuthEnable(t.Context()))
+	rig.EnableAuth(t, client, "secret")
 	return etcd, voters
 }
 
