@@ -87,6 +87,21 @@ func awaitReady(t *testing.T, addr string) {
 	})
 }
 
+func TestExampleStartsAndStopsWithoutAWarning(t *testing.T) {
+	t.Parallel()
+	caddy, addr := startExample(t)
+	awaitReady(t, addr)
+	require.NoError(t, caddy.Stop())
+	for line := range strings.Lines(caddy.Log()) {
+		// Caddy says goodbye in a warning, and etcd warns if the machine is slow.
+		if !strings.Contains(line, "exiting; byeee") && !slowness.MatchString(line) {
+			require.Contains(t, line, `"level":"info"`)
+		}
+	}
+}
+
+var slowness = regexp.MustCompile(`took too long|slow fdatasync`)
+
 func TestExampleServesEtcdctl(t *testing.T) {
 	t.Parallel()
 	caddy, addr := startExample(t)

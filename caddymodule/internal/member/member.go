@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"sync/atomic"
 	"time"
 
 	"go.etcd.io/etcd/client/pkg/v3/fileutil"
@@ -44,6 +45,8 @@ type Member struct {
 	tempDir string
 	// withdrawMetrics is set with etcd.
 	withdrawMetrics func()
+	// stopping is set by Close.
+	stopping atomic.Bool
 
 	// failed ends when etcd meets an error at which it would exit.
 	failed context.Context
@@ -74,7 +77,11 @@ func start(ctx context.Context, dir *Dir, cfg Config, how Bootstrap, tempDir str
 	}
 	ec, err := cfg.forEtcd(dir.path, m.socket, how)
 	if err == nil {
-		log = log.WithOptions(zap.IncreaseLevel(max(zap.WarnLevel, log.Level())), zap.WithFatalHook(stopHook{m}), zap.WithPanicHook(stopHook{m}))
+		log = log.WithOptions(
+			zap.IncreaseLevel(max(zap.WarnLevel, log.Level())),
+			zap.WrapCore(func(core zapcore.Core) zapcore.Core { return quietCore{core, &m.stopping} }),
+			zap.WithFatalHook(stopHook{m}), zap.WithPanicHook(stopHook{m}),
+		)
 		ec.ZapLoggerBuilder = embed.NewZapLoggerBuilder(log)
 		err = m.filterPorts(ec, cfg.AuthToken, log)
 	}
@@ -195,6 +202,7 @@ func (m *Member) Fault() error {
 
 // Close stops the member. One that has failed may never stop, and is left.
 func (m *Member) Close() {
+	m.stopping.Store(true)
 	if m.etcd != nil {
 		m.withdrawMetrics()
 		m.await(stopTimeout, func() { stop(m.etcd) })
