@@ -73,14 +73,18 @@ func simulate(t *testing.T, seed uint64, without fence) (violations []string, re
 func TestNoLeaseEndsSoonerThanATTLAfterItsLastAcknowledgement(t *testing.T) {
 	t.Parallel()
 	var revoked, takeovers int64
-	for seed := range uint64(schedules) {
+	count := int64(schedules)
+	if testing.Short() {
+		count /= 10
+	}
+	for seed := range uint64(count) {
 		violations, r, o := simulate(t, seed, allFences)
 		require.Empty(t, violations, "seed %d", seed)
 		revoked, takeovers = revoked+r, takeovers+o
 	}
 	t.Logf("%d revocations and %d takeovers", revoked, takeovers)
-	require.Greater(t, revoked, int64(schedules/10), "the schedules hardly test revocation")
-	require.Greater(t, takeovers, int64(schedules), "the schedules hardly test hand-over")
+	require.Greater(t, revoked, count/10, "the schedules hardly test revocation")
+	require.Greater(t, takeovers, count, "the schedules hardly test hand-over")
 }
 
 func TestTheSimulationFailsWithoutEachFence(t *testing.T) {

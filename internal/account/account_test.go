@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
+	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
 
 func entrance(t testing.TB, rules ...Rule) Entrance {
@@ -40,6 +41,7 @@ func heapInUse() int64 {
 }
 
 func TestAMillionNamesLeaveMemoryBoundedAndPushOutNobodyWhoIsLimited(t *testing.T) {
+	rig.Slow(t)
 	for _, refused := range []bool{false, true} {
 		b, by := new(Book), entrance(t, Rule{Limit: Limit{Calls: 1, ReadRate: 1}})
 		debtor := b.Open(new(rpc.Stream), "user:debtor", by, 0)

@@ -43,6 +43,7 @@ func watchMemory(t *testing.T) (check func(limit int64)) {
 }
 
 func TestFloodsEndTheirConnection(t *testing.T) {
+	rig.Slow(t)
 	openWaiting := func(p *peer) error { return p.open(false, requestFor("/wait")) }
 	openBlock := func(p *peer) error { return p.WriteHeaders(http2.HeadersFrameParam{StreamID: 1}) }
 	floods := map[string]struct{ first, again func(*peer) error }{
@@ -227,6 +228,7 @@ func TestABodyMustHaveItsDeclaredLength(t *testing.T) {
 }
 
 func TestAPeerThatDoesNotReadIsDropped(t *testing.T) {
+	rig.Slow(t)
 	for name, attack := range map[string]func(*peer) error{
 		"one long response": func(p *peer) error { return p.open(true, requestFor("/endless")) },
 		"many short responses": func(p *peer) (err error) {
@@ -297,6 +299,7 @@ func TestAZeroWindowHoldsOnlyItsOwnStream(t *testing.T) {
 }
 
 func TestSlowPeersAreDropped(t *testing.T) {
+	rig.Slow(t)
 	write := func(nc net.Conn, text string) net.Conn {
 		_, err := io.WriteString(nc, text)
 		require.NoError(t, err)
@@ -360,6 +363,7 @@ func TestWindowsAreEnforced(t *testing.T) {
 }
 
 func TestUnreadRequestsShareOneBudget(t *testing.T) {
+	rig.Slow(t)
 	const peers = 8 // They would hold twice the budget.
 	limits := briefly
 	limits.Stall = 3 * time.Second

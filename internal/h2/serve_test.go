@@ -144,6 +144,7 @@ func awaitNoneDetached(t *testing.T) {
 }
 
 func TestIdleDetachedStreamsHoldNoGoroutine(t *testing.T) {
+	rig.Slow(t)
 	if runtime.GOOS != "linux" {
 		t.Skip("without epoll, each connection keeps one")
 	}

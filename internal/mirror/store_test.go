@@ -7,6 +7,8 @@ import (
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
 
 func put(key string, created, rev, version int64) []*mvccpb.Event {
@@ -47,6 +49,7 @@ func TestARevisionThatDoesNotFollowIsNeverReadable(t *testing.T) {
 }
 
 func TestAPanicReleasesThoseWhoWaitForItsLock(t *testing.T) {
+	rig.Slow(t)
 	s := storeWithKey(t)
 	locked, waiting, failed := make(chan struct{}), make(chan struct{}), make(chan error)
 	tx := s.backend.BatchTx()

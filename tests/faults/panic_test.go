@@ -57,6 +57,7 @@ func tripIfAsked(name string) {
 // buildWithTripwires returns a Caddy in which each tripwire first calls tripIfAsked. The
 // product itself has no such hooks.
 func buildWithTripwires(t *testing.T) string {
+	rig.Slow(t)
 	root, dir := rig.Root(t), t.TempDir()
 	sources := map[string]string{}
 	for name, wire := range tripwires {

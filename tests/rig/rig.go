@@ -43,6 +43,14 @@ func Eventually(tb TB, what string, cond func() bool) {
 	}
 }
 
+// Slow skips a test that takes seconds, under "go test -short".
+func Slow(tb testing.TB) {
+	tb.Helper()
+	if testing.Short() {
+		tb.Skip("it is too slow for -short")
+	}
+}
+
 // skipIfShort keeps "go test -short" from building or starting any program.
 func skipIfShort(tb TB) {
 	if t, isTest := tb.(testing.TB); isTest && testing.Short() {

@@ -96,6 +96,7 @@ func TestAMemberThatHasStoppedItselfRefusesReads(t *testing.T) {
 }
 
 func TestAStreamStillLearnsThatTheLeaderIsLost(t *testing.T) {
+	rig.Slow(t)
 	clientAddr, peerAddr := rig.Addr(t), rig.Addr(t)
 	startAlone(t, Config{Name: "only", ClientURL: "http://" + clientAddr, PeerURL: "http://" + peerAddr})
 	ctx := metadata.AppendToOutgoingContext(t.Context(), rpctypes.MetadataRequireLeaderKey, rpctypes.MetadataHasLeader)

@@ -53,7 +53,11 @@ type simulation struct {
 }
 
 func TestHubDeliversWhatMVCCWould(t *testing.T) {
-	for seed := range *simulations {
+	seeds := *simulations
+	if testing.Short() {
+		seeds = min(seeds, 8)
+	}
+	for seed := range seeds {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			t.Parallel()
 			s := &simulation{world: newWorld(t, 2), Rand: rand.New(rand.NewPCG(seed, 0)), compactions: []int64{0}}
