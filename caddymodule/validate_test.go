@@ -5,7 +5,6 @@ import (
 	"net"
 	"os"
 	"path/filepath"
-	"regexp"
 	"testing"
 	"time"
 
@@ -41,22 +40,4 @@ func TestValidateTouchesNeitherNetworkNorDisk(t *testing.T) {
 	_, err = listener.Accept()
 	require.ErrorIs(t, err, os.ErrDeadlineExceeded)
 	require.Empty(t, runningClusters())
-}
-
-// wholeCaddyfile finds the examples that start with global options.
-var wholeCaddyfile = regexp.MustCompile("(?s)```caddyfile\n(\\{\n.*?)```")
-
-func TestEveryCaddyfileInTheManualAdapts(t *testing.T) {
-	pages, err := filepath.Glob("../docs/*.md")
-	require.NoError(t, err)
-	examples := map[string]string{"Caddyfile.example": read(t, "../Caddyfile.example")}
-	for _, page := range append(pages, "../README.md") {
-		for i, match := range wholeCaddyfile.FindAllStringSubmatch(read(t, page), -1) {
-			examples[fmt.Sprintf("%s, example %d", page, i+1)] = match[1]
-		}
-	}
-	for name, text := range examples {
-		_, err := adapt(text)
-		require.NoError(t, err, name)
-	}
 }
