@@ -55,17 +55,23 @@ func loginsScenario(tokens tokenKind) scenario {
 	}
 }
 
-func runLogins(t *trial) {
-	t.serve(rig.ProxyOptions{})
-	n := t.size(8000)
-	clients := make([]pb.WatchClient, n)
-	idle := t.phase("log in", func(ctx context.Context) error {
+// logInClients is a phase that gives n clients a login and a connection each. They connect on
+// first use, so idle is what the peer uses without them.
+func (t *trial) logInClients(n int) (clients []pb.WatchClient, idle usage) {
+	idle = t.phase("log in", func(ctx context.Context) error {
 		tokens, err := t.distinctLogins(ctx, n)
-		for i, token := range tokens {
-			clients[i] = pb.NewWatchClient(t.dial(t.addr, as(token)))
+		for _, token := range tokens {
+			clients = append(clients, pb.NewWatchClient(t.dial(t.addr, as(token))))
 		}
 		return err
 	}).end
+	return clients, idle
+}
+
+func runLogins(t *trial) {
+	t.serve(rig.ProxyOptions{})
+	n := t.size(8000)
+	clients, idle := t.logInClients(n)
 	l := newLedger(workload{}, n)
 	f, w := t.newFleetOn(clients, l, n, n), t.newWriter(l)
 	c := t.phase("connect", f.create)
