@@ -3,6 +3,8 @@ package main
 import (
 	"context"
 	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 )
 
 // bystanderPause is the time between a bystander's puts, and so the shortest
@@ -22,7 +24,9 @@ type bystander struct {
 func (t *trial) newBystander(caps int) *bystander {
 	const singlePings = 100
 	l := newLedger(workload{space: 1}, caps*int(t.TimeCap/bystanderPause)+singlePings)
-	return &bystander{fleet: t.newFleet(l, shape{watches: 1, streams: 1, connections: 1}), writer: t.newWriter(l)}
+	// With auth on, space 1 is outside the tenant's prefix.
+	root := pb.NewWatchClient(t.dial(t.addr, as(t.logins.root)))
+	return &bystander{fleet: t.newFleetOn([]pb.WatchClient{root}, l, 1, 1), writer: t.newWriter(l)}
 }
 
 // ping puts the key and waits for the event. The peer then has every earlier
