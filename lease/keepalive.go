@@ -158,9 +158,10 @@ func (s *Service) renew(ctx context.Context, who upstream.Credential, id int64, 
 			settle(resp, err)
 			return
 		}
-		contain.Go(func() {
+		renewed := time.Now()
+		s.confirmations.add(func() {
 			defer contain.Handle(func(err error) { settle(nil, err) })
-			settle(s.confirm(ctx, who, resp))
+			settle(s.confirm(ctx, who, resp, renewed))
 		})
 	})
 }
@@ -175,8 +176,7 @@ func (s *Service) ask(ctx context.Context, who upstream.Credential, id int64, fi
 }
 
 // confirm returns what strict mode answers to a renewal that etcd has made.
-func (s *Service) confirm(ctx context.Context, who upstream.Credential, resp *pb.LeaseKeepAliveResponse) (*pb.LeaseKeepAliveResponse, error) {
-	renewed := time.Now()
+func (s *Service) confirm(ctx context.Context, who upstream.Credential, resp *pb.LeaseKeepAliveResponse, renewed time.Time) (*pb.LeaseKeepAliveResponse, error) {
 	alive, err := s.keeper.confirm(ctx, resp.ID, time.Duration(resp.TTL)*time.Second, resp.Header.GetRaftTerm())
 	if !alive {
 		resp.TTL = 0

@@ -49,9 +49,10 @@ type Service struct {
 	pool   *pool
 	census census
 
-	strict atomic.Bool
-	ledger etcdLedger
-	keeper *keeper
+	strict        atomic.Bool
+	ledger        etcdLedger
+	keeper        *keeper
+	confirmations confirmationQueue
 	// sweepNow asks for a look at the owner keys.
 	sweepNow wake.Bell
 }

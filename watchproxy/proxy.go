@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+	"golang.org/x/sync/semaphore"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -37,11 +38,12 @@ type Proxy struct {
 	connections *connections
 	followers   followers
 	stopwatch   *stopwatch
+	directReads *semaphore.Weighted
 }
 
 // New returns a Proxy that does nothing until Run.
 func New(up *upstream.Upstream, auth *authz.Authorizer, log *zap.Logger) *Proxy {
-	p := &Proxy{up: up, auth: auth, connections: &connections{open: map[uint64]*connection{}}}
+	p := &Proxy{up: up, auth: auth, connections: &connections{open: map[uint64]*connection{}}, directReads: semaphore.NewWeighted(maxDirectReads)}
 	p.hub = hub.New(min(maxShards, max(2, runtime.GOMAXPROCS(0))), func() int64 { return p.mirror.Floor() })
 	p.stopwatch = &stopwatch{Sink: p.hub}
 	p.mirror = mirror.New(up, p.stopwatch, log)

@@ -10,14 +10,20 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"go.etcd.io/etcd/server/v3/storage/mvcc"
+	"google.golang.org/grpc/status"
 
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
 
-// mirrorPatience is how long Read waits for a mirror that lags.
-const mirrorPatience = 500 * time.Millisecond
+const (
+	// mirrorPatience is how long Read waits for a mirror that lags.
+	mirrorPatience = 500 * time.Millisecond
+	// maxDirectReads is how many calls of Read may be at etcd at once. The mirror fails to answer
+	// mostly because etcd is slow, and a read for each caller who waits would keep it so.
+	maxDirectReads = 128
+)
 
 // ErrNoAnswer marks a read that the mirror cannot answer now, and etcd might.
 var ErrNoAnswer = errors.New("the mirror cannot answer")
@@ -103,8 +109,12 @@ func (p *Proxy) Read(ctx context.Context, req *pb.RangeRequest) (resp *pb.RangeR
 	if err == nil {
 		resp, err = view.Range(ctx, req)
 	}
-	if errors.Is(err, ErrNoAnswer) {
-		return pb.NewKVClient(p.up.Own()).Range(ctx, req)
+	if !errors.Is(err, ErrNoAnswer) {
+		return resp, err
 	}
-	return resp, err
+	if err := p.directReads.Acquire(ctx, 1); err != nil {
+		return nil, status.FromContextError(err).Err()
+	}
+	defer p.directReads.Release(1)
+	return pb.NewKVClient(p.up.Own()).Range(ctx, req)
 }
