@@ -19,6 +19,8 @@ import (
 
 const (
 	tick = 50 * time.Millisecond
+	// idleTick is the tick while strict mode is off. It is below longPause and outageGrace.
+	idleTick = 500 * time.Millisecond
 	// outageGrace follows an outage of etcd or a pause of this process. Holders
 	// that have been trying, here or elsewhere, get through before anything expires.
 	outageGrace = 800 * time.Millisecond
@@ -174,9 +176,15 @@ func (k *keeper) run(ctx context.Context, enabled func() bool) {
 	var troubleAt atomic.Pointer[time.Time]
 	trouble := func() { troubleAt.Store(new(time.Now())) }
 	calm := func() bool { return time.Since(*troubleAt.Load()) >= outageGrace }
+	pause := func() time.Duration {
+		if enabled() {
+			return tick
+		}
+		return idleTick
+	}
 
 	trouble()
-	for last := time.Now(); wake.Sleep(ctx, tick); last = time.Now() {
+	for last := time.Now(); wake.Sleep(ctx, pause()); last = time.Now() {
 		if time.Since(last) > longPause || !k.ledger.reachable() || !enabled() {
 			trouble()
 		}

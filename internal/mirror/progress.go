@@ -13,9 +13,12 @@ import (
 
 // A watch of one prefix hears nothing of writes elsewhere. The mirror learns that it has come
 // further only from etcd's answer to a progress request, which follows all earlier events on the
-// stream. It asks at once for whoever waits, and otherwise every progressPace while the cluster's
-// revision is moving. etcd drops a request while the watch is behind, so that is repeated.
-const progressPace = 100 * time.Millisecond
+// stream. It asks at once for whoever waits, and otherwise every unaskedPace while the cluster's
+// revision is moving. etcd drops a request while the watch is behind, so that is repeated after progressPace.
+const (
+	progressPace = 100 * time.Millisecond
+	unaskedPace  = 250 * time.Millisecond
+)
 
 // askForProgress runs until the session ends.
 func (s *session) askForProgress() error {
@@ -32,7 +35,7 @@ func (s *session) askForProgress() error {
 		}
 		close(*served)
 		if now := s.applied.Load(); now != seen || now < s.Floor() {
-			seen, wait = now, min(wait, progressPace)
+			seen, wait = now, min(wait, unaskedPace)
 		}
 	}
 	return nil

@@ -29,6 +29,9 @@ const (
 	// Uncommitted rows are in memory twice, and every reader copies their list.
 	commitInterval = 100 * time.Millisecond
 	commitBytes    = 4 << 20
+	// A commit costs as much as many small writes, so less than fewBytes waits longer.
+	fewBytes         = 16 << 10
+	fewBytesInterval = time.Second
 )
 
 var (
@@ -228,7 +231,11 @@ func errOutOfOrder(rev, due int64) error {
 
 // commitIfDue moves recent writes from memory to the file.
 func (s *Store) commitIfDue() error {
-	if s.uncommitted < commitBytes && time.Since(s.committedAt) < commitInterval {
+	interval := commitInterval
+	if s.uncommitted < fewBytes {
+		interval = fewBytesInterval
+	}
+	if s.uncommitted < commitBytes && time.Since(s.committedAt) < interval {
 		return nil
 	}
 	s.uncommitted, s.committedAt = 0, time.Now()
