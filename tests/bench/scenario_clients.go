@@ -180,10 +180,15 @@ var lookingScenario = scenario{
 			if looking {
 				name, loads = "looking", onlookers
 			}
-			h.startTiming()
-			c := t.phase(name, func(ctx context.Context) error {
-				return alongside(ctx, func(ctx context.Context) error { return sleep(ctx, period) }, loads...)
-			})
+			hold := func(ctx context.Context) error {
+				// Starting the program "top" takes one of the cores, which is no cost of the proxy's.
+				if err := sleep(ctx, time.Second); err != nil {
+					return err
+				}
+				h.startTiming()
+				return sleep(ctx, period)
+			}
+			c := t.phase(name, func(ctx context.Context) error { return alongside(ctx, hold, loads...) })
 			cpu[looking] += c.cpu / c.wall / (2 * turns)
 			times[looking] = append(times[looking], h.replyTimes()...)
 		}

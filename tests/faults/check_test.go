@@ -56,7 +56,7 @@ func TestACorruptRowIsFoundAndCured(t *testing.T) {
 				write(t, direct)
 				rig.Eventually(t, "a round of checks", func() bool { return k.Metric("caddy_etcd_mirror_checks_total") > 5 })
 				checkEvery := func(old, interval string) {
-					k.Proxy.Change(func(o *rig.ProxyOptions) {
+					k.Change(func(o *rig.ProxyOptions) {
 						o.Cluster = strings.Replace(o.Cluster, "mirror_check "+old, "mirror_check "+interval, 1)
 					})
 				}

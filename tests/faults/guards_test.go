@@ -225,7 +225,7 @@ func TestTheOtherHandlersHaveGuardsToo(t *testing.T) {
 	t.Parallel()
 	proxy, direct := proxied(t, rig.ProxyOptions{})
 	addr, service := rig.Addr(t), yesServer(t)
-	load := func(t *testing.T, check, site string) {
+	load := func(check, site string) {
 		proxy.Change(func(o *rig.ProxyOptions) {
 			o.Sites = block("&(guard)", block("forward_auth "+service, "uri "+check)) + block("http://"+addr, "invoke guard", site)
 		})
@@ -247,20 +247,20 @@ func TestTheOtherHandlersHaveGuardsToo(t *testing.T) {
 
 	t.Run("etcd_watch", func(t *testing.T) {
 		const site = "etcd_watch /events /config/\n"
-		load(t, "/old", site)
+		load("/old", site)
 		resp := get(t, "http://"+addr+"/events")
 		defer resp.Body.Close()
-		load(t, "/old", "etcd_watch /other/events /other/\n"+site+"etcd_proxy")
+		load("/old", "etcd_watch /other/events /other/\n"+site+"etcd_proxy")
 		_, err := direct.Put(rig.Bounded(t), "/config/survived", "yes")
 		require.NoError(t, err)
 		readUntil(t, resp.Body, "survived")
-		load(t, "/new", site)
+		load("/new", site)
 		requireEnd(t, resp)
 	})
 
 	t.Run("etcd_discovery", func(t *testing.T) {
 		const site = "etcd_discovery"
-		load(t, "/old", site)
+		load("/old", site)
 		created := get(t, "http://"+addr+"/new?size=3")
 		defer created.Body.Close()
 		token, err := io.ReadAll(created.Body)
@@ -269,7 +269,7 @@ func TestTheOtherHandlersHaveGuardsToo(t *testing.T) {
 
 		first := get(t, url+"?wait=true&recursive=true")
 		defer first.Body.Close()
-		load(t, "/old", site)
+		load("/old", site)
 		join, err := http.NewRequestWithContext(rig.Bounded(t), http.MethodPut, fmt.Sprintf("%s/a1?prevExist=false&value=survived=http://%s", url, service), nil)
 		require.NoError(t, err)
 		join.Close = true
@@ -281,7 +281,7 @@ func TestTheOtherHandlersHaveGuardsToo(t *testing.T) {
 
 		second := get(t, url+"?wait=true&recursive=true")
 		defer second.Body.Close()
-		load(t, "/new", site)
+		load("/new", site)
 		requireEnd(t, second)
 	})
 }

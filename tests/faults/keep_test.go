@@ -234,7 +234,7 @@ func TestWithEtcdAwayARestartedProxyRoutesToTheLastKnownBackends(t *testing.T) {
 	first, second, front := rig.Addr(t), rig.Addr(t), rig.Addr(t)
 	rev := rig.Put(t, etcd.Client(), "/services/a", first)
 	k := startKeeper(t, etcd, "")
-	k.Proxy.Change(func(o *rig.ProxyOptions) {
+	k.Change(func(o *rig.ProxyOptions) {
 		o.Handler += "\nstale_reads 1h"
 		o.Sites = siteSaying(first, "first") + siteSaying(second, "second") + routingSite(front)
 	})

@@ -39,7 +39,7 @@ func TestAConsumerResumesFromHistoryThatEtcdHasCompacted(t *testing.T) {
 				}
 			}
 
-			k.Proxy.Change(func(o *rig.ProxyOptions) { o.Cluster = cluster + "member_sync off\nhistory 1s" })
+			k.Change(func(o *rig.ProxyOptions) { o.Cluster = cluster + "member_sync off\nhistory 1s" })
 			awaitStatus(t, k.Proxy, "the history to age", func(s proxyStatus) bool { return s.CompactRevision == compacted })
 			require.Equal(t, compacted, open(t.Context(), t, rig.Conn(t, k.Addr), wholePrefix(from)).read().requireCompacted().cancel.CompactRevision)
 			require.Zero(t, statusOf(t, k.Proxy).Reseeds)

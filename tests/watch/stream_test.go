@@ -6,7 +6,6 @@ import (
 	"context"
 	"math"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -17,9 +16,6 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
-
-// patience only turns a hang into a failure.
-const patience = 3 * time.Minute
 
 var anySize = grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32))
 
