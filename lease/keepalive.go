@@ -159,7 +159,7 @@ func (s *Service) renew(ctx context.Context, who upstream.Credential, id int64, 
 			return
 		}
 		renewed := time.Now()
-		s.confirmations.add(func() {
+		s.confirmations.add(ctx, func() {
 			defer contain.Handle(func(err error) { settle(nil, err) })
 			settle(s.confirm(ctx, who, resp, renewed))
 		})

@@ -1,6 +1,8 @@
 package lease
 
 import (
+	"container/list"
+	"context"
 	"sync"
 
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
@@ -8,7 +10,7 @@ import (
 
 // maxConfirming is how many strict renewals may be confirmed at once. Each needs a goroutine while
 // it waits for a read, and a slow etcd makes all of them wait. This many keep up with 10,000
-// renewals a second until a read takes longer than a second.
+// renewals a second while a confirmation takes up to 1.6 s.
 const maxConfirming = 16_384
 
 // A confirmationQueue runs up to maxConfirming jobs at a time. The others wait in order, without
@@ -16,22 +18,37 @@ const maxConfirming = 16_384
 type confirmationQueue struct {
 	mu      sync.Mutex
 	running int
-	waiting []func()
+	// waiting holds waitingJobs.
+	waiting list.List
 }
 
-// add does not block. The job must handle its own panic.
-func (q *confirmationQueue) add(job func()) {
+type waitingJob struct {
+	run func()
+	// claim reports false if the job's context has ended, which runs the job out of turn.
+	claim func() bool
+}
+
+// add does not block. A job must handle its own panic, and return at once when ctx has ended: it
+// then leaves the queue, so that only open streams hold places in it.
+func (q *confirmationQueue) add(ctx context.Context, job func()) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.running == maxConfirming {
-		q.waiting = append(q.waiting, job)
+	if q.running < maxConfirming {
+		q.running++
+		contain.Go(func() {
+			for next := job; next != nil; next = q.next() {
+				next()
+			}
+		})
 		return
 	}
-	q.running++
-	contain.Go(func() {
-		for ; job != nil; job = q.next() {
-			job()
-		}
+	waiter := &waitingJob{run: job}
+	place := q.waiting.PushBack(waiter)
+	waiter.claim = contain.OnDone(ctx, func() {
+		q.mu.Lock()
+		q.waiting.Remove(place)
+		q.mu.Unlock()
+		job()
 	})
 }
 
@@ -39,12 +56,11 @@ func (q *confirmationQueue) add(job func()) {
 func (q *confirmationQueue) next() func() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if len(q.waiting) == 0 {
-		q.running--
-		q.waiting = nil
-		return nil
+	for q.waiting.Len() > 0 {
+		if waiter := q.waiting.Remove(q.waiting.Front()).(*waitingJob); waiter.claim() {
+			return waiter.run
+		}
 	}
-	job := q.waiting[0]
-	q.waiting[0], q.waiting = nil, q.waiting[1:]
-	return job
+	q.running--
+	return nil
 }

@@ -102,19 +102,31 @@ func (p *Proxy) Range(ctx context.Context, req *pb.RangeRequest) (*pb.RangeRespo
 
 // Read is a linearizable read for the proxy itself: from the mirror, or with
 // the proxy's own credential while the mirror cannot answer.
-func (p *Proxy) Read(ctx context.Context, req *pb.RangeRequest) (resp *pb.RangeResponse, err error) {
+func (p *Proxy) Read(ctx context.Context, req *pb.RangeRequest) (*pb.RangeResponse, error) {
 	brief, cancel := wake.Briefly(ctx, mirrorPatience)
 	defer cancel()
-	view, err := p.View(brief)
-	if err == nil {
-		resp, err = view.Range(ctx, req)
+	for patience := brief; ; patience = ctx {
+		var resp *pb.RangeResponse
+		view, err := p.View(patience)
+		if err == nil {
+			resp, err = view.Range(ctx, req)
+		}
+		if !errors.Is(err, ErrNoAnswer) {
+			return resp, err
+		}
+		if p.beginDirectRead(ctx) {
+			defer p.directReads.Release(1)
+			return pb.NewKVClient(p.up.Own()).Range(ctx, req)
+		}
+		if ctx.Err() != nil {
+			return nil, status.FromContextError(ctx.Err()).Err()
+		}
+		// etcd has no room, so wait for the mirror after all. Any number of callers share its one read.
 	}
-	if !errors.Is(err, ErrNoAnswer) {
-		return resp, err
-	}
-	if err := p.directReads.Acquire(ctx, 1); err != nil {
-		return nil, status.FromContextError(err).Err()
-	}
-	defer p.directReads.Release(1)
-	return pb.NewKVClient(p.up.Own()).Range(ctx, req)
+}
+
+func (p *Proxy) beginDirectRead(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, mirrorPatience)
+	defer cancel()
+	return p.directReads.Acquire(ctx, 1) == nil
 }

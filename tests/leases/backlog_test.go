@@ -2,6 +2,7 @@ package leases
 
 import (
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -11,36 +12,60 @@ import (
 
 // A strict renewal needs a read. If each that waited made its own while etcd was slow, they
 // would keep etcd from ever catching up.
-func TestRenewalsThatPileUpDoNotAddToASlowEtcdsLoad(t *testing.T) {
-	const streams, each, read = 100, 400, pb.KV_Range_FullMethodName
+
+const readMethod = pb.KV_Range_FullMethodName
+
+func TestRenewalsThatPileUpDoNotAddToAStalledEtcdsLoad(t *testing.T) {
+	const renewals = 40_000
 	etcd := rig.StartEtcd(t)
 	relay := rig.NewRelay(t, etcd.Addr)
 	p := startProxy(t, strict+"member_sync off", relay.Addr)
 	l := grant(t, rig.Client(t, p.Addr), longTTL)
-	leases, ctx := pb.NewLeaseClient(rig.Conn(t, p.Addr)), rig.Bounded(t)
 
-	release, before := relay.Hold(read), relay.Calls(read)
-	open := make([]pb.Lease_LeaseKeepAliveClient, streams)
-	for i := range open {
-		var err error
-		open[i], err = leases.LeaseKeepAlive(ctx)
-		require.NoError(t, err)
-		for range each {
-			require.NoError(t, open[i].Send(&pb.LeaseKeepAliveRequest{ID: l.id}))
-		}
-	}
+	release, before, began := relay.Hold(readMethod), relay.Calls(readMethod), time.Now()
+	awaitReplies := renewMany(t, p, l, renewals)
 	rig.Eventually(t, "etcd to make the renewals, and the proxy to turn from its mirror to etcd", func() bool {
-		return etcd.Metric("etcd_debugging_lease_renewed_total") >= streams*each && relay.Calls(read) > before+100
+		return etcd.Metric("etcd_debugging_lease_renewed_total") >= renewals && relay.Calls(readMethod) > before+100
 	})
-	require.Less(t, relay.Calls(read)-before, 200)
-	require.Less(t, p.Metric("go_goroutines"), float64(streams*each/2))
+	// A read is given up after ten seconds, and another takes its place.
+	reads, rounds := relay.Calls(readMethod)-before, 1+int(time.Since(began)/(10*time.Second))
+	require.Less(t, reads, 200*rounds)
+	require.Less(t, p.Metric("go_goroutines"), float64(renewals/2))
 
 	release()
-	for _, stream := range open {
+	awaitReplies()
+}
+
+func TestRenewalsShareTheReadsOfASlowEtcd(t *testing.T) {
+	const renewals = 8000
+	relay := rig.NewRelay(t, rig.StartEtcd(t).Addr)
+	p := startProxy(t, strict+"member_sync off", relay.Addr)
+	l := grant(t, rig.Client(t, p.Addr), longTTL)
+
+	// That is longer than the proxy waits for its mirror before it turns to etcd.
+	relay.Delay(readMethod, 600*time.Millisecond)
+	renewMany(t, p, l, renewals)()
+	require.Less(t, relay.Calls(readMethod), renewals/2)
+}
+
+// renewMany sends n renewals, on streams that each have room for their share.
+func renewMany(t *testing.T, p *rig.Proxy, l *lease, n int) (awaitReplies func()) {
+	const each = 400
+	leases, ctx := pb.NewLeaseClient(rig.Conn(t, p.Addr)), rig.Bounded(t)
+	streams := make([]keepAlives, n/each)
+	for i := range streams {
+		var err error
+		streams[i], err = leases.LeaseKeepAlive(ctx)
+		require.NoError(t, err)
 		for range each {
-			resp, err := stream.Recv()
-			require.NoError(t, err)
-			require.EqualValues(t, longTTL, resp.TTL)
+			send(t, streams[i], l.id)
+		}
+	}
+	return func() {
+		for _, stream := range streams {
+			for range each {
+				expect(t, stream, l)
+			}
 		}
 	}
 }

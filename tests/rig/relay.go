@@ -8,6 +8,7 @@ import (
 	"net/http/httputil"
 	"net/url"
 	"sync"
+	"time"
 )
 
 // A Relay is an HTTP/2 proxy in front of a gRPC server, as nginx might be. Unlike a
@@ -18,14 +19,15 @@ type Relay struct {
 
 	mu sync.Mutex
 	// held has a channel for each method that is held, which is closed on its release.
-	held  map[string]chan struct{}
-	calls map[string]int
+	held   map[string]chan struct{}
+	calls  map[string]int
+	delays map[string]time.Duration
 }
 
 // NewRelay relays each call to target, a host:port that speaks h2c.
 func NewRelay(tb TB, target string) *Relay {
 	tb.Helper()
-	r := &Relay{Addr: Addr(tb), held: map[string]chan struct{}{}, calls: map[string]int{}}
+	r := &Relay{Addr: Addr(tb), held: map[string]chan struct{}{}, calls: map[string]int{}, delays: map[string]time.Duration{}}
 	h2c := new(http.Protocols)
 	h2c.SetUnencryptedHTTP2(true)
 	transport := &http.Transport{Protocols: h2c}
@@ -45,7 +47,9 @@ func NewRelay(tb TB, target string) *Relay {
 	counted := http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 		r.mu.Lock()
 		r.calls[req.URL.Path]++
+		delay := r.delays[req.URL.Path]
 		r.mu.Unlock()
+		time.Sleep(delay)
 		proxy.ServeHTTP(w, req)
 	})
 	listener, err := net.Listen("tcp", r.Addr)
@@ -66,6 +70,13 @@ func (r *Relay) Calls(method string) int {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return r.calls[method]
+}
+
+// Delay makes each later call of a method wait before it is passed on.
+func (r *Relay) Delay(method string, delay time.Duration) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.delays[method] = delay
 }
 
 // Hold keeps back the replies of a method, those of open streams too, until release.
