@@ -20,10 +20,6 @@ func TestAnotherModuleFollowsAPrefix(t *testing.T) {
 	registerFlags()
 	etcd := rig.StartEtcd(t)
 	client := etcd.Client()
-	put := func(key, value string) {
-		_, err := client.Put(t.Context(), key, value)
-		require.NoError(t, err)
-	}
 	config := fmt.Appendf(nil, `{
 		"admin": {"disabled": true, "config": {"persist": false}},
 		"logging": {"logs": {"default": {"level": "ERROR"}}},
@@ -40,11 +36,11 @@ func TestAnotherModuleFollowsAPrefix(t *testing.T) {
 		})
 	}
 
-	put("/flags/a", "1")
-	put("/flagship", "outside")
+	rig.Put(t, client, "/flags/a", "1")
+	rig.Put(t, client, "/flagship", "outside")
 	require.NoError(t, caddy.Load(config, true))
 	awaitFlags(map[string]string{"/flags/a": "1"})
-	put("/flags/b", "2")
+	rig.Put(t, client, "/flags/b", "2")
 	awaitFlags(map[string]string{"/flags/a": "1", "/flags/b": "2"})
 
 	require.NoError(t, caddy.Load(config, true))

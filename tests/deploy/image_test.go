@@ -80,6 +80,7 @@ func TestTheImageSaysThatItNeedsEndpoints(t *testing.T) {
 }
 
 func TestTheImagesBuildHasEverySourceAndANewEnoughGo(t *testing.T) {
+	rig.Slow(t)
 	t.Parallel()
 	list := exec.CommandContext(t.Context(), "go", "list", "-deps", "-f", "{{if and .Module .Module.Main}}{{.Dir}}{{end}}", "./xcaddy")
 	list.Dir = rig.Root(t)

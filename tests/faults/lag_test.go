@@ -41,21 +41,16 @@ func TestAWatchOfAnUnchangedKeyOutlivesACompactionPastTheMirror(t *testing.T) {
 	etcd := rig.StartEtcd(t)
 	direct := etcd.Client()
 	proxy, link := linked(t, etcd)
-	put := func(key string) int64 {
-		resp, err := direct.Put(rig.Bounded(t), key, "")
-		require.NoError(t, err)
-		return resp.Header.Revision
-	}
 	watches := map[string]*follower{}
 	for _, key := range []string{"quiet", "changed", "deleted"} {
 		watches[key] = open(t.Context(), t, rig.Conn(t, proxy.Addr), &pb.WatchCreateRequest{Key: []byte(key)}).read()
-		watches[key].reach(put(key))
+		watches[key].reach(rig.Put(t, direct, key, ""))
 	}
 	watches["came and went"] = open(t.Context(), t, rig.Conn(t, proxy.Addr), &pb.WatchCreateRequest{Key: []byte("came and went")}).read()
 
 	sever(link)
-	put("changed")
-	put("came and went")
+	rig.Put(t, direct, "changed", "")
+	rig.Put(t, direct, "came and went", "")
 	for _, key := range []string{"deleted", "came and went"} {
 		_, err := direct.Delete(rig.Bounded(t), key)
 		require.NoError(t, err)
@@ -66,7 +61,7 @@ func TestAWatchOfAnUnchangedKeyOutlivesACompactionPastTheMirror(t *testing.T) {
 	for _, key := range []string{"changed", "deleted", "came and went"} {
 		watches[key].requireCompacted()
 	}
-	require.Len(t, watches["quiet"].reach(put("quiet")).events, 2)
+	require.Len(t, watches["quiet"].reach(rig.Put(t, direct, "quiet", "")).events, 2)
 	require.EqualValues(t, 1, statusOf(t, proxy).Reseeds)
 }
 

@@ -96,8 +96,7 @@ func (c *consoleSite) fitsAPhone() {
 func putAll(t *testing.T, client *clientv3.Client, pairs ...string) {
 	t.Helper()
 	for i := 0; i < len(pairs); i += 2 {
-		_, err := client.Put(t.Context(), pairs[i], pairs[i+1])
-		require.NoError(t, err)
+		rig.Put(t, client, pairs[i], pairs[i+1])
 	}
 }
 

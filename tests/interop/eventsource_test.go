@@ -19,12 +19,7 @@ func TestEventSourceResumesAfterARestartWithNothingLost(t *testing.T) {
 		Sites:     "http://" + addr + " {\nencode gzip\netcd_watch /live /config/ {\nheartbeat 100ms\n}\nrespond page\n}",
 	})
 	client := etcd.Client()
-	put := func(key, value string) int64 {
-		resp, err := client.Put(t.Context(), key, value)
-		require.NoError(t, err)
-		return resp.Header.Revision
-	}
-	put("/config/a", "first")
+	rig.Put(t, client, "/config/a", "first")
 	page := openPage(t, "http://"+addr)
 	page.eval(t, `
 		var seen = [], source = new EventSource("/live");
@@ -32,7 +27,7 @@ func TestEventSourceResumesAfterARestartWithNothingLost(t *testing.T) {
 			source.addEventListener(type, e => seen.push([type, e.lastEventId, ...JSON.parse(e.data).items.map(i => i.value)].join(" ")));
 		}`)
 	want := []string{"snapshot 2 first"}
-	change := func(value string) { want = append(want, fmt.Sprintf("change %d %s", put("/config/a", value), value)) }
+	change := func(value string) { want = append(want, fmt.Sprintf("change %d %s", rig.Put(t, client, "/config/a", value), value)) }
 	check := func() {
 		t.Helper()
 		rig.Eventually(t, "the page to see "+want[len(want)-1], func() bool {
@@ -46,7 +41,7 @@ func TestEventSourceResumesAfterARestartWithNothingLost(t *testing.T) {
 
 	for _, stop := range []func(){proxy.Kill, func() { require.NoError(t, proxy.Stop()) }} {
 		change("in flight")
-		put("/other", "")
+		rig.Put(t, client, "/other", "")
 		stop()
 		for i := range 5 {
 			change(fmt.Sprint("while down ", i))
@@ -57,8 +52,8 @@ func TestEventSourceResumesAfterARestartWithNothingLost(t *testing.T) {
 	}
 
 	proxy.Kill()
-	put("/config/a", "compacted")
-	rev := put("/config/a", "last")
+	rig.Put(t, client, "/config/a", "compacted")
+	rev := rig.Put(t, client, "/config/a", "last")
 	_, err := client.Compact(t.Context(), rev)
 	require.NoError(t, err)
 	proxy.Restart()

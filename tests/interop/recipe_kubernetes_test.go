@@ -3,6 +3,7 @@
 package interop
 
 import (
+	"slices"
 	"strings"
 	"testing"
 
@@ -45,17 +46,14 @@ func TestRecipeForKubernetes(t *testing.T) {
 	secrets := kube.namespace(t, "through") + "/secrets"
 	next := kube.watch(t, secrets, kube.get(t, secrets).Metadata.ResourceVersion)
 	node.run(issue + "cd -; caddy reload --force")
-	etcd.Leader().Kill()
-	var held float64
-	rig.Eventually(t, "another member to hold the proxy's one watch", func() bool {
-		held = 0
-		for _, member := range etcd.Members {
-			if member.Running() {
-				held += member.Metric("etcd_debugging_mvcc_watcher_total")
-			}
-		}
-		return held == 1
-	})
+	inUse := func() int {
+		return slices.IndexFunc(etcd.Members, func(member *rig.Etcd) bool {
+			return member.Running() && member.Metric("etcd_debugging_mvcc_watcher_total") == 1
+		})
+	}
+	rig.Eventually(t, "a member to hold the proxy's one watch", func() bool { return inUse() >= 0 })
+	etcd.Members[inUse()].Kill()
+	rig.Eventually(t, "another member to hold it", func() bool { return inUse() >= 0 })
 	etcd.Leader()
 	node.awaitProxy()
 	created := kube.create(t, secrets, "after")

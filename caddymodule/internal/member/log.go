@@ -10,6 +10,7 @@ import (
 
 var (
 	// flagAdvice begins the warnings that etcd gives at every start, about flags of its own program.
+	// The last comes with auth off too, so the manual gives that advice instead.
 	flagAdvice = []string{
 		"Running http and grpc server on single port",
 		"it isn't recommended to use default name",
@@ -23,7 +24,7 @@ var (
 	}
 )
 
-// A quietCore leaves out those of etcd's warnings and errors that an operator can do nothing about.
+// A quietCore leaves out those of etcd's warnings and errors that come with every start and stop.
 type quietCore struct {
 	zapcore.Core
 	stopping *atomic.Bool
