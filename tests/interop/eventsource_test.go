@@ -27,7 +27,9 @@ func TestEventSourceResumesAfterARestartWithNothingLost(t *testing.T) {
 			source.addEventListener(type, e => seen.push([type, e.lastEventId, ...JSON.parse(e.data).items.map(i => i.value)].join(" ")));
 		}`)
 	want := []string{"snapshot 2 first"}
-	change := func(value string) { want = append(want, fmt.Sprintf("change %d %s", rig.Put(t, client, "/config/a", value), value)) }
+	change := func(value string) {
+		want = append(want, fmt.Sprintf("change %d %s", rig.Put(t, client, "/config/a", value), value))
+	}
 	check := func() {
 		t.Helper()
 		rig.Eventually(t, "the page to see "+want[len(want)-1], func() bool {
