@@ -115,7 +115,7 @@ func TestAnOddAuthorityReachesOnlyTheSiteThatWasGreeted(t *testing.T) {
 	plain, secure := rig.Addr(t), rig.Addr(t)
 	cert, key, _ := rig.SelfSigned(t, "clients")
 	site := func(scheme, name, addr, more string) string {
-		_, port, _ := net.SplitHostPort(addr)
+		port := rig.Port(addr)
 		return fmt.Sprintf("%s://%s.test:%s {\nheader Site %[2]s\n%[4]s\netcd_proxy\n}\n", scheme, name, port, more)
 	}
 	proxied(t, rig.ProxyOptions{Sites: site("http", "a", plain, "") + site("http", "b", plain, "") + site("https", "public", secure, "") +
@@ -132,7 +132,7 @@ func TestAnOddAuthorityReachesOnlyTheSiteThatWasGreeted(t *testing.T) {
 		})
 		return config
 	}
-	_, port, _ := net.SplitHostPort(secure)
+	port := rig.Port(secure)
 	public := greeting("public.test")
 	require.Equal(t, answer{"200", "public", "https://public.test:" + port}, listMembers(t, secure, public, "#initially=[private.test:2379]", "application/grpc"))
 	require.Equal(t, answer{"200", "public", "https://public.test:443"}, listMembers(t, secure, public, "#initially=[public.test:443]", "application/grpc"))

@@ -187,12 +187,11 @@ func TestOrdinaryRequestsGetTheAnswersOfGosServer(t *testing.T) {
 	behind := httptest.NewServer(backend())
 	defer behind.Close()
 	cert, key, roots := rig.SelfSigned(t, "site")
-	port := func(addr string) string { return addr[strings.LastIndex(addr, ":")+1:] }
-	site := fmt.Sprintf(ordinarySite, root, behind.Listener.Addr(), port(rig.Addr(t)))
+	site := fmt.Sprintf(ordinarySite, root, behind.Listener.Addr(), rig.Port(rig.Addr(t)))
 
 	start := func(goServer bool) (c *rig.Caddy, urls []string) {
 		plain, secure := rig.Addr(t), rig.Addr(t)
-		sites := fmt.Sprintf("http://:%s {%s}\nhttps://:%s {\ntls %s %s%[2]s}\n", port(plain), site, port(secure), cert, key)
+		sites := fmt.Sprintf("http://:%s {%s}\nhttps://:%s {\ntls %s %s%[2]s}\n", rig.Port(plain), site, rig.Port(secure), cert, key)
 		return rig.StartCaddy(t, rig.Config{Sites: sites, GoServer: goServer}), []string{"http://" + plain, "https://" + secure}
 	}
 	_, theirs := start(true)

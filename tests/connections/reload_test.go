@@ -3,7 +3,6 @@ package connections
 import (
 	"crypto/tls"
 	"fmt"
-	"net"
 	"os"
 	"path/filepath"
 	"testing"
@@ -62,7 +61,7 @@ func TestAConnectionIsNotKeptPastTheTermsThatLetItIn(t *testing.T) {
 		return &tls.Config{RootCAs: roots, Certificates: []tls.Certificate{pair}}
 	}
 	site := func(clientAuth string) string {
-		_, port, _ := net.SplitHostPort(addr)
+		port := rig.Port(addr)
 		return fmt.Sprintf("https://:%s {\ntls %s %s {\n%s\n}\netcd_proxy\n}\n", port, cert, key, clientAuth)
 	}
 	const servers = "servers {\nprotocols h1 h2 h2c\nstrict_sni_host insecure_off\n}"
@@ -99,7 +98,7 @@ func TestAConnectionIsNotKeptPastAFileThatItsPolicyNames(t *testing.T) {
 		return dial(t, addr, &tls.Config{RootCAs: roots, Certificates: []tls.Certificate{pair}})
 	}
 	first := allow("first")
-	_, port, _ := net.SplitHostPort(addr)
+	port := rig.Port(addr)
 	proxy := proxied(t, rig.ProxyOptions{
 		Global: "servers {\nprotocols h1 h2 h2c\nstrict_sni_host insecure_off\n}",
 		Sites:  fmt.Sprintf("https://:%s {\ntls %s %s {\nclient_auth {\nmode require\nverifier leaf pem {file.%s}\n}\n}\netcd_proxy\n}", port, cert, key, allowed),

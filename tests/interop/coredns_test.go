@@ -4,7 +4,6 @@ package interop
 
 import (
 	"fmt"
-	"net"
 	"os"
 	"path/filepath"
 	"slices"
@@ -22,7 +21,7 @@ func TestCoreDNSResolvesThroughTheProxy(t *testing.T) {
 	client := rig.Client(t, all["an address"].endpoints)
 	for name, e := range all {
 		addr, corefile := rig.Addr(t), filepath.Join(t.TempDir(), "Corefile")
-		_, port, _ := net.SplitHostPort(addr)
+		port := rig.Port(addr)
 		options := "endpoint " + strings.ReplaceAll(e.endpoints, ",", " ")
 		if e.caFile != "" {
 			options += "\ntls " + e.caFile

@@ -4,7 +4,6 @@ package interop
 
 import (
 	"fmt"
-	"net"
 	"os/exec"
 	"strings"
 	"testing"
@@ -20,8 +19,8 @@ func TestTheListenerWrapperPassesH2spec(t *testing.T) {
 	}
 	h2spec := rig.Tool(t, "tests/h2spec", "h2spec")
 	cert, key, _ := rig.SelfSigned(t, "site")
-	_, plain, _ := net.SplitHostPort(rig.Addr(t))
-	_, secure, _ := net.SplitHostPort(rig.Addr(t))
+	plain := rig.Port(rig.Addr(t))
+	secure := rig.Port(rig.Addr(t))
 	// Several cases need a handler that reads the whole request, and a body of five bytes or more.
 	const site = `respond "hello {http.request.body}"`
 	rig.StartCaddy(t, rig.Config{Sites: fmt.Sprintf("http://:%s {\n%s\n}\nhttps://:%s {\ntls %s %s\n%[2]s\n}", plain, site, secure, cert, key)})

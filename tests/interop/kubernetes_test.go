@@ -5,7 +5,6 @@ package interop
 import (
 	"crypto/tls"
 	"fmt"
-	"net"
 	"net/http"
 	"net/url"
 	"testing"
@@ -68,7 +67,7 @@ func TestKubernetesIsKnownByItsCertificate(t *testing.T) {
 	for name, identity := range map[string]string{"issuer": "issuer " + issuerCert + " " + issuerKey, "password": "username kube-apiserver\npassword secret"} {
 		t.Run(name, func(t *testing.T) {
 			addr := rig.Addr(t)
-			_, port, _ := net.SplitHostPort(addr)
+			port := rig.Port(addr)
 			proxy := rig.StartProxy(t, rig.ProxyOptions{
 				Endpoints: []string{etcd.Addr},
 				Cluster:   fmt.Sprintf("tls {\nca %s\ncert %s\nkey %s\n}", serverCert, issuerCert, issuerKey),

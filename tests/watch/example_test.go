@@ -3,7 +3,6 @@ package watch_test
 import (
 	"bytes"
 	"crypto/sha256"
-	"net"
 	"net/http"
 	"os"
 	"os/exec"
@@ -63,9 +62,7 @@ func startExample(t *testing.T) (*rig.Process, string) {
 		if parts[2] == "2379" {
 			etcdAddr = addr
 		}
-		_, port, err := net.SplitHostPort(addr)
-		require.NoError(t, err)
-		return parts[1] + port + " {"
+		return parts[1] + rig.Port(addr) + " {"
 	})
 	require.NotEmpty(t, etcdAddr, "the example has no site on port 2379")
 
