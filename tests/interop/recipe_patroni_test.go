@@ -40,7 +40,10 @@ func TestRecipeForPatroni(t *testing.T) {
 	require.Regexp(t, `db1 .* Leader`, shown)
 	require.Contains(t, shown, "/service/db/leader")
 
-	root := rig.ClientWith(t, clientv3.Config{Endpoints: etcd.Endpoints(), Username: "root", Password: password})
+	// The watch is on a member that survives. To move it, the client would log in again, and it gives up
+	// if that login is lost in the election.
+	leader, survivor := etcd.Leader(), etcd.Follower()
+	root := rig.ClientWith(t, clientv3.Config{Endpoints: []string{survivor.Addr}, Username: "root", Password: password})
 	leaderKey := root.Watch(rig.Bounded(t), "/service/db/leader", clientv3.WithRev(1), clientv3.WithFilterPut())
 	first.run("caddy reload --force")
 
@@ -49,8 +52,10 @@ func TestRecipeForPatroni(t *testing.T) {
 	first.crash()
 	crashed := time.Now()
 	time.Sleep(ttl / 2)
-	etcd.Leader().Kill()
-	require.NotEmpty(t, (<-leaderKey).Events)
+	leader.Kill()
+	deleted := <-leaderKey
+	require.NoError(t, deleted.Err())
+	require.NotEmpty(t, deleted.Events)
 	require.WithinRange(t, time.Now(), crashed.Add(ttl/2), crashed.Add(ttl+ttl/2))
 	require.Equal(t, "1\n", first.run("caddy etcd status --json | jq .clusters.default.leases_revoked"))
 	second.awaitRole("primary")

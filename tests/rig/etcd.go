@@ -154,6 +154,13 @@ func (c *EtcdCluster) Leader() *Etcd {
 	return leaders[0]
 }
 
+// Follower returns the first member that does not lead.
+func (c *EtcdCluster) Follower() *Etcd {
+	c.tb.Helper()
+	leader := c.Leader()
+	return c.Members[slices.IndexFunc(c.Members, func(e *Etcd) bool { return e != leader })]
+}
+
 // Start starts the member if it is down. It does not wait, because a member
 // cannot serve before a quorum has started.
 func (e *Etcd) Start() {

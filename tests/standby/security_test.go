@@ -83,13 +83,6 @@ func (c cheapLogins) UserAdd(ctx context.Context, name, password string) (*clien
 	return added, err
 }
 
-func follower(etcd *rig.EtcdCluster) *rig.Etcd {
-	if etcd.Leader() == etcd.Members[0] {
-		return etcd.Members[1]
-	}
-	return etcd.Members[0]
-}
-
 func TestPromotionNeedsRootAndWorksWithItsPassword(t *testing.T) {
 	t.Parallel()
 	etcd := rig.Cluster(t, 3, rig.EtcdOptions{Flags: []string{"--bcrypt-cost=4"}})
@@ -114,7 +107,7 @@ func TestPromotionWorksThroughAFollowerWithRootsCertificate(t *testing.T) {
 	}})
 	rig.EnableAuth(t, cheapLogins{etcd.Client()}, rootPassword, writerUser)
 	n := startNode(t, "heir", setup{
-		cluster: endpoints(follower(etcd)).cluster + "\nmember_sync off" + root.block("tls"), standby: root.block("client_tls"),
+		cluster: endpoints(etcd.Follower()).cluster + "\nmember_sync off" + root.block("tls"), standby: root.block("client_tls"),
 	})
 	n.WaitReady()
 	n.promote("")
