@@ -69,7 +69,8 @@ func collectBars(reports []report) []bar {
 
 func (r row) barRun() (barRun, bool) {
 	ratio, ok := r.ratio()
-	if !ok || ratio.Value <= 0 {
+	// Where more is better, a peer that was capped might have caught up, so no gain is shown.
+	if !ok || ratio.Value <= 0 || (ratio.Partial && r.Target.AtLeast) {
 		return barRun{}, false
 	}
 	theirs := r.Figures[r.Target.Peer].Value
