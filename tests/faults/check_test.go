@@ -14,6 +14,9 @@ import (
 
 // corrupt changes bytes in the file of a mirror that is running.
 func (k keeper) corrupt(old, replacement string) {
+	// A commit meanwhile could give the places that are found here to other rows.
+	k.Freeze()
+	defer k.Thaw()
 	content, err := os.ReadFile(k.file("mirror.db"))
 	require.NoError(k.t, err)
 	require.Contains(k.t, string(content), old)
@@ -51,6 +54,10 @@ func TestACorruptRowIsFoundAndCured(t *testing.T) {
 				rig.Put(t, direct, prefix+"gone", "")
 				_, err := direct.Delete(rig.Bounded(t), prefix+"gone")
 				require.NoError(t, err)
+				// bbolt moves its last page at every commit. These keep the row off that page.
+				for range 8 {
+					rig.Put(t, direct, prefix+"padding", strings.Repeat("x", 8<<10))
+				}
 				k := startKeeper(t, etcd, cluster+"mirror_check 100ms\n")
 				// The checks have been all the way round, and the head keeps moving.
 				write(t, direct)
