@@ -46,14 +46,18 @@ func TestRecipeForKubernetes(t *testing.T) {
 	secrets := kube.namespace(t, "through") + "/secrets"
 	next := kube.watch(t, secrets, kube.get(t, secrets).Metadata.ResourceVersion)
 	node.run(issue + "cd -; caddy reload --force")
-	inUse := func() int {
-		return slices.IndexFunc(etcd.Members, func(member *rig.Etcd) bool {
-			return member.Running() && member.Metric("etcd_debugging_mvcc_watcher_total") == 1
+	awaitInUse := func() *rig.Etcd {
+		var i int
+		rig.Eventually(t, "a running member to hold the proxy's one watch", func() bool {
+			i = slices.IndexFunc(etcd.Members, func(member *rig.Etcd) bool {
+				return member.Running() && member.Metric("etcd_debugging_mvcc_watcher_total") == 1
+			})
+			return i >= 0
 		})
+		return etcd.Members[i]
 	}
-	rig.Eventually(t, "a member to hold the proxy's one watch", func() bool { return inUse() >= 0 })
-	etcd.Members[inUse()].Kill()
-	rig.Eventually(t, "another member to hold it", func() bool { return inUse() >= 0 })
+	awaitInUse().Kill()
+	awaitInUse()
 	etcd.Leader()
 	node.awaitProxy()
 	created := kube.create(t, secrets, "after")
