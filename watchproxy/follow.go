@@ -247,7 +247,8 @@ func (f *Follower) checkCursor(ctx context.Context, state hub.State) (store *mir
 func (f *Follower) sync(ctx context.Context) (*mirror.Store, error) {
 	ctx, cancel := context.WithTimeout(ctx, syncPatience)
 	defer cancel()
-	return f.proxy.mirror.Barrier(ctx)
+	store, _, err := f.proxy.mirror.Barrier(ctx)
+	return store, err
 }
 
 // watchAfter starts the watch, unless the hub no longer has store.

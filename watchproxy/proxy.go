@@ -85,7 +85,7 @@ func (p *Proxy) Observe(cluster uint64, rev int64, term uint64) {
 // Sync returns once the mirror holds every write and compaction that was
 // complete before the call. It fails if the mirror is not following the cluster.
 func (p *Proxy) Sync(ctx context.Context) error {
-	_, err := p.mirror.Barrier(ctx)
+	_, _, err := p.mirror.Barrier(ctx)
 	return err
 }
 

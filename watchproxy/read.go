@@ -34,21 +34,23 @@ var ErrNoAnswer = errors.New("the mirror cannot answer")
 type View struct {
 	proxy *Proxy
 	store *mirror.Store
+	// term is etcd's when the view was taken. The upstream may hear of an election only at its next probe.
+	term uint64
 }
 
 // View waits for a mirror that lags, and fails with ErrNoAnswer if that is not following.
 func (p *Proxy) View(ctx context.Context) (View, error) {
-	store, err := p.mirror.Barrier(ctx)
+	store, term, err := p.mirror.Barrier(ctx)
 	if err != nil {
 		return View{}, errors.Join(ErrNoAnswer, err)
 	}
-	return View{p, store}, nil
+	return View{p, store, term}, nil
 }
 
 // StaleView is for a mirror that cannot be shown to be current. It also returns when that last was.
 func (p *Proxy) StaleView() (_ View, currentAt time.Time, _ error) {
 	store, err := p.Store()
-	return View{p, store}, p.mirror.CurrentAt(), err
+	return View{proxy: p, store: store}, p.mirror.CurrentAt(), err
 }
 
 // Covers reports whether the mirror has every key of a range, as on the wire.
@@ -84,9 +86,10 @@ func (v View) complete(resp *pb.RangeResponse, err error) (*pb.RangeResponse, er
 	}
 	origin := v.proxy.up.Origin()
 	origin.Cluster = cmp.Or(origin.Cluster, v.proxy.mirror.Cluster()) // No member may have answered since a restart.
+	origin.Term = max(origin.Term, v.term)
 	resp.Header.ClusterId, resp.Header.MemberId, resp.Header.RaftTerm = origin.Cluster, origin.Member, origin.Term
 	// The store is a moment ahead of the watches.
-	v.proxy.mirror.Observe(origin.Cluster, resp.Header.Revision)
+	v.proxy.Observe(origin.Cluster, resp.Header.Revision, origin.Term)
 	return resp, nil
 }
 

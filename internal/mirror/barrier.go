@@ -34,11 +34,12 @@ func newRound() *round { return &round{done: make(chan struct{})} }
 var errInterrupted = errors.New("the mirror's watch was interrupted")
 
 // Barrier returns the store once it holds every write and compaction that was
-// complete before the call. It fails at once if the mirror is not following.
-func (m *Mirror) Barrier(ctx context.Context) (*Store, error) {
+// complete before the call, and a raft term that shows every election before it.
+// It fails at once if the mirror is not following.
+func (m *Mirror) Barrier(ctx context.Context) (_ *Store, term uint64, _ error) {
 	s := m.live.Load()
 	if s == nil {
-		return nil, errors.Join(errInterrupted, m.Fault())
+		return nil, 0, errors.Join(errInterrupted, m.Fault())
 	}
 	r := s.waiting.Load()
 	r.sharers.Add(1)
@@ -46,12 +47,12 @@ func (m *Mirror) Barrier(ctx context.Context) (*Store, error) {
 	select {
 	case <-r.done:
 	case <-s.ctx.Done():
-		return nil, errInterrupted
+		return nil, 0, errInterrupted
 	case <-ctx.Done():
-		return nil, context.Cause(ctx)
+		return nil, 0, context.Cause(ctx)
 	}
 	if r.err != nil {
-		return nil, r.err
+		return nil, 0, r.err
 	}
 	err := m.changed.Until(ctx, func() bool {
 		return s.ctx.Err() != nil || s.applied.Load() >= r.at.rev && s.readable.Load().Horizon() >= r.at.compacted
@@ -59,7 +60,7 @@ func (m *Mirror) Barrier(ctx context.Context) (*Store, error) {
 	if err == nil && s.ctx.Err() != nil {
 		err = errInterrupted
 	}
-	return s.readable.Load(), err
+	return s.readable.Load(), r.at.term, err
 }
 
 // Await returns when the mirror has reached rev, when it is not following, or when ctx ends.

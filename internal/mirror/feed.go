@@ -185,6 +185,7 @@ func (f *feed) revision() (int64, []*mvccpb.Event, error) {
 type head struct {
 	cluster        uint64
 	rev, compacted int64
+	term           uint64
 }
 
 // readHead makes a linearizable read at known, the last compaction that the
@@ -198,7 +199,7 @@ func readHead(ctx context.Context, link *upstream.Link, prefix string, known int
 	}
 	header, err := readAt(max(known, 1))
 	if err == nil {
-		return head{header.GetClusterId(), header.GetRevision(), known}, nil
+		return head{header.GetClusterId(), header.GetRevision(), known, header.GetRaftTerm()}, nil
 	}
 	compacted := upstream.Is(err, rpctypes.ErrGRPCCompacted)
 	if !compacted && !upstream.Is(err, rpctypes.ErrGRPCFutureRev) {
@@ -207,7 +208,7 @@ func readHead(ctx context.Context, link *upstream.Link, prefix string, known int
 	if header, err = readAt(0); err != nil {
 		return head{}, err
 	}
-	h := head{header.GetClusterId(), header.GetRevision(), known}
+	h := head{header.GetClusterId(), header.GetRevision(), known, header.GetRaftTerm()}
 	// Only a watch is told the compacted revision, and etcd is to hold just one.
 	for low, high := max(known, 1)+1, h.rev; compacted; {
 		if low >= high {

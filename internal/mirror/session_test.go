@@ -101,8 +101,8 @@ func TestABarrierFollowsEveryEarlierWriteAcrossReconnects(t *testing.T) {
 					link.Drop()
 				}
 				rev := write(t, direct, fmt.Sprint(writer), 1)
-				store, err := m.Barrier(t.Context())
-				for ; err != nil; store, err = m.Barrier(t.Context()) {
+				store, _, err := m.Barrier(t.Context())
+				for ; err != nil; store, _, err = m.Barrier(t.Context()) {
 					time.Sleep(minRetry)
 				}
 				assert.GreaterOrEqual(t, store.Rev(), rev)

@@ -213,7 +213,7 @@ func TestManyOverdueLeasesAreRevokedAtALimitedRate(t *testing.T) {
 	t.Parallel()
 	const leases, seconds = 3000, 15
 	c := startTrio(t)
-	p, direct := startProxy(t, strict, c.Endpoints()...), c.Client()
+	p, direct := startProxy(t, strict, c.Endpoints()...), c.clients[c.Members[0]]
 	last := grantMany(t, rig.Client(t, p.Addr), leases, seconds)
 	p.Freeze()
 	c.moveLeaderUntil(t, 3*time.Second, "every deadline to pass", past(last.deadline()))
@@ -228,10 +228,29 @@ func TestManyOverdueLeasesAreRevokedAtALimitedRate(t *testing.T) {
 	require.Greater(t, revoked, int64(leases/2))
 	require.LessOrEqual(t, revoked, int64(leases))
 	require.Greater(t, time.Since(thawed), time.Duration(revoked-100)*time.Millisecond, "at most 1,000 a second")
-	left, err := direct.Leases(rig.Bounded(t))
-	require.NoError(t, err)
-	require.Empty(t, left.Leases)
 	keys, err := direct.Get(rig.Bounded(t), ownerPrefix, clientv3.WithPrefix(), clientv3.WithCountOnly())
 	require.NoError(t, err)
 	require.Zero(t, keys.Count)
+	// A member lists the leases that it knows of, and that read has brought this one up to date.
+	left, err := direct.Leases(rig.Bounded(t))
+	require.NoError(t, err)
+	require.Empty(t, left.Leases)
+}
+
+// The term of a read tells strict mode whether etcd has restarted its countdowns.
+func TestAReadFromTheMirrorShowsTheLastElectionAtOnce(t *testing.T) {
+	t.Parallel()
+	c := startTrio(t)
+	p := rig.StartProxy(t, rig.ProxyOptions{Endpoints: c.Endpoints(), Handler: "reads mirror"})
+	direct, proxied := c.Client(), rig.Client(t, p.Addr)
+	termAt := func(client *clientv3.Client) uint64 {
+		resp, err := client.Get(rig.Bounded(t), "any")
+		require.NoError(t, err)
+		return resp.Header.RaftTerm
+	}
+	for range 5 {
+		c.moveLeader(t)
+		elected := termAt(direct)
+		require.GreaterOrEqual(t, termAt(proxied), elected)
+	}
 }
