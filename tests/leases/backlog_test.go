@@ -30,7 +30,8 @@ func TestRenewalsThatPileUpDoNotAddToAStalledEtcdsLoad(t *testing.T) {
 	// A read is given up after ten seconds, and another takes its place.
 	reads, rounds := relay.Calls(readMethod)-before, 1+int(time.Since(began)/(10*time.Second))
 	require.Less(t, reads, 200*rounds)
-	require.Less(t, p.Metric("go_goroutines"), float64(renewals/2))
+	// Go runs each timeout that expires on a brief goroutine of its own, and thousands expire together.
+	rig.Eventually(t, "most renewals to wait without a goroutine", func() bool { return p.Metric("go_goroutines") < renewals/2 })
 
 	release()
 	awaitReplies()
