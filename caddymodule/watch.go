@@ -127,6 +127,9 @@ func (h *Watch) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 	if r.Method != http.MethodGet {
 		return next.ServeHTTP(w, r)
 	}
+	if site.RefuseOtherSites(w, r) {
+		return nil
+	}
 	r, done := h.site.Admit(r, true)
 	defer done()
 	h.handler.ServeHTTP(w, r)

@@ -60,6 +60,9 @@ var pages = func() map[string]page {
 	return all
 }()
 
+// IsPage reports whether r is for a health check or the version, which show no key and change nothing.
+func IsPage(r *http.Request) bool { return pages[r.URL.Path] != nil }
+
 func (h *Handler) servePage(w http.ResponseWriter, r *http.Request, serve page) {
 	if r.Method != http.MethodGet && r.Method != http.MethodHead {
 		w.Header().Set("Allow", "GET, HEAD")
