@@ -1,12 +1,15 @@
 package upstream
 
 import (
+	"cmp"
 	"context"
 	"strings"
 	"unique"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/metadata"
+
+	"github.com/caddyetcd/caddy-etcd/internal/authtoken"
 )
 
 // An Identity is an etcd user as whom the proxy acts for some of its callers. It has either a
@@ -52,8 +55,8 @@ type Credential struct {
 
 // CredentialOf returns the credential of a call with this context and metadata.
 func CredentialOf(ctx context.Context, md metadata.MD) Credential {
-	if token := Token(md); token != "" {
-		return Credential{token: token}
+	if token, found := authtoken.In(md); found {
+		return Credential{token: cmp.Or(token, string(inNoToken))}
 	}
 	id, _ := ctx.Value(identityKey{}).(unique.Handle[Identity])
 	return Credential{identity: id}
@@ -93,11 +96,13 @@ func (c Credential) On(ctx context.Context) context.Context {
 	return metadata.NewOutgoingContext(context.WithValue(ctx, identityKey{}, c.identity), md)
 }
 
-// printable replaces what gRPC would refuse to send with a character that is in
-// no token, so that etcd gets to judge.
+// inNoToken is a character that no valid token has. It stands for an empty token, and for what gRPC
+// would refuse to send, so that etcd gets to judge those.
+const inNoToken = '?'
+
 func printable(r rune) rune {
 	if r < ' ' || r > '~' {
-		return '?'
+		return inNoToken
 	}
 	return r
 }

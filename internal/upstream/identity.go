@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -11,6 +12,8 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
+
+	"github.com/caddyetcd/caddy-etcd/internal/authtoken"
 )
 
 // ViaKey is the metadata that lists the proxies a request has passed, so that
@@ -18,28 +21,21 @@ import (
 const ViaKey = "caddy-etcd-via"
 
 // gatewayKey is the metadata by which etcd knows a call of its own JSON gateway, for which it
-// ignores the name in the certificate.
+// ignores the name in the certificate. A proxy puts it on the calls of its anonymous callers.
 const gatewayKey = "grpcgateway-accept"
 
-// Token returns the credential that etcd would read from md, or "".
-func Token(md metadata.MD) string {
-	if v := md[rpctypes.TokenFieldNameGRPC]; len(v) > 0 {
-		return v[0]
-	}
-	// Basic credentials are for Caddy's basic_auth, not for etcd.
-	if v := md[rpctypes.TokenFieldNameSwagger]; len(v) > 0 && !strings.HasPrefix(v[0], "Basic ") {
-		return v[0]
-	}
-	return ""
-}
+// DisownsCertificate reports whether a request with these headers is made for somebody other than
+// the holder of its client certificate, as by a lower tier for an anonymous caller.
+func DisownsCertificate(header http.Header) bool { return len(header.Values(gatewayKey)) > 0 }
 
 // OnBehalf returns a context whose calls carry a caller's metadata.
 func OnBehalf(ctx context.Context, caller metadata.MD) context.Context {
+	// Basic credentials must not go on.
 	if len(caller[rpctypes.TokenFieldNameSwagger]) > 0 {
-		token := Token(caller)
+		token, found := authtoken.In(caller)
 		caller = caller.Copy()
 		delete(caller, rpctypes.TokenFieldNameSwagger)
-		if token != "" {
+		if found {
 			caller[rpctypes.TokenFieldNameGRPC] = []string{token}
 		}
 	}
@@ -112,7 +108,8 @@ func (v viaStamp) GetRequestMetadata(ctx context.Context, _ ...string) (map[stri
 	if v.named.Load() && ctx.Value(ownCallKey{}) == nil {
 		// This stops etcd from taking an anonymous caller for the proxy. etcd
 		// logs each use, so it is sent only when it matters.
-		if md, _ := metadata.FromOutgoingContext(ctx); Token(md) == "" {
+		md, _ := metadata.FromOutgoingContext(ctx)
+		if token, _ := authtoken.In(md); token == "" {
 			stamp[gatewayKey] = "*/*"
 		}
 	}

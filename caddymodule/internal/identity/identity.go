@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/caddyetcd/caddy-etcd/internal/rpc"
+	"github.com/caddyetcd/caddy-etcd/internal/authtoken"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/wildcard"
 )
@@ -35,7 +35,7 @@ type Rules struct {
 
 // The first two variants are of requests that get no identity.
 const (
-	// uncertified is for those that have a token, or no verified certificate.
+	// uncertified is for those that have a token, or no verified certificate of their own.
 	uncertified = iota
 	unlisted
 )
@@ -108,9 +108,14 @@ func (rs *Rules) Variants() []string { return rs.variants }
 // A browser sends its certificate with any request that a page makes, even another site's.
 var sameOrigin = http.NewCrossOriginProtection()
 
+// actsByCertificate reports whether r is the request of its certificate's holder, and has no token.
+func actsByCertificate(r *http.Request) bool {
+	return len(authtoken.Headers(r)) == 0 && !upstream.DisownsCertificate(r.Header) && sameOrigin.Check(r) == nil
+}
+
 // Apply returns r with its identity, if it has one, and its variant.
 func (rs *Rules) Apply(r *http.Request) (_ *http.Request, variant int) {
-	if r.TLS == nil || len(r.TLS.VerifiedChains) == 0 || hasToken(r) || sameOrigin.Check(r) != nil {
+	if r.TLS == nil || len(r.TLS.VerifiedChains) == 0 || !actsByCertificate(r) {
 		return r, uncertified
 	}
 	name := r.TLS.VerifiedChains[0][0].Subject.CommonName
@@ -134,16 +139,4 @@ func (rs *Rules) lookup(name string) (match, bool) {
 		}
 	}
 	return match{}, false
-}
-
-// hasToken reports whether r has a header in which etcd could be given a token.
-func hasToken(r *http.Request) bool {
-	names := []string{"Authorization", "Grpc-Metadata-Token", "Grpc-Metadata-Authorization"}
-	if rpc.IsGRPC(r) {
-		names = []string{"Authorization", "Token"}
-	}
-	return slices.ContainsFunc(names, func(name string) bool {
-		value := r.Header.Get(name)
-		return value != "" && !strings.HasPrefix(value, "Basic ")
-	})
 }
