@@ -15,6 +15,9 @@ const followID = 1
 // A Feed is one watch for a consumer in this process, on a stream and a connection of its
 // own. It is for one goroutine, and outlasts a mirror that is out of order.
 type Feed struct {
+	// Flags are the options of the next Watch.
+	Flags wire.Flags
+
 	stream *Stream
 	bell   wake.Bell
 	// taken is the last batch, and unread the part of it that Next has not returned.
@@ -46,6 +49,13 @@ type State struct {
 	Fault error
 	// Now is the highest revision known to exist.
 	Now, Compacted int64
+	History        History
+}
+
+// A History tells the cluster's present history from those that it has replaced.
+type History struct {
+	// Replaced counts those, and ReplacedUpTo is the highest revision that any of them reached.
+	Replaced, ReplacedUpTo int64
 }
 
 // State returns the present state.
@@ -53,7 +63,7 @@ func (f *Feed) State() State {
 	sh := f.stream.shard
 	sh.mu.Lock()
 	defer sh.mu.Unlock()
-	return State{sh.store, sh.fault, sh.now(), sh.compacted}
+	return State{sh.store, sh.fault, sh.now(), sh.compacted, sh.history}
 }
 
 // Bell rings when Next has something again, and when the mirror fails.
@@ -72,7 +82,7 @@ func (f *Feed) Watch(store *mirror.Store, key, end []byte, start int64) (ok bool
 	s.shard.locked(func() {
 		if ok = s.shard.store == store; ok {
 			s.cancel(followID)
-			s.create(&wire.Create{Key: key, End: end, Start: start, ID: followID})
+			s.create(&wire.Create{Key: key, End: end, Start: start, ID: followID, Flags: f.Flags})
 		}
 	})
 	return ok

@@ -59,6 +59,7 @@ type shard struct {
 	// The store is known to continue what watches were served, if they lack nothing
 	// before unbrokenFrom.
 	unbrokenFrom int64
+	history      History
 
 	index index.Index
 	// streams is indexed by index.Watch.Stream; spare lists its empty places.
@@ -228,6 +229,7 @@ const outside = "etcd_proxy: the range is not within this proxy's mirror_prefix"
 
 // forgetHistory is for a shard that has no active watch, and whose streams have forgotten theirs.
 func (sh *shard) forgetHistory() {
+	sh.history = History{sh.history.Replaced + 1, max(sh.history.ReplacedUpTo, sh.now())}
 	sh.rev, sh.head, sh.compacted, sh.unbrokenFrom = 0, 0, 0, 0
 	sh.rides = [...]*ride{newRide(index.Short, sh.sizes.page, maxShortRest), newRide(index.Long, sh.sizes.page, maxLongRest)}
 	sh.unplaced, sh.lookups, sh.resuming = nil, nil, nil
