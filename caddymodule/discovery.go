@@ -151,6 +151,9 @@ func (h *Discovery) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddy
 		// Caddy has copied the URL for its access log, so it cannot be redacted.
 		caddyhttp.SetVar(r.Context(), caddyhttp.LogSkipVar, true)
 	}
+	if site.RefuseOtherSites(w, r) {
+		return nil
+	}
 	if waits && rpc.IsGRPC(r) {
 		site.LiftReadTimeout(r)
 	}

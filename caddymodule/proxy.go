@@ -274,6 +274,9 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 		}
 		return err
 	}
+	if !api.IsPage(r) && site.RefuseOtherSites(w, r) {
+		return nil
+	}
 	r, variant := p.rules.Apply(site.RestoreTokens(r))
 	if api.Detaches(r) {
 		if d, ok := p.site.Detach(r, variant); ok {
