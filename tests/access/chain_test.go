@@ -100,8 +100,8 @@ func TestANamespacedProxyIsRefusedAsAnUpstream(t *testing.T) {
 	t.Parallel()
 	inner := startProxy(t, startEtcd(t).Addr, "", "namespace /ns/")
 	outer := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{inner.Addr}, NoWait: true})
-	rig.Eventually(t, "/readyz to blame the namespace", func() bool {
-		_, reason := outer.GetSite("/readyz")
+	rig.Eventually(t, "the status to blame the namespace", func() bool {
+		reason := outer.Reason()
 		return strings.Contains(reason, "namespace")
 	})
 }

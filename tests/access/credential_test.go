@@ -59,7 +59,7 @@ func TestAChangedCredentialTakesEffectWithNoReseed(t *testing.T) {
 
 	rig.Must(t)(root.UserDelete(ctx, "mirror"))
 	rig.Eventually(t, "the proxy to report its password", func() bool {
-		_, reason := proxy.GetSite("/readyz")
+		reason := proxy.Reason()
 		return strings.Contains(reason, `etcd refused the password of user "mirror"`)
 	})
 	rig.Put(t, root, "a", "1")
@@ -90,10 +90,10 @@ func TestAWeakCredentialIsToldWhatToGrant(t *testing.T) {
 		options := proxy.Options
 		options.Cluster = c.cluster
 		require.NoError(t, proxy.Reconfigure(options))
-		rig.Eventually(t, "/readyz and the log to say: "+c.advice, func() bool {
-			code, reason := proxy.GetSite("/readyz")
+		rig.Eventually(t, "the status and the log to say: "+c.advice, func() bool {
+			code, _ := proxy.GetSite("/readyz")
 			require.Equal(t, http.StatusServiceUnavailable, code)
-			return strings.Contains(reason, c.advice) && strings.Contains(proxy.Log(), strings.ReplaceAll(c.advice, `"`, `\"`))
+			return strings.Contains(proxy.Reason(), c.advice) && strings.Contains(proxy.Log(), strings.ReplaceAll(c.advice, `"`, `\"`))
 		})
 	}
 

@@ -96,7 +96,7 @@ func TestRotatedFilesAreUsedWithNoReload(t *testing.T) {
 	etcd.Flags = serverFlags(next)
 	etcd.Start()
 	rig.Eventually(t, "the proxy to say that it distrusts etcd", func() bool {
-		_, reason := proxy.GetSite("/readyz")
+		reason := proxy.Reason()
 		return strings.Contains(reason, "unknown authority")
 	})
 
