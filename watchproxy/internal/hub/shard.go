@@ -229,7 +229,7 @@ const outside = "etcd_proxy: the range is not within this proxy's mirror_prefix"
 
 // forgetHistory is for a shard that has no active watch, and whose streams have forgotten theirs.
 func (sh *shard) forgetHistory() {
-	sh.history = History{sh.history.Replaced + 1, max(sh.history.ReplacedUpTo, sh.now())}
+	sh.history = History{sh.history.Replaced + 1, max(sh.history.ReplacedUpTo, sh.head)}
 	sh.rev, sh.head, sh.compacted, sh.unbrokenFrom = 0, 0, 0, 0
 	sh.rides = [...]*ride{newRide(index.Short, sh.sizes.page, maxShortRest), newRide(index.Long, sh.sizes.page, maxLongRest)}
 	sh.unplaced, sh.lookups, sh.resuming = nil, nil, nil
