@@ -6,7 +6,6 @@ import (
 	"net"
 	"net/http"
 	"regexp"
-	"slices"
 	"strings"
 	"sync"
 
@@ -14,7 +13,6 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/api"
-	"github.com/caddyetcd/caddy-etcd/internal/h2"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 )
 
@@ -32,22 +30,15 @@ func beforeServing(server *caddyhttp.Server, f func(*http.Server)) {
 
 // WarnWithoutHTTP2 logs what to do if the server could not serve gRPC.
 func (s *Site) WarnWithoutHTTP2(log *zap.Logger) {
-	if !s.Secure() && !slices.Contains(s.server.Protocols, "h2c") {
-		log.Warn(`gRPC clients need TLS or h2c; add "servers { protocols h1 h2 h2c }" to the global options`, zap.Strings("listen", s.server.Listen))
+	if err := s.RequireHTTP2(); err != nil {
+		log.Warn(err.Error())
 	}
 }
 
-// ServeGRPC gives Go's HTTP/2 server the limits of the listener wrapper's. Its default of 250
-// streams is too few for a client that shares one connection.
+// ServeGRPC is AllowManyStreams, after WarnWithoutHTTP2.
 func (s *Site) ServeGRPC(log *zap.Logger) {
 	s.WarnWithoutHTTP2(log)
-	beforeServing(s.server, func(server *http.Server) {
-		server.HTTP2 = &http.HTTP2Config{
-			MaxConcurrentStreams:          h2.MaxStreams,
-			MaxReceiveBufferPerStream:     h2.StreamWindow,
-			MaxReceiveBufferPerConnection: h2.ConnWindow,
-		}
-	})
+	s.AllowManyStreams()
 }
 
 // tokenHeaders are where a caller may put a token, apart from Authorization,
