@@ -188,6 +188,12 @@ type handle struct {
 	conn *conn
 }
 
+// Serves reports whether a connection that a hook is given is one of this server's.
+func Serves(nc net.Conn) bool {
+	_, ok := nc.(handle)
+	return ok
+}
+
 // NetConn returns the connection as it was accepted.
 func (h handle) NetConn() net.Conn { return h.Conn }
 

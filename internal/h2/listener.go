@@ -226,6 +226,9 @@ func (r *replayed) Read(p []byte) (int, error) {
 	return n, nil
 }
 
+// NetConn returns the connection as it was accepted.
+func (r *replayed) NetConn() net.Conn { return r.Conn }
+
 // ReadFrom keeps sendfile within net/http's reach.
 func (r *replayed) ReadFrom(from io.Reader) (int64, error) { return io.Copy(r.Conn, from) }
 
