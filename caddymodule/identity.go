@@ -15,7 +15,7 @@ import (
 // and no token. It takes either Username and Password, or Issuer.
 type Identity struct {
 	// Names are the certificates' common names. A * stands for any text, but a name with one
-	// never matches "root".
+	// never matches "root". With Issuer, nor does it match the proxy's own user, or one with the root role.
 	Names []string `json:"names"`
 
 	// Username and Password are those of the etcd user as whom such callers act.

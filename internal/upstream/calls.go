@@ -95,34 +95,16 @@ func unsent(err error) bool {
 	return err != nil && strings.Contains(err.Error(), "Error while dialing: "+errSpent.Error())
 }
 
-// route returns the pool for a call and the context to make it with, and the identity that must
-// log in for it, if any.
-func (c caller) route(ctx context.Context, method string, stream bool) (_ context.Context, _ poolKey, login *Identity) {
-	k := c.classOf(method, stream)
-	switch id, ok := identityOf(ctx); {
-	case !ok, c.own, method == pb.Auth_Authenticate_FullMethodName:
-		return ctx, poolKey{class: k}, nil
-	case id.Issuer != Issuer{}:
-		return withOnlyToken(ctx, ""), poolKey{k, id}, nil
-	default:
-		return ctx, poolKey{class: k}, new(id)
-	}
-}
-
 func (c caller) Invoke(ctx context.Context, method string, req, resp any, opts ...grpc.CallOption) error {
-	ctx, key, login := c.route(ctx, method, false)
-	if login == nil {
+	return c.invokeAsCaller(ctx, method, req, func(ctx context.Context, key poolKey) error {
 		return c.invoke(ctx, key, method, req, resp, opts)
-	}
-	return c.up.invokeAs(ctx, *login, func(ctx context.Context) error { return c.invoke(ctx, key, method, req, resp, opts) })
+	})
 }
 
 func (c caller) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	ctx, key, login := c.route(ctx, method, true)
-	if login == nil {
+	return c.streamAsCaller(ctx, desc, method, func(ctx context.Context, key poolKey) (grpc.ClientStream, error) {
 		return c.newStream(ctx, key, desc, method, opts)
-	}
-	return c.up.streamAs(ctx, *login, func(ctx context.Context) (grpc.ClientStream, error) { return c.newStream(ctx, key, desc, method, opts) })
+	})
 }
 
 func (c caller) invoke(ctx context.Context, key poolKey, method string, req, resp any, opts []grpc.CallOption) error {

@@ -17,6 +17,8 @@ import (
 type Identity struct {
 	User, Password string
 	Issuer         Issuer
+	// ByWildcard says that the operator gave only a pattern for the user whom Issuer signs for.
+	ByWildcard bool
 }
 
 type identityKey struct{}

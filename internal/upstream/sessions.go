@@ -9,8 +9,11 @@ import (
 	"github.com/golang-jwt/jwt/v5"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"go.etcd.io/etcd/server/v3/etcdserver/api/v3election/v3electionpb"
+	"go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 )
@@ -126,7 +129,7 @@ func (u *Upstream) replaceTicket(ctx context.Context, s *session, known *ticket)
 	return fresh, nil
 }
 
-// invokeAs repeats a call that etcd has refused for its token, and so has not carried out.
+// invokeAs logs in again and repeats a call that etcd has refused for its token; see repeatable.
 func (u *Upstream) invokeAs(ctx context.Context, id Identity, invoke func(context.Context) error) error {
 	for logins := 0; ; logins++ {
 		s := u.sessionOf(id)
@@ -141,16 +144,43 @@ func (u *Upstream) invokeAs(ctx context.Context, id Identity, invoke func(contex
 	}
 }
 
-// streamAs opens a stream on a token that etcd has just taken. A stream cannot simply be made
-// again, and Observe does not even tell of a stale token, but ends as if it had nothing to say.
-func (u *Upstream) streamAs(ctx context.Context, id Identity, open func(context.Context) (grpc.ClientStream, error)) (stream grpc.ClientStream, err error) {
-	err = u.invokeAs(ctx, id, func(ctx context.Context) error {
+// onceAs is for a call that must not be repeated. It makes that with a token that etcd has just taken.
+func (u *Upstream) onceAs(ctx context.Context, id Identity, invoke func(context.Context) error) error {
+	var withToken context.Context
+	err := u.invokeAs(ctx, id, func(ctx context.Context) error {
 		anything := &pb.RangeRequest{Key: []byte(keyspace.Lowest), CountOnly: true, Serializable: true}
 		err := caller{up: u}.invoke(ctx, poolKey{class: shortCalls}, pb.KV_Range_FullMethodName, anything, new(pb.RangeResponse), nil)
-		if !Stale(err) {
-			stream, err = open(ctx)
+		if Stale(err) {
+			return err
 		}
-		return err
+		withToken = ctx
+		return nil
 	})
-	return stream, err
+	if err != nil {
+		return err
+	}
+	return invoke(withToken)
+}
+
+// repeatable reports whether a call that etcd has refused for its token can be made again.
+//
+// etcd judges the token of most calls before it does anything. But the lock and election services
+// take several steps, and judge it at each: a Lock can be refused after it has queued a key and
+// waited. That key is named after the lease, so a second try with the same lease takes up the place
+// of the first. Without a lease, each try is granted one, and would wait behind the first's key.
+func repeatable(method string, req any) bool {
+	var leased interface {
+		proto.Message
+		GetLease() int64
+	}
+	switch method {
+	case v3lockpb.Lock_Lock_FullMethodName:
+		leased = new(v3lockpb.LockRequest)
+	case v3electionpb.Election_Campaign_FullMethodName:
+		leased = new(v3electionpb.CampaignRequest)
+	default:
+		return true
+	}
+	encoded, isBytes := req.([]byte)
+	return isBytes && proto.Unmarshal(encoded, leased) == nil && leased.GetLease() != 0
 }

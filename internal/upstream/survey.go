@@ -100,17 +100,14 @@ func (u *Upstream) Started(ctx context.Context) (members []*pb.Member, proxied b
 
 // InvokeAt makes a unary call as Callers would, but at m, on a connection of its own.
 func (u *Upstream) InvokeAt(ctx context.Context, m *pb.Member, method string, req, resp any, opts ...grpc.CallOption) error {
-	ctx, key, login := caller{up: u}.route(ctx, method, false)
-	v, err := u.reach(ctx, m, key.identity)
-	if err != nil {
-		return err
-	}
-	defer v.Close()
-	invoke := func(ctx context.Context) error { return v.conn.client.Invoke(ctx, method, req, resp, opts...) }
-	if login != nil {
-		return u.invokeAs(ctx, *login, invoke)
-	}
-	return invoke(ctx)
+	return caller{up: u}.invokeAsCaller(ctx, method, req, func(ctx context.Context, key poolKey) error {
+		v, err := u.reach(ctx, m, key.identity)
+		if err != nil {
+			return err
+		}
+		defer v.Close()
+		return v.conn.client.Invoke(ctx, method, req, resp, opts...)
+	})
 }
 
 // reach returns a proven connection to m, with a certificate for signFor unless that is zero.

@@ -55,6 +55,8 @@ type Upstream struct {
 	members atomic.Pointer[[]*pb.Member]
 	alarms  atomic.Pointer[[]Alarm]
 
+	names nameChecks
+
 	mu  sync.Mutex
 	cfg Config
 	// login is what new connections log in with.

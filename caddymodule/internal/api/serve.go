@@ -11,6 +11,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/caddyetcd/caddy-etcd/internal/budget"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
@@ -147,6 +148,8 @@ func (h *Handler) serveRequest(op *operation, r *http.Request) error {
 	}
 
 	switch name := op.call.Method(); {
+	case asksOnlyPermission(op.message):
+		return h.forward(op, h.filterFor(op))
 	case name == pb.KV_Range_FullMethodName && h.opts.MirrorReads:
 		return h.rangeFromMirror(op)
 	case name == pb.Cluster_MemberList_FullMethodName && !h.opts.AdvertiseMembers:
@@ -157,6 +160,18 @@ func (h *Handler) serveRequest(op *operation, r *http.Request) error {
 		return h.forwardAudited(op)
 	}
 	return h.forward(op, h.filterFor(op))
+}
+
+// asksOnlyPermission reports whether req is a lower tier's question about a caller's rights. That
+// tier relies on the answer being etcd's, and new.
+func asksOnlyPermission(req proto.Message) bool {
+	switch req := req.(type) {
+	case *pb.RangeRequest:
+		return req.Revision == upstream.ImpossibleRevision
+	case *pb.HashKVRequest:
+		return req.Revision == upstream.ImpossibleRevision
+	}
+	return false
 }
 
 // time records how long a call that has been answered took, and starts the clock on its events.

@@ -124,7 +124,7 @@ func (rs *Rules) Apply(r *http.Request) (_ *http.Request, variant int) {
 		return r, unlisted
 	}
 	if m.as.User == "" {
-		m.as.User = name
+		m.as.User, m.as.ByWildcard = name, m.matches != nil
 	}
 	return r.WithContext(upstream.WithIdentity(r.Context(), m.as)), m.variant
 }

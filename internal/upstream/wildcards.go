@@ -1,0 +1,240 @@
+package upstream
+
+import (
+	"context"
+	"crypto/x509"
+	"encoding/pem"
+	"errors"
+	"io"
+	"math"
+	"os"
+	"strings"
+	"sync"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"go.etcd.io/etcd/server/v3/auth"
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
+)
+
+// An issuer lets a caller act as the etcd user of its certificate's name. Where only a wildcard
+// matched that name, the operator has not chosen the user, so two kinds of user are reserved, and
+// their callers are anonymous: the proxy's own, and any with the root role.
+//
+// The proxy's user may not read other users' roles, and a UserGet would cost a raft entry. So the
+// question is put as the user itself: a HashKV at a revision that cannot exist. etcd looks for the
+// root role first, and reads nothing. No call is made as the user until etcd has refused that.
+
+// nameCheckLife is how long a check is used, counted from before the question.
+const nameCheckLife = time.Second
+
+// ImpossibleRevision marks a request that only asks whether it is allowed. A proxy passes that on to
+// etcd, so that no tier adds to the age of the answer.
+const ImpossibleRevision = math.MaxInt64
+
+// nameChecks are the latest checks of the names that wildcards matched. The zero value is ready.
+type nameChecks struct {
+	mu sync.Mutex
+	// latest is emptied when it holds maxCertifiedPools.
+	latest map[Identity]*nameCheck
+	// ownName is what the proxy's certificate said when it could last be read.
+	ownName *string
+}
+
+type nameCheck struct {
+	askedAt time.Time
+	// done is closed once the rest is set.
+	done     chan struct{}
+	reserved bool
+	err      error
+	// abandoned says that err is only about the caller who asked.
+	abandoned bool
+}
+
+func (c *nameCheck) finished() bool {
+	select {
+	case <-c.done:
+		return true
+	default:
+		return false
+	}
+}
+
+func (c *nameCheck) usable() bool {
+	failed := c.finished() && c.err != nil
+	return !failed && time.Since(c.askedAt) < nameCheckLife
+}
+
+// join returns a check to wait for or, if there is none, a new one for the caller to make.
+func (n *nameChecks) join(id Identity, afresh bool) (check *nameCheck, isNew, wasReserved bool) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	last := n.latest[id]
+	if last != nil && last.usable() && !afresh {
+		return last, false, false
+	}
+	if n.latest == nil || len(n.latest) >= maxCertifiedPools {
+		n.latest = map[Identity]*nameCheck{}
+	}
+	check = &nameCheck{askedAt: time.Now(), done: make(chan struct{})}
+	n.latest[id] = check
+	return check, true, last != nil && (!last.finished() || last.reserved)
+}
+
+// ForgetRoles is for a change to etcd's users or roles.
+func (u *Upstream) ForgetRoles() {
+	u.names.mu.Lock()
+	defer u.names.mu.Unlock()
+	u.names.latest = nil
+}
+
+// administers reports whether a method is of a service with which root could do lasting harm, such
+// as to give itself a password. Those get no answer from memory.
+func administers(method string) bool {
+	service, _, _ := strings.Cut(strings.TrimPrefix(method, "/etcdserverpb."), "/")
+	return service == "Auth" || service == "Cluster" || service == "Maintenance" || method == pb.KV_Compact_FullMethodName
+}
+
+// reserved reports whether a call of method, for the pool of key, must be anonymous instead.
+func (u *Upstream) reserved(ctx context.Context, key poolKey, method string) (bool, error) {
+	if !key.identity.ByWildcard {
+		return false, nil
+	}
+	for {
+		check, isNew, wasReserved := u.names.join(key.identity, administers(method))
+		if isNew {
+			u.checkName(ctx, key, check)
+			if check.reserved && !wasReserved {
+				u.log.Warn("a certificate that only a wildcard matches is named as the proxy's user, or as one with the root role, "+
+					"so its callers are anonymous; to let them in, give identity the name in full", zap.String("name", key.identity.User))
+			}
+			return check.reserved, check.err
+		}
+		select {
+		case <-check.done:
+			if !check.abandoned {
+				return check.reserved, check.err
+			}
+		case <-ctx.Done():
+			return false, status.FromContextError(ctx.Err()).Err()
+		}
+	}
+}
+
+func (u *Upstream) checkName(ctx context.Context, key poolKey, check *nameCheck) {
+	defer close(check.done)
+	check.err = contain.Do(func() (err error) {
+		check.reserved, err = u.isOwnUser(key.identity.User)
+		if err == nil && !check.reserved {
+			check.reserved, err = u.hasRootRole(ctx, key)
+		}
+		return err
+	})
+	check.abandoned = check.err != nil && ctx.Err() != nil
+}
+
+// isOwnUser knows the proxy by its username, and by the name in its certificate.
+func (u *Upstream) isOwnUser(name string) (bool, error) {
+	u.mu.Lock()
+	username, certFile := u.cfg.Username, u.cfg.TLS.Cert
+	u.mu.Unlock()
+	if name == username || certFile == "" {
+		return name == username, nil
+	}
+	commonName, err := commonNameIn(certFile)
+
+	u.names.mu.Lock()
+	defer u.names.mu.Unlock()
+	// The file may be in the middle of a rotation.
+	if err == nil {
+		u.names.ownName = &commonName
+	}
+	if u.names.ownName == nil {
+		return false, status.Error(codes.Unavailable, "etcd_proxy: the proxy's own certificate cannot be read; check cert in its tls block")
+	}
+	return name == *u.names.ownName, nil
+}
+
+func commonNameIn(certFile string) (string, error) {
+	text, err := os.ReadFile(certFile)
+	if err != nil {
+		return "", err
+	}
+	for block, rest := pem.Decode(text); block != nil; block, rest = pem.Decode(rest) {
+		if block.Type != "CERTIFICATE" {
+			continue
+		}
+		leaf, err := x509.ParseCertificate(block.Bytes)
+		if err != nil {
+			return "", err
+		}
+		return leaf.Subject.CommonName, nil
+	}
+	return "", errors.New("it holds no PEM certificate")
+}
+
+// hasRootRole asks on the connection that the call itself will need, and so opens no other.
+func (u *Upstream) hasRootRole(ctx context.Context, key poolKey) (bool, error) {
+	ctx = metadata.NewOutgoingContext(ctx, nil)
+	question := &pb.HashKVRequest{Revision: ImpossibleRevision}
+	err := caller{up: u}.invoke(ctx, key, pb.Maintenance_HashKV_FullMethodName, question, new(pb.HashKVResponse), nil)
+	switch {
+	case Is(err, rpctypes.ErrGRPCPermissionDenied, rpctypes.ErrGRPCUserNotFound, rpctypes.ErrGRPCUserEmpty),
+		// Older releases word the refusals of this service so.
+		Is(err, auth.ErrPermissionDenied, auth.ErrUserNotFound, auth.ErrUserEmpty):
+		return false, nil
+	case err == nil, Is(err, rpctypes.ErrGRPCFutureRev):
+		return !u.authIsOff(ctx), nil
+	}
+	return false, err
+}
+
+// authIsOff is false if etcd cannot be asked.
+func (u *Upstream) authIsOff(ctx context.Context) bool {
+	seenOff := func() bool { return time.Since(u.AuthOffAt()) < nameCheckLife }
+	return seenOff() || !u.AuthEnabled(ctx) && seenOff()
+}
+
+var errNowReserved = status.Error(codes.Unavailable, "etcd_proxy: the certificate's user has been given the root role, which a wildcard does not pass on")
+
+// A wildcardStream checks its user's name before each request, since etcd judges each by the roles
+// that the user has then.
+type wildcardStream struct {
+	grpc.ClientStream
+	reserved func() (bool, error)
+	// ctx is the stream's.
+	ctx context.Context
+	end context.CancelCauseFunc
+}
+
+func (s wildcardStream) SendMsg(m any) error {
+	reserved, err := s.reserved()
+	if reserved {
+		err = errNowReserved
+	}
+	if err != nil {
+		s.end(err)
+		return io.EOF // As in gRPC, the reason comes from RecvMsg.
+	}
+	return s.ClientStream.SendMsg(m)
+}
+
+func (s wildcardStream) RecvMsg(m any) error {
+	err := s.ClientStream.RecvMsg(m)
+	if err == nil {
+		return nil
+	}
+	defer s.end(nil)
+	cause := context.Cause(s.ctx)
+	if _, isStatus := status.FromError(cause); cause != nil && isStatus {
+		return cause
+	}
+	return err
+}
