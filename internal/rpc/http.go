@@ -49,7 +49,7 @@ func WithAbort(parent context.Context) (context.Context, context.CancelCauseFunc
 // Serve answers the gRPC call r with h. A message may hold up to limit bytes.
 func Serve(w http.ResponseWriter, r *http.Request, limit int, h Handler) {
 	if r.ProtoMajor < 2 {
-		http.Error(w, "gRPC needs HTTP/2: use TLS, or add h2c to the server's protocols", http.StatusHTTPVersionNotSupported)
+		http.Error(w, "gRPC needs HTTP/2, and this request came in HTTP/1; check the client, any proxy in between, and the server's protocols", http.StatusHTTPVersionNotSupported)
 		return
 	}
 	s := &Stream{method: unique.Make(r.URL.Path), connection: maphash.String(peerSeed, r.RemoteAddr), in: frameReader{src: r.Body, limit: limit}}

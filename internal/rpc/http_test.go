@@ -133,7 +133,7 @@ func TestHTTP1IsToldWhatToChange(t *testing.T) {
 	w := httptest.NewRecorder()
 	Serve(w, httptest.NewRequest(http.MethodPost, "/s/m", nil), testLimit, func(*Stream) error { return io.EOF })
 	require.Equal(t, http.StatusHTTPVersionNotSupported, w.Code)
-	require.Contains(t, w.Body.String(), "h2c")
+	require.Contains(t, w.Body.String(), "needs HTTP/2")
 }
 
 func FuzzTimeout(f *testing.F) {
