@@ -3,6 +3,7 @@ package watchproxy
 import (
 	"bytes"
 	"context"
+	"time"
 
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
@@ -27,6 +28,7 @@ type inquiries struct {
 
 type inquiry struct {
 	create  wire.Create
+	arrived time.Time
 	verdict chan error
 }
 
@@ -39,11 +41,11 @@ func (c *watchCall) inquire(req wire.Create) (room bool) {
 	}
 	all := c.inquiries
 	req.Key, req.End = bytes.Clone(req.Key), bytes.Clone(req.End)
-	verdict := make(chan error, 1)
+	arrived, verdict := time.Now(), make(chan error, 1)
 	contain.Warm(func() {
 		verdict <- contain.Do(func() error { return c.auth.Check(all.ctx, c.who, req.Key, req.End) })
 	})
-	all.waiting, all.size = append(all.waiting, inquiry{req, verdict}), all.size+len(req.Key)+len(req.End)
+	all.waiting, all.size = append(all.waiting, inquiry{req, arrived, verdict}), all.size+len(req.Key)+len(req.End)
 	return len(all.waiting) < maxInquiries && all.size < maxInquiryBytes
 }
 
@@ -65,7 +67,8 @@ func (c *watchCall) settleInquiries() error {
 		if upstream.Denied(err) {
 			err = c.refuse(err)
 		} else if err == nil {
-			err = c.stream.Create(ctx, &q.create)
+			// The answer may be to another caller's question, which was on its way already.
+			err = c.admit(&q.create, c.auth.KnownSince(c.who, q.create.Key, q.create.End, q.arrived))
 		}
 		if err != nil {
 			return err

@@ -6,6 +6,7 @@
 package watchproxy
 
 import (
+	"cmp"
 	"context"
 	"runtime"
 	"time"
@@ -37,6 +38,7 @@ type Proxy struct {
 	hub         *hub.Hub
 	connections *connections
 	followers   followers
+	rechecks    rechecks
 	stopwatch   *stopwatch
 	directReads *semaphore.Weighted
 }
@@ -64,16 +66,17 @@ func (p *Proxy) Configure(s mirror.Settings) {
 
 // Run follows the cluster until ctx ends.
 func (p *Proxy) Run(ctx context.Context) {
-	var catchingUp contain.Group
-	defer catchingUp.Wait()
-	catchingUp.Go(func() { p.hub.Run(ctx) })
+	var running contain.Group
+	defer running.Wait()
+	running.Go(func() { p.hub.Run(ctx) })
+	running.Go(func() { p.recheckWatches(ctx) })
 	if err := contain.Do(func() error { return p.mirror.Run(ctx) }); ctx.Err() == nil {
 		p.hub.Wreck(status.Errorf(codes.Unavailable, "etcd_proxy: %s", status.Convert(err).Message()))
 	}
 }
 
-// Fault says why the mirror is not following the cluster, or is nil.
-func (p *Proxy) Fault() error { return p.mirror.Fault() }
+// Fault says why watches are not served or the mirror is not following the cluster, or is nil.
+func (p *Proxy) Fault() error { return cmp.Or(p.hub.Fault(), p.mirror.Fault()) }
 
 // Observe must be told the header of every reply before a client gets it. No
 // watch "from now" then shows that client a write that it has already seen.

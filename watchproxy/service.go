@@ -58,11 +58,14 @@ type watchCall struct {
 	// failed is set by the first write that fails, after which nothing may be sent: a
 	// client would resume from it, and miss what was lost. It belongs to Send.
 	failed bool
+	// fromClientV3 is whether the client is etcd's own, which logs in for each stream.
+	fromClientV3 bool
 }
 
 // Watch takes over one stream of etcd's Watch service, as its consumer.
 func (p *Proxy) Watch(call *rpc.Stream, opts WatchOptions) (err error) {
 	c := &watchCall{Proxy: p, call: call, namespace: opts.Namespace, observer: opts.Observer, who: upstream.CredentialOf(call.Context(), call.Metadata())}
+	c.fromClientV3 = len(call.Metadata()[rpctypes.MetadataClientAPIVersionKey]) > 0
 	c.conn = p.connections.join(p.hub, call.Connection())
 	c.stream, err = c.conn.Open(c, hub.Options{Strip: len(opts.Namespace), Limits: hub.Limits(opts.Limits), ProgressInterval: opts.ProgressInterval, Joins: true})
 	if err != nil {
@@ -165,7 +168,16 @@ func (c *watchCall) create(req *wire.Create) error {
 	case req.Start < 0:
 		return s.Refuse(ctx, rpctypes.ErrCompacted.Error(), hub.ReasonInvalid)
 	}
-	return s.Create(ctx, req)
+	return c.admit(req, false)
+}
+
+// admit creates a watch that has been allowed. final says that etcd was asked after the request came.
+func (c *watchCall) admit(req *wire.Create, final bool) error {
+	id, created, err := c.stream.Create(c.call.Context(), req)
+	if created && !final {
+		c.rechecks.add(provisional{c, id})
+	}
+	return err
 }
 
 func (c *watchCall) refuse(denial error) error {

@@ -10,7 +10,6 @@ package authz
 
 import (
 	"context"
-	"math"
 	"sync"
 	"time"
 
@@ -59,6 +58,7 @@ func New(up *upstream.Upstream) *Authorizer { return &Authorizer{up: up, trackin
 func (a *Authorizer) Forget() {
 	a.locked(func() { a.memory = memory{} })
 	a.up.ForgetAuthOff()
+	a.up.ForgetRoles()
 }
 
 func (a *Authorizer) locked(f func()) {
@@ -69,10 +69,15 @@ func (a *Authorizer) locked(f func()) {
 
 // Known reports, without asking, whether who is known to be allowed the range.
 func (a *Authorizer) Known(who upstream.Credential, key, end []byte) bool {
+	return a.KnownSince(who, key, end, time.Time{})
+}
+
+// KnownSince is Known by a question that was sent at since, or later.
+func (a *Authorizer) KnownSince(who upstream.Credential, key, end []byte, since time.Time) bool {
 	a.mu.RLock()
 	defer a.mu.RUnlock()
 	r := a.memory.find(who)
-	return r != nil && r.covering(key, end).fresh()
+	return r != nil && r.covering(key, end).fresh(since)
 }
 
 // Check returns nil if who may read the range, and otherwise an error for which
@@ -96,6 +101,11 @@ func (a *Authorizer) Check(ctx context.Context, who upstream.Credential, key, en
 
 // Try is Check with one attempt.
 func (a *Authorizer) Try(ctx context.Context, who upstream.Credential, key, end []byte) error {
+	return a.TrySince(ctx, who, key, end, time.Time{})
+}
+
+// TrySince is Try by a question that is sent at since, or later.
+func (a *Authorizer) TrySince(ctx context.Context, who upstream.Credential, key, end []byte, since time.Time) error {
 	// etcd does not count an inverted range as a part of any other.
 	if keyspace.Inverted(key, end) {
 		return a.ask(ctx, who, span{string(key), string(end)})
@@ -103,7 +113,7 @@ func (a *Authorizer) Try(ctx context.Context, who upstream.Credential, key, end 
 	// A caller waits for the questions of others only so often, and then asks its own.
 	for patience := 3; ; patience-- {
 		var next step
-		a.locked(func() { next = a.plan(who, key, end, patience > 0) })
+		a.locked(func() { next = a.plan(who, key, end, since, patience > 0) })
 		switch {
 		case next.wait != nil:
 			select {
@@ -135,11 +145,11 @@ type step struct {
 }
 
 // plan needs the lock.
-func (a *Authorizer) plan(who upstream.Credential, key, end []byte, patient bool) step {
+func (a *Authorizer) plan(who upstream.Credential, key, end []byte, since time.Time, patient bool) step {
 	r := a.memory.keep(who)
 	g := r.covering(key, end)
 	switch {
-	case g.fresh():
+	case g.fresh(since):
 		return step{}
 	case g != nil && g.asking == nil && patient:
 		g.asking = make(chan struct{})
@@ -225,7 +235,7 @@ func (a *Authorizer) shortestPrefix(ctx context.Context, who upstream.Credential
 func (a *Authorizer) ask(ctx context.Context, who upstream.Credential, s span) error {
 	ctx, cancel := context.WithTimeout(who.On(ctx), askTimeout)
 	defer cancel()
-	question := &pb.RangeRequest{Key: []byte(s.key), RangeEnd: []byte(s.end), Revision: math.MaxInt64, Serializable: true, CountOnly: true}
+	question := &pb.RangeRequest{Key: []byte(s.key), RangeEnd: []byte(s.end), Revision: upstream.ImpossibleRevision, Serializable: true, CountOnly: true}
 	for {
 		switch _, err := pb.NewKVClient(a.up.Callers()).Range(ctx, question); {
 		case upstream.Is(err, rpctypes.ErrGRPCFutureRev):

@@ -80,8 +80,10 @@ func prefixGrant(prefix string) *grant {
 	return &grant{span: span{string(key), string(end)}, prefix: prefix}
 }
 
-// fresh may be called on nil.
-func (g *grant) fresh() bool { return g != nil && time.Until(g.expires) > 0 }
+// fresh reports whether g is still in use, and was asked about no earlier than since. g may be nil.
+func (g *grant) fresh(since time.Time) bool {
+	return g != nil && time.Until(g.expires) > 0 && !g.expires.Add(-lifetime).Before(since)
+}
 
 // A reader is what is known of one credential.
 type reader struct {

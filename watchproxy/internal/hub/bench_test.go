@@ -53,7 +53,7 @@ func BenchmarkCreateAndCancel(b *testing.B) {
 	}
 	c := wire.Create{Key: []byte("another"), ID: -2}
 	for b.Loop() {
-		_ = s.Create(b.Context(), &c)
+		_, _, _ = s.Create(b.Context(), &c)
 		_ = s.Cancel(b.Context(), c.ID)
 		s.Flush()
 		d.empty()

@@ -2,6 +2,7 @@ package hub
 
 import (
 	"context"
+	"fmt"
 	"sync"
 	"sync/atomic"
 
@@ -27,6 +28,8 @@ type Hub struct {
 	// adopted tells of a store, once every shard has it.
 	adopted wake.Signal
 	wrecked sync.Once
+	// fault is nil until Wreck.
+	fault atomic.Pointer[error]
 }
 
 var _ mirror.Sink = (*Hub)(nil)
@@ -55,10 +58,19 @@ func (h *Hub) Run(ctx context.Context) {
 // Wreck ends every stream, and refuses all later ones.
 func (h *Hub) Wreck(cause error) {
 	h.wrecked.Do(func() {
+		h.fault.Store(&cause)
 		for _, sh := range h.shards {
 			sh.wreck(cause)
 		}
 	})
+}
+
+// Fault is nil unless the hub has been wrecked.
+func (h *Hub) Fault() error {
+	if cause := h.fault.Load(); cause != nil {
+		return fmt.Errorf("watches are not served until Caddy restarts: %s", status.Convert(*cause).Message())
+	}
+	return nil
 }
 
 // Apply gives live watches the next revision. Most revisions take one step in each shard,

@@ -362,7 +362,8 @@ func TestResumeStormUnderWritesLosesNothing(t *testing.T) {
 			assert.EqualValues(t, writes, slices.Min(versions[:]))
 		})
 		for n := range watches {
-			require.NoError(t, c.Create(ctx, &wire.Create{Key: fmt.Append(nil, n%2), Start: 1}))
+			_, _, err := c.Create(ctx, &wire.Create{Key: fmt.Append(nil, n%2), Start: 1})
+			require.NoError(t, err)
 		}
 		c.Flush()
 	}

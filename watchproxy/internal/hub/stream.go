@@ -1,6 +1,7 @@
 package hub
 
 import (
+	"bytes"
 	"context"
 	"time"
 	"unique"
@@ -71,8 +72,33 @@ type Stream struct {
 // Create adds a watch or queues its refusal. The range is as stored, and its key is not
 // empty. Like the other requests, it waits for a store, and for the client to have read
 // enough of its replies; and its reply may wait for Flush.
-func (s *Stream) Create(ctx context.Context, c *wire.Create) error {
-	return s.request(ctx, func() { s.create(c) })
+func (s *Stream) Create(ctx context.Context, c *wire.Create) (id int64, created bool, err error) {
+	err = s.request(ctx, func() { id, created = s.create(c) })
+	return id, created, err
+}
+
+// RangeOf returns a copy of a watch's range, unless the watch has ended.
+func (s *Stream) RangeOf(id int64) (key, end []byte, active bool) {
+	s.withActive(id, func(ref index.Ref) {
+		key, end = s.shard.index.Range(ref)
+		key, end, active = bytes.Clone(key), bytes.Clone(end), true
+	})
+	return key, end, active
+}
+
+// End cancels a watch that its client has not asked to cancel, and tells it why. It does not wait.
+func (s *Stream) End(id int64, why string, r Reason) {
+	s.withActive(id, func(ref index.Ref) { s.retire(ref, wire.Ended(s.shard.now(), why), r) })
+}
+
+func (s *Stream) withActive(id int64, f func(index.Ref)) {
+	sh := s.shard
+	sh.locked(func() {
+		ref := sh.index.Find(&s.set, id)
+		if ref != 0 && !s.closed && !sh.index.At(ref).Retired() {
+			f(ref)
+		}
+	})
 }
 
 // Refuse answers a create with why it makes no watch.

@@ -60,25 +60,25 @@ func (s *Stream) admit(n int64) (refusal string) {
 }
 
 // create needs a store.
-func (s *Stream) create(c *wire.Create) {
+func (s *Stream) create(c *wire.Create) (id int64, created bool) {
 	sh := s.shard
 	if keyspace.Inverted(c.Key, c.End) {
 		s.refuse(mvcc.ErrEmptyWatcherRange.Error(), ReasonInvalid)
-		return
+		return 0, false
 	}
 	if c.ID != clientv3.AutoWatchID && sh.index.Find(&s.set, c.ID) != 0 {
 		s.refuse(mvcc.ErrWatcherDuplicateID.Error(), ReasonInvalid)
-		return
+		return 0, false
 	}
 	if !sh.store.Covers(c.Key, c.End) {
 		s.refuse(outside, reasonOutside)
-		return
+		return 0, false
 	}
 	if why := s.admit(int64(1 + index.SizeOf(c.Key, c.End)/bytesPerCharge)); why != "" {
 		s.refuse(why, reasonLimit)
-		return
+		return 0, false
 	}
-	id := c.ID
+	id = c.ID
 	for taken := id == clientv3.AutoWatchID; taken; s.nextID++ {
 		id = s.nextID
 		taken = sh.index.Find(&s.set, id) != 0
@@ -103,6 +103,7 @@ func (s *Stream) create(c *wire.Create) {
 		sh.setAside(ref, c.Start)
 		sh.place(ref)
 	}
+	return id, true
 }
 
 func (s *Stream) refuse(why string, r Reason) {
