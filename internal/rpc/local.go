@@ -5,9 +5,11 @@ import (
 	"errors"
 	"io"
 	"math"
+	"strings"
 	"unique"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
@@ -25,6 +27,9 @@ type Local struct {
 
 // Invoke makes a unary call.
 func (l Local) Invoke(ctx context.Context, method string, req, resp any, _ ...grpc.CallOption) error {
+	if err := checkMetadata(ctx); err != nil {
+		return err
+	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	call := l.start(ctx, method)
@@ -41,7 +46,23 @@ func (l Local) Invoke(ctx context.Context, method string, req, resp any, _ ...gr
 
 // NewStream starts a streaming call.
 func (l Local) NewStream(ctx context.Context, _ *grpc.StreamDesc, method string, _ ...grpc.CallOption) (grpc.ClientStream, error) {
+	if err := checkMetadata(ctx); err != nil {
+		return nil, err
+	}
 	return l.start(ctx, method), nil
+}
+
+// checkMetadata refuses the values that gRPC's client refuses, in its words. That is how etcd's
+// gateway answers an Authorization that is not ASCII.
+func checkMetadata(ctx context.Context) error {
+	md, _ := metadata.FromOutgoingContext(ctx)
+	for name, values := range md {
+		unprintable := strings.ContainsFunc(strings.Join(values, ""), func(r rune) bool { return r < ' ' || r > '~' })
+		if unprintable && !strings.HasSuffix(name, "-bin") {
+			return status.Errorf(codes.Internal, "header key %q contains value with non-printable ASCII characters", name)
+		}
+	}
+	return nil
 }
 
 func (l Local) start(ctx context.Context, method string) *localCall {
