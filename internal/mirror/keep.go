@@ -39,6 +39,8 @@ type manifest struct {
 	MVCC     string `json:"mvcc"`
 	Size     int64  `json:"size"`
 	Checksum uint32 `json:"crc32c"`
+	// Scrubbed is false if an earlier release kept the file, with password hashes in its free pages.
+	Scrubbed bool `json:"scrubbed"`
 
 	Name   string `json:"name"`
 	Source string `json:"source"`
@@ -104,7 +106,7 @@ func (m *Mirror) keep() error {
 	described := manifest{
 		Format: keptFormat, MVCC: version.Cluster(version.Version), Name: settings.Name, Source: m.source, Prefix: []byte(store.prefix),
 		Cluster: m.floor.Load().cluster, Revision: store.Rev(), Floor: m.Floor(), Horizon: store.Horizon(), Timeline: m.timeline,
-		CurrentAt: m.CurrentAt(), AuthOffAt: m.up.AuthOffAt(),
+		CurrentAt: m.CurrentAt(), AuthOffAt: m.up.AuthOffAt(), Scrubbed: true,
 	}
 	err := store.closeFile()
 	if err == nil {
@@ -182,6 +184,11 @@ func (m *Mirror) openKept(store *Store, described *manifest) error {
 	}
 	if size, sum, err := checksum(store.scratch.file()); err != nil || size != described.Size || sum != described.Checksum {
 		return errors.Join(err, errors.New("its file is not as it was closed"))
+	}
+	if !described.Scrubbed {
+		if err := store.scrubFile(); err != nil {
+			return err
+		}
 	}
 	if err := errors.Join(store.openBackend(), store.openKV()); err != nil {
 		return err

@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"slices"
 	"time"
 
@@ -124,27 +123,22 @@ func (s *seeder) fromSnapshot(ctx context.Context, granted func() error) error {
 	if err := granted(); err != nil {
 		return err
 	}
-	if err := s.download(stream, first.Blob); err != nil {
-		return err
-	}
-	if err := s.store.openBackend(); err != nil {
-		return err
-	}
-	return s.store.write(func(tx backend.BatchTx) error {
-		for _, secret := range []backend.Bucket{schema.Auth, schema.AuthUsers, schema.AuthRoles} {
-			tx.UnsafeDeleteBucket(secret)
-		}
-		return nil
-	})
-}
-
-// download writes every blob but the last, which is the others' checksum.
-func (s *seeder) download(stream pb.Maintenance_SnapshotClient, blob []byte) error {
-	file, err := os.OpenFile(s.store.scratch.file(), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	raw, err := s.store.scratch.openRaw()
 	if err != nil {
 		return s.store.poison(err)
 	}
-	defer file.Close()
+	defer raw.discard()
+	if err := s.download(raw, stream, first.Blob); err != nil {
+		return err
+	}
+	if err := s.store.fillFrom(raw); err != nil {
+		return err
+	}
+	return s.store.openBackend()
+}
+
+// download writes every blob but the last, which is the others' checksum.
+func (s *seeder) download(file io.Writer, stream pb.Maintenance_SnapshotClient, blob []byte) error {
 	sum := sha256.New()
 	out := io.MultiWriter(file, sum)
 	for written := int64(0); ; {
@@ -164,9 +158,6 @@ func (s *seeder) download(stream pb.Maintenance_SnapshotClient, blob []byte) err
 	}
 	if !bytes.Equal(sum.Sum(nil), blob) {
 		return errors.New("the snapshot does not match its checksum")
-	}
-	if err := file.Close(); err != nil {
-		return s.store.poison(err)
 	}
 	return nil
 }

@@ -242,21 +242,6 @@ func (s *Store) commitIfDue() error {
 	return s.guard(func() error { s.backend.ForceCommit(); return nil })
 }
 
-// Compact drops the history before rev.
-func (s *Store) Compact(rev int64) error {
-	return s.guard(func() error {
-		if _, err := s.kv.Compact(traceutil.TODO(), rev); err != nil {
-			return s.poison(err)
-		}
-		s.compacted.Store(rev)
-		s.horizon.Store(max(rev, s.Horizon()))
-		if s.gaps != nil {
-			s.gaps.forgetBefore(rev)
-		}
-		return nil
-	})
-}
-
 // Close waits for readers, and removes the store's files.
 func (s *Store) Close() error {
 	_ = s.closeWithin(lockTimeout)

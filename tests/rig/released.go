@@ -10,7 +10,7 @@ import (
 )
 
 // releasedCommit is the release that every later one stays compatible with.
-const releasedCommit = "56c36aa"
+const releasedCommit = "afa82d4"
 
 // errNoHistory is why a shallow clone, or a copy without .git, cannot build that.
 var errNoHistory = errors.New("the checkout's git history does not reach the released commit " + releasedCommit)
