@@ -3,6 +3,7 @@ package account
 import (
 	"slices"
 	"sync"
+	"time"
 )
 
 // maxSharers is how many clients a connection counts for. Most have two: an address that logged
@@ -15,12 +16,17 @@ type Connection struct {
 	mu       sync.Mutex
 	closed   bool
 	accounts []*Account
+
+	firstCallAt time.Time
 }
 
 // note is for an account that the caller holds.
 func (c *Connection) note(a *Account) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if c.firstCallAt.IsZero() {
+		c.firstCallAt = time.Now()
+	}
 	if c.closed || slices.Contains(c.accounts, a) {
 		return
 	}
@@ -30,6 +36,13 @@ func (c *Connection) note(a *Account) {
 	}
 	c.accounts = append(c.accounts, a.book.hold(a.name))
 	a.countConnections(1)
+}
+
+// FirstCallAt is when its first call began.
+func (c *Connection) FirstCallAt() time.Time {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.firstCallAt
 }
 
 // Close does not block.

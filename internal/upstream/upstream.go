@@ -50,6 +50,7 @@ type Upstream struct {
 	// leaderCheck shares one question among the streams that open together.
 	leaderCheck singleflight.Group
 	alarmCheck  singleflight.Group
+	rosterCheck singleflight.Group
 
 	origin  atomic.Pointer[Origin]
 	members atomic.Pointer[[]*pb.Member]

@@ -22,12 +22,15 @@ func (h *Handler) memberList(op *operation, r *http.Request) error {
 		if call := op.call; len(call.Metadata()[upstream.ViaKey]) > 0 {
 			call.Header = metadata.Join(call.Header, metadata.Pairs(upstream.ProxiedKey, "true"))
 		}
+		started := 0
 		for _, m := range list.Members {
 			// No client URL is how a member that has not started is known.
 			if len(m.ClientURLs) > 0 {
 				m.ClientURLs = urls
+				started++
 			}
 		}
+		h.openRound(r, started)
 		return nil
 	}))
 }

@@ -147,6 +147,9 @@ func (h *Handler) serveRequest(op *operation, r *http.Request) error {
 		defer h.time(op)
 	}
 
+	if turn := h.turnInRound(op, r); turn > 0 {
+		return h.forwardInRound(op, turn)
+	}
 	switch name := op.call.Method(); {
 	case asksOnlyPermission(op.message):
 		return h.forward(op, h.filterFor(op))

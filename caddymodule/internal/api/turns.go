@@ -1,12 +1,14 @@
 package api
 
 import (
+	"errors"
 	"net"
 	"net/http"
 	"sync"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.uber.org/zap"
+	"golang.org/x/sync/semaphore"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/mem"
@@ -26,7 +28,9 @@ const (
 	maxTurnCalls = 16
 )
 
-var errTooManyTurns = status.Errorf(codes.ResourceExhausted, "etcd_proxy: %d calls of Defragment, Hash and HashKV are in progress already", maxTurnCalls)
+var errTooManyTurns = status.Errorf(codes.ResourceExhausted, "etcd_proxy: %d calls that take turns among the members are in progress already", maxTurnCalls)
+
+var turnCalls = semaphore.NewWeighted(maxTurnCalls)
 
 func takesTurns(method string) bool {
 	return method == pb.Maintenance_Defragment_FullMethodName || method == pb.Maintenance_Hash_FullMethodName || method == pb.Maintenance_HashKV_FullMethodName
@@ -42,64 +46,73 @@ var allTurns turns
 
 // turns counts the calls of each holder. The zero value is ready.
 type turns struct {
-	mu         sync.Mutex
-	taken      map[turnHolder]uint
-	inProgress int
+	mu    sync.Mutex
+	taken map[turnHolder]uint
 }
 
-// take starts a call, which must be finished if ok.
-func (t *turns) take(holder turnHolder) (turn uint, ok bool) {
+func (t *turns) take(holder turnHolder) (turn uint) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.inProgress >= maxTurnCalls {
-		return 0, false
-	}
 	if _, known := t.taken[holder]; t.taken == nil || !known && len(t.taken) >= maxTurnHolders {
 		t.taken = map[turnHolder]uint{}
 	}
-	t.inProgress++
 	t.taken[holder]++
-	return t.taken[holder] - 1, true
+	return t.taken[holder] - 1
 }
 
-// finish gives the turn back if the call does not count.
-func (t *turns) finish(holder turnHolder, counts bool) {
+// giveBack is for a call that does not count.
+func (t *turns) giveBack(holder turnHolder) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.inProgress--; !counts && t.taken[holder] > 0 {
+	if t.taken[holder] > 0 {
 		t.taken[holder]--
 	}
 }
 
+func (h *Handler) turnHolder(r *http.Request, method string) turnHolder {
+	host, _, _ := net.SplitHostPort(r.RemoteAddr)
+	return turnHolder{h.cluster.Upstream.Origin().Cluster, host, method}
+}
+
 func (h *Handler) forwardInTurn(op *operation, r *http.Request) error {
-	call, m := op.call, op.method
-	members, proxied := h.cluster.Upstream.Started(call.Context())
+	members, proxied := h.cluster.Upstream.Started(op.call.Context())
 	if proxied || len(members) < 2 {
 		return h.forward(op, nil)
 	}
+	holder := h.turnHolder(r, op.method.name)
+	member := members[allTurns.take(holder)%uint(len(members))]
+	err := h.forwardTo(op, member)
+	if err == nil {
+		h.opts.Log.Info("a member has had its turn", zap.String("method", op.method.name), zap.String("member", member.Name))
+	} else if upstream.Denied(err) || errors.Is(err, errTooManyTurns) {
+		// A client whose token has expired logs in and asks again.
+		allTurns.giveBack(holder)
+	}
+	return err
+}
 
-	host, _, _ := net.SplitHostPort(r.RemoteAddr)
-	holder := turnHolder{h.cluster.Upstream.Origin().Cluster, host, m.name}
-	turn, ok := allTurns.take(holder)
-	if !ok {
+// forwardTo passes a unary call to one member.
+func (h *Handler) forwardTo(op *operation, member *pb.Member) error {
+	if !turnCalls.TryAcquire(1) {
 		return errTooManyTurns
 	}
-	var err error
-	// A client whose token has expired logs in and asks again.
-	defer func() { allTurns.finish(holder, !upstream.Denied(err)) }()
-
-	member := members[turn%uint(len(members))]
+	defer turnCalls.Release(1)
+	call := op.call
 	var response mem.BufferSlice
-	err = h.cluster.Upstream.InvokeAt(upstream.OnBehalf(call.Context(), call.Metadata()), member, call.Method(), op.request, &response,
+	err := h.cluster.Upstream.InvokeAt(upstream.OnBehalf(call.Context(), call.Metadata()), member, call.Method(), op.request, &response,
 		asBytes, grpc.Header(&call.Header), grpc.Trailer(&call.Trailer))
 	if st, fromEtcd := status.FromError(err); !fromEtcd || st.Code() == codes.Unavailable {
-		// After Unavailable, clientv3 would try again, and report the next member's success as this one's.
-		return status.Errorf(codes.FailedPrecondition, "etcd_proxy: it is the turn of member %q (%x), which failed: %s", member.Name, member.ID, st.Message())
+		return errFailedTurn(member, err)
 	} else if err != nil {
 		return err
 	}
-	h.opts.Log.Info("a member has had its turn", zap.String("method", m.name), zap.String("member", member.Name))
 	fw := &forwarding{operation: op, room: h.roomFor(op)}
 	defer fw.room.leave()
 	return h.relay(fw, response)
+}
+
+// errFailedTurn is not Unavailable, after which clientv3 would try again, and report the next
+// member's success as this one's.
+func errFailedTurn(member *pb.Member, cause error) error {
+	return status.Errorf(codes.FailedPrecondition, "etcd_proxy: it is the turn of member %q (%x), which failed: %s", member.Name, member.ID, status.Convert(cause).Message())
 }
