@@ -33,6 +33,11 @@ func (s *Store) Scan(ctx context.Context, req *pb.RangeRequest, visit func([]*mv
 	if s.beyondHorizon(req) {
 		return nil, mvcc.ErrCompacted
 	}
+	return s.ScanHistory(ctx, req, visit)
+}
+
+// ScanHistory is Scan for any revision that the store has, even one that etcd has compacted.
+func (s *Store) ScanHistory(ctx context.Context, req *pb.RangeRequest, visit func([]*mvccpb.KeyValue) bool) (*pb.RangeResponse, error) {
 	resp := &pb.RangeResponse{Header: new(pb.ResponseHeader)}
 	from, end, rev := req.Key, req.RangeEnd, req.Revision
 	if len(end) == 0 {
