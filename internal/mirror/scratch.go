@@ -7,6 +7,8 @@ import (
 	"strings"
 
 	"go.etcd.io/etcd/client/pkg/v3/fileutil"
+
+	"github.com/caddyetcd/caddy-etcd/internal/descriptors"
 )
 
 const scratchPrefix = "etcd-mirror-"
@@ -53,7 +55,9 @@ func scratchesIn(parent string) (dirs []string) {
 func isKept(dir string) bool { return fileutil.Exist(filepath.Join(dir, manifestName)) }
 
 func lockScratch(dir string) (*scratch, error) {
-	lock, err := fileutil.TryLockFile(filepath.Join(dir, "lock"), os.O_WRONLY|os.O_CREATE, fileutil.PrivateFileMode)
+	lock, err := descriptors.Open(func() (*fileutil.LockedFile, error) {
+		return fileutil.TryLockFile(filepath.Join(dir, "lock"), os.O_WRONLY|os.O_CREATE, fileutil.PrivateFileMode)
+	})
 	if err != nil {
 		return nil, err
 	}

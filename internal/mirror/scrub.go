@@ -9,6 +9,8 @@ import (
 
 	bolt "go.etcd.io/bbolt"
 	"go.etcd.io/etcd/server/v3/storage/schema"
+
+	"github.com/caddyetcd/caddy-etcd/internal/descriptors"
 )
 
 // A snapshot is all of a member's file, with its users' password hashes. Deleting those is not
@@ -33,16 +35,20 @@ func (s *scratch) rawPath() string { return filepath.Join(s.dir, "raw.db") }
 
 // openRaw opens the file at rawPath, which is created if need be, and takes its name away.
 func (s *scratch) openRaw() (*rawFile, error) {
-	file, err := os.OpenFile(s.rawPath(), os.O_RDWR|os.O_CREATE, 0o600)
+	file, err := openFile(s.rawPath(), os.O_RDWR|os.O_CREATE)
 	if err != nil {
 		return nil, err
 	}
-	forBolt, err := os.OpenFile(s.rawPath(), os.O_RDWR, 0)
+	forBolt, err := openFile(s.rawPath(), os.O_RDWR)
 	if err != nil {
 		return nil, errors.Join(err, file.Close())
 	}
 	_ = os.Remove(s.rawPath()) // Windows refuses this while the file is open, so discard does it again.
 	return &rawFile{file, forBolt}, nil
+}
+
+func openFile(path string, flag int) (*os.File, error) {
+	return descriptors.Open(func() (*os.File, error) { return os.OpenFile(path, flag, 0o600) })
 }
 
 func (r *rawFile) discard() {
@@ -153,7 +159,7 @@ func (m *pageMap) read(tx *bolt.Tx) error {
 }
 
 func (r *rawFile) moveTo(path string, pages pageMap) (err error) {
-	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	file, err := openFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL)
 	if err != nil {
 		return err
 	}

@@ -19,6 +19,7 @@ import (
 	"go.etcd.io/etcd/server/v3/storage/schema"
 
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/descriptors"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 )
 
@@ -102,7 +103,7 @@ func newStore(scratch *scratch, prefix string) *Store {
 }
 
 func (s *Store) openBackend() error {
-	return s.guard(func() error {
+	return s.guard(func() (err error) {
 		cfg := backend.DefaultBackendConfig(s.logger())
 		cfg.Path = s.scratch.file()
 		cfg.MmapSize = mmapSize
@@ -110,8 +111,8 @@ func (s *Store) openBackend() error {
 		cfg.BackendFreelistType = bolt.FreelistMapType
 		// The backend's own goroutine cannot be guarded, so writers commit.
 		cfg.BatchInterval = math.MaxInt64
-		s.backend = backend.New(cfg)
-		return nil
+		s.backend, err = descriptors.Open(func() (backend.Backend, error) { return backend.New(cfg), nil })
+		return err
 	})
 }
 

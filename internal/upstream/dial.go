@@ -16,6 +16,8 @@ import (
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/keepalive"
+
+	"github.com/caddyetcd/caddy-etcd/internal/descriptors"
 )
 
 const (
@@ -51,7 +53,8 @@ func (t target) authority() string {
 }
 
 func (t target) dial(ctx context.Context, _ string) (net.Conn, error) {
-	return (&net.Dialer{Resolver: t.resolver}).DialContext(ctx, t.endpoint.Network, t.endpoint.Address)
+	dialer := net.Dialer{Resolver: t.resolver}
+	return descriptors.Open(func() (net.Conn, error) { return dialer.DialContext(ctx, t.endpoint.Network, t.endpoint.Address) })
 }
 
 // credentials secures a connection; see fileCredentials for named.

@@ -149,8 +149,8 @@ func (u *Upstream) Run(ctx context.Context) {
 	defer cancel()
 	defer u.steered.Broadcast()
 	defer u.stop()
-	syncing.Go(func() { u.syncMembers(ctx) })
-	syncing.Go(func() { u.pollAlarms(ctx) })
+	syncing.Essential(ctx, u.syncMembers)
+	syncing.Essential(ctx, u.pollAlarms)
 	for ok := true; ok; ok = u.steerNow.Wait(ctx, steerInterval) {
 		u.steer(ctx, time.Now())
 		u.steered.Broadcast()

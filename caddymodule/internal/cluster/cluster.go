@@ -69,6 +69,7 @@ type Cluster struct {
 	ctx     context.Context
 	stop    context.CancelFunc
 	running contain.Group
+	loops   contain.Scope
 
 	// source is what the running resolver was started for, and stopResolver ends
 	// it. Calls of Configure do not overlap.
@@ -99,7 +100,7 @@ func New(name string, log *zap.Logger) *Cluster {
 	c.Leases = lease.NewService(c.Upstream, c.Watches, log)
 	c.config.Store(&Config{})
 	c.records.Store(&records{})
-	c.ctx, c.stop = context.WithCancel(context.Background())
+	c.ctx, c.stop = context.WithCancel(c.loops.Context(context.Background()))
 	return c
 }
 
@@ -128,10 +129,10 @@ func (c *Cluster) Configure(cfg Config) {
 	c.Watches.SetMaxLag(cfg.MaxLag)
 	c.Leases.SetStrict(cfg.StrictLeases)
 	c.start.Do(func() {
-		c.running.Go(func() { c.Upstream.Run(c.ctx) })
-		c.running.Go(func() { c.Watches.Run(c.ctx) })
-		c.running.Go(func() { c.Auth.Run(c.ctx) })
-		c.running.Go(func() { c.Leases.Run(c.ctx) })
+		c.running.Essential(c.ctx, c.Upstream.Run)
+		c.running.Essential(c.ctx, c.Watches.Run)
+		c.running.Essential(c.ctx, c.Auth.Run)
+		c.running.Essential(c.ctx, c.Leases.Run)
 	})
 }
 
@@ -155,7 +156,7 @@ func (c *Cluster) startResolver(run func(context.Context)) {
 	ctx, cancel := context.WithCancel(c.ctx)
 	done := make(chan struct{})
 	c.stopResolver = func() { cancel(); <-done }
-	c.running.Go(func() {
+	c.running.Essential(ctx, func(ctx context.Context) {
 		defer close(done)
 		run(ctx)
 	})
@@ -199,7 +200,7 @@ func (c *Cluster) Close() {
 
 // Fault says why a client would not be served now, or is nil.
 func (c *Cluster) Fault() error {
-	if fault := cmp.Or(contain.Fault(), c.records.Load().fault, c.Upstream.Fault()); fault != nil {
+	if fault := cmp.Or(c.loops.Fault(), c.records.Load().fault, c.Upstream.Fault()); fault != nil {
 		return fault
 	}
 	if node := c.Standby(); node != nil {
