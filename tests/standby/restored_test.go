@@ -25,10 +25,10 @@ func TestARestoredEmbeddedMemberCanBeJoinedBeforeAnyPut(t *testing.T) {
 	old.Kill()
 
 	restored, peerURL := &rig.Etcd{Addr: rig.Addr(t)}, "http://"+rig.Addr(t)
-	run("etcdutl", "snapshot", "restore", backup, "--data-dir", dataDir, "--name", "first", "--initial-cluster", "first="+peerURL,
+	run("etcdutl", "snapshot", "restore", backup, "--data-dir", dataDir, "--name", "default", "--initial-cluster", "default="+peerURL,
 		"--initial-advertise-peer-urls", peerURL, "--bump-revision", "1000000000", "--mark-compacted")
 	rig.StartProxy(t, rig.ProxyOptions{
-		Cluster: fmt.Sprintf("embedded {\nname first\ndata_dir %s\nclient_url http://%s\npeer_url %s\n}", dataDir, restored.Addr, peerURL),
+		Cluster: fmt.Sprintf("embedded {\ndata_dir %s\nclient_url http://%s\npeer_url %s\n}", dataDir, restored.Addr, peerURL),
 	})
 	n := startNode(t, "heir", endpoints(restored))
 	n.WaitReady()
