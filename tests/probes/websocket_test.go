@@ -143,6 +143,7 @@ func TestAnotherSitesPageGetsAWebSocketOnlyIfTheOperatorAllowsIt(t *testing.T) {
 		{"", http.Header{"Origin": {other}}, refused},
 		{"", http.Header{"Origin": {"null"}}, refused},
 		{"", http.Header{"Origin": {"http://localhost/"}}, served},
+		{"", http.Header{"Origin": {"http://localhost:3000"}, "User-Agent": {chrome}}, refused},
 		{"", http.Header{"Origin": {"http://localhost/"}, "Cookie": {"session=1"}}, refused},
 		{"", http.Header{"Origin": {"http://" + p.proxy.Addr}, "Cookie": {"session=1"}}, served},
 		{"*", http.Header{"Origin": {other}}, served},

@@ -7,21 +7,16 @@ import (
 	"io"
 	"net"
 	"net/http"
-	"net/url"
-	"strings"
 	"time"
 
 	"github.com/gorilla/websocket"
 
+	"github.com/caddyetcd/caddy-etcd/internal/authtoken"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 )
 
-const (
-	// socketGrace is how long a call that has ended may take to say why.
-	socketGrace = time.Second
-	// bearer is the subprotocol after which a browser, which cannot set headers, puts its token.
-	bearer = "Bearer"
-)
+// socketGrace is how long a call that has ended may take to say why.
+const socketGrace = time.Second
 
 // opensWebSocket is true only of the calls that etcd can answer that way. It waits for the end of
 // any other's request, which never comes.
@@ -30,31 +25,13 @@ func opensWebSocket(r *http.Request) bool {
 	return streamsBothWays(path) && websocket.IsWebSocketUpgrade(r)
 }
 
-// mayUpgrade keeps other sites' pages from reading keys through their visitors' browsers, which
-// do not apply CORS to a WebSocket. allowed is the operator's Access-Control-Allow-Origin.
-func mayUpgrade(r *http.Request, allowed string) bool {
-	text := r.Header.Get("Origin")
-	origin, err := url.Parse(text)
-	switch {
-	case text == "", text == allowed:
-		return true
-	case err != nil:
-		return false
-	case strings.EqualFold(origin.Host, r.Host):
-		return true
-	case r.Header.Get("Cookie") != "", r.Header.Get("Authorization") != "", r.TLS != nil && len(r.TLS.PeerCertificates) > 0:
-		return false // A browser adds these by itself.
-	}
-	// Some libraries must send an origin, and make this one up.
-	return allowed == "*" || origin.Hostname() == "localhost" || net.ParseIP(origin.Hostname()).IsLoopback()
-}
-
 // serveWebSocket serves one call of the gateway, with a message for each request and each reply.
 // etcd's library for this reads messages of any size, and would let a panic end Caddy.
 func (h *Handler) serveWebSocket(w http.ResponseWriter, r *http.Request) {
 	upgrader := websocket.Upgrader{
-		ReadBufferSize: 1 << 10, WriteBufferSize: 1 << 10, Subprotocols: []string{bearer},
-		CheckOrigin: func(r *http.Request) bool { return mayUpgrade(r, w.Header().Get("Access-Control-Allow-Origin")) },
+		ReadBufferSize: 1 << 10, WriteBufferSize: 1 << 10, Subprotocols: []string{authtoken.Subprotocol},
+		// The site has done that, for every kind of request.
+		CheckOrigin: func(*http.Request) bool { return true },
 	}
 	conn, err := upgrader.Upgrade(hijackable{w}, r, nil)
 	if err != nil {
@@ -75,22 +52,12 @@ func (h *Handler) serveWebSocket(w http.ResponseWriter, r *http.Request) {
 	call := r.Clone(ctx)
 	// As in HTTP/2, the body can be closed at no cost to the connection.
 	call.Method, call.Body, call.ProtoMajor = http.MethodPost, body, 2
-	if token := socketToken(r); token != "" {
-		call.Header.Set("Authorization", token)
+	authorization, found := authtoken.OfWebSocket(r)
+	if found {
+		call.Header.Set("Authorization", authorization)
 	}
 	h.serveGateway(socket, call)
 	_ = conn.WriteControl(websocket.CloseMessage, websocket.FormatCloseMessage(websocket.CloseNormalClosure, ""), time.Now().Add(socketGrace))
-}
-
-// socketToken returns the Authorization that etcd would make of an upgrade's cookie or subprotocols.
-func socketToken(r *http.Request) string {
-	if cookie, err := r.Cookie("token"); err == nil {
-		return bearer + " " + cookie.Value
-	}
-	if _, token, ok := strings.Cut(r.Header.Get("Sec-WebSocket-Protocol"), bearer+","); ok {
-		return bearer + " " + strings.TrimSpace(token)
-	}
-	return ""
 }
 
 // A socket is the two directions of a WebSocket, as the gateway's request and response.
