@@ -3,7 +3,9 @@ package caddymodule
 import (
 	"context"
 	"errors"
+	"net"
 	"net/http"
+	"slices"
 	"strings"
 
 	"github.com/caddyserver/caddy/v2"
@@ -19,8 +21,9 @@ func init() {
 
 // Registry gives reverse_proxy the backends that are registered in etcd. Each
 // key under the prefix is one, and its value is host:port, a URL, or the JSON of
-// etcd's naming/endpoints package, Kratos, go-micro, Kitex or SkyDNS. While etcd is
-// away, the last known set serves.
+// etcd's naming/endpoints package, Kratos, go-micro, Kitex or SkyDNS. One that asks
+// for TLS is skipped unless the transport has that. While etcd is away, the last
+// known set serves.
 type Registry struct {
 	// Prefix is required, and is taken to end with a slash. It may hold request
 	// placeholders, each of which must come out as part of one path segment.
@@ -30,6 +33,8 @@ type Registry struct {
 
 	key registryKey
 	set *backends.Set
+	// proxy is the reverse_proxy that this is part of, if it is.
+	proxy *reverseproxy.Handler
 }
 
 // registries holds a *sharedRegistry by its registryKey.
@@ -79,6 +84,12 @@ func (u *Registry) Provision(ctx caddy.Context) error {
 		return err
 	}
 	u.key.cluster = cluster
+	for _, ancestor := range ctx.Modules() {
+		proxy, ok := ancestor.(*reverseproxy.Handler)
+		if ok {
+			u.proxy = proxy
+		}
+	}
 	value, _, err := registries.LoadOrNew(u.key, func() (caddy.Destructor, error) {
 		set, root := backends.NewSet(cluster.log.Named("registry")), u.key.root
 		return &sharedRegistry{startTask(func(ctx context.Context) { set.Follow(ctx, cluster.Watches, root) }), set}, nil
@@ -95,6 +106,21 @@ func (u *Registry) Cleanup() (err error) {
 		_, err = registries.Delete(u.key)
 	}
 	return err
+}
+
+// encrypts reports whether the transport uses TLS for an address.
+func (u *Registry) encrypts(hostPort string) bool {
+	if u.proxy == nil {
+		return false
+	}
+	switch transport := u.proxy.Transport.(type) {
+	case *reverseproxy.HTTPTransport:
+		_, port, _ := net.SplitHostPort(hostPort)
+		return transport.TLSEnabled() && !slices.Contains(transport.TLS.ExceptPorts, port)
+	case reverseproxy.TLSTransport:
+		return transport.TLSEnabled()
+	}
+	return false
 }
 
 var errNotASegment = errors.New("not part of one path segment")
@@ -115,7 +141,7 @@ func (u *Registry) GetUpstreams(r *http.Request) (upstreams []*reverseproxy.Upst
 			return nil, nil //nolint:nilerr // No service has that name, which is not worth a log line.
 		}
 	}
-	err = u.set.Each(r.Context(), prefix, func(address string) {
+	err = u.set.Each(r.Context(), prefix, u.encrypts, func(address string) {
 		upstreams = append(upstreams, &reverseproxy.Upstream{Dial: address})
 	})
 	return upstreams, err

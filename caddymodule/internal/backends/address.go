@@ -24,9 +24,16 @@ var (
 	schemePorts = map[string]string{"http": "80", "h2c": "80", "https": "443"}
 )
 
-// parseAddresses returns the host:port of each backend in a value. Its errors do not
+// An address is where one backend listens.
+type address struct {
+	hostPort string
+	// needsTLS says that it has registered with a scheme that asks for that.
+	needsTLS bool
+}
+
+// parseAddresses returns the address of each backend in a value. Its errors do not
 // repeat the value, which may hold a password.
-func parseAddresses(value []byte) (addresses []string, _ error) {
+func parseAddresses(value []byte) (addresses []address, _ error) {
 	if len(value) > maxValue {
 		return nil, errSize
 	}
@@ -35,11 +42,11 @@ func parseAddresses(value []byte) (addresses []string, _ error) {
 		texts = registered(value)
 	}
 	for _, text := range texts {
-		address, err := parseAddress(text)
+		hostPort, err := parseAddress(text)
 		if err != nil {
 			return nil, err
 		}
-		addresses = append(addresses, address)
+		addresses = append(addresses, address{hostPort, strings.HasPrefix(strings.ToLower(text), "https://")})
 	}
 	if len(addresses) == 0 {
 		return nil, errForm

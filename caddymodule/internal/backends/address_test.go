@@ -16,7 +16,7 @@ var registrations = map[string]string{
 	"[::1]:80":                    "[::1]:80",
 	"[fe80::1%eth0]:80":           "[fe80::1%eth0]:80",
 	"http://web":                  "web:80",
-	"HTTPS://[::1]/":              "[::1]:443",
+	"HTTPS://[::1]/":              "tls:[::1]:443",
 	"h2c://user:secret@web:81/x?": "web:81",
 
 	`{"Op":0,"Addr":"web:80","Metadata":{"zone":"a"}}`: "web:80",
@@ -27,6 +27,9 @@ var registrations = map[string]string{
 	`{"id":"a","name":"shop","endpoints":["http://127.0.0.1:9000"]}`:                    "127.0.0.1:9000",
 	`{"endpoints":["grpc://web:9000?isSecure=false","http://web:8000?isSecure=false"]}`: "web:8000",
 	`{"endpoints":["grpc://web:9000"]}`:                                                 "web:9000",
+	`{"endpoints":["grpcs://web:9000"]}`:                                                "tls:web:9000",
+	`{"endpoints":["http://web:8000?isSecure=true"]}`:                                   "tls:web:8000",
+	`{"endpoints":["http://web:8000","https://web:8443"]}`:                              "web:8000 tls:web:8443",
 	`{"endpoints":["kafka://web:9000"]}`:                                                "",
 	// go-micro
 	`{"name":"shop","nodes":[{"id":"shop-a","address":"127.0.0.1:9000"}]}`:                       "127.0.0.1:9000",
@@ -63,7 +66,14 @@ var registrations = map[string]string{
 
 func TestAValueIsTCPAddressesOrIsBad(t *testing.T) {
 	for value, want := range registrations {
-		got, err := parseAddresses([]byte(value))
+		addresses, err := parseAddresses([]byte(value))
+		var got []string
+		for _, a := range addresses {
+			if a.needsTLS {
+				a.hostPort = "tls:" + a.hostPort
+			}
+			got = append(got, a.hostPort)
+		}
 		require.Equal(t, want, strings.Join(got, " "), value)
 		require.Equal(t, want == "", err != nil, value)
 	}
@@ -83,7 +93,8 @@ func FuzzAnAddressMeansNothingElseToCaddy(f *testing.F) {
 			require.Contains(t, []error{errForm, errSize}, err, "an error must not repeat the value")
 			return
 		}
-		for _, address := range addresses {
+		for _, a := range addresses {
+			address := a.hostPort
 			require.False(t, strings.ContainsAny(address, "{}/\\@ \r\n\x00"), address)
 			host, port, err := net.SplitHostPort(address)
 			require.NoError(t, err)

@@ -8,6 +8,7 @@ import (
 	"hash/maphash"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/google/btree"
@@ -42,9 +43,13 @@ type backend struct {
 	key string
 	// addresses is empty for a bad value, whose digest keeps it from being logged
 	// again while it stays the same.
-	addresses []string
+	addresses []address
 	digest    uint64
+	// loggedTLS is set once the log has said that this value was skipped for want of TLS.
+	loggedTLS *atomic.Bool
 }
+
+func (b backend) logKey() zap.Field { return zap.String("key", b.key[:min(len(b.key), maxLoggedKey)]) }
 
 func newTree() *btree.BTreeG[backend] {
 	return btree.NewG(16, func(a, b backend) bool { return a.key < b.key })
@@ -82,11 +87,11 @@ func (s *Set) apply(u watchproxy.Update) {
 			next.Delete(b)
 			continue
 		}
-		var err error
-		if b.addresses, err = parseAddresses(item.Value); err != nil {
-			if before, _ := s.tree.Get(b); before.digest != b.digest {
-				s.log.Warn("skipping a backend with a bad value", zap.String("key", b.key[:min(len(b.key), maxLoggedKey)]), zap.Error(err))
-			}
+		before, found := s.tree.Get(b)
+		if found && before.digest == b.digest {
+			b = before
+		} else {
+			b = s.parse(b, item.Value)
 		}
 		next.ReplaceOrInsert(b)
 	}
@@ -96,8 +101,19 @@ func (s *Set) apply(u watchproxy.Update) {
 	s.readyOnce.Do(func() { close(s.ready) })
 }
 
-// Each calls f with the address of each backend under prefix, in key order.
-func (s *Set) Each(ctx context.Context, prefix string, f func(address string)) error {
+// parse completes a backend whose value is new.
+func (s *Set) parse(b backend, value []byte) backend {
+	addresses, err := parseAddresses(value)
+	if err != nil {
+		s.log.Warn("skipping a backend with a bad value", b.logKey(), zap.Error(err))
+	}
+	b.addresses, b.loggedTLS = addresses, new(atomic.Bool)
+	return b
+}
+
+// Each calls f with the host:port of each backend under prefix, in key order. It leaves out a backend
+// that asks for TLS, unless encrypts says that requests to its address have that.
+func (s *Set) Each(ctx context.Context, prefix string, encrypts func(hostPort string) bool, f func(hostPort string)) error {
 	select {
 	case <-s.ready:
 	default:
@@ -115,8 +131,13 @@ func (s *Set) Each(ctx context.Context, prefix string, f func(address string)) e
 		if !strings.HasPrefix(b.key, prefix) {
 			return false
 		}
-		for _, address := range b.addresses {
-			f(address)
+		for _, a := range b.addresses {
+			if !a.needsTLS || encrypts(a.hostPort) {
+				f(a.hostPort)
+			} else if !b.loggedTLS.Swap(true) {
+				s.log.Warn(`skipping a backend that asks for TLS, which reverse_proxy does not use for its port; `+
+					`set "tls" in the "transport http" block, or register it as http://`, b.logKey())
+			}
 		}
 		return true
 	})

@@ -22,7 +22,7 @@ func update(snapshot bool, keysAndValues ...string) watchproxy.Update {
 
 func addresses(t *testing.T, s *Set, prefix string) (all []string) {
 	t.Helper()
-	require.NoError(t, s.Each(t.Context(), prefix, func(address string) { all = append(all, address) }))
+	require.NoError(t, s.Each(t.Context(), prefix, nil, func(address string) { all = append(all, address) }))
 	return all
 }
 
@@ -53,7 +53,7 @@ func TestABadValueIsLoggedOnceForAsLongAsItStays(t *testing.T) {
 func TestARequestWaitsBrieflyForTheFirstSnapshot(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s, began := NewSet(zap.NewNop()), time.Now()
-		require.ErrorIs(t, s.Each(t.Context(), "/s/", nil), errNotReady)
+		require.ErrorIs(t, s.Each(t.Context(), "/s/", nil, nil), errNotReady)
 		require.Equal(t, readyWait, time.Since(began))
 		time.AfterFunc(readyWait/2, func() { s.apply(update(true, "/s/a", "a:1")) })
 		require.Equal(t, []string{"a:1"}, addresses(t, s, "/s/"))

@@ -67,11 +67,18 @@ func kratosEndpoints(endpoints []json.RawMessage) []string {
 	for _, endpoint := range endpoints {
 		var url string
 		_ = json.Unmarshal(endpoint, &url) // What is not a string has no scheme.
-		switch scheme, rest, _ := strings.Cut(url, "://"); scheme {
+		scheme, rest, _ := strings.Cut(url, "://")
+		// Older releases of Kratos say so in the query, and not in the scheme.
+		secure := scheme == "https" || scheme == "grpcs" || strings.Contains(rest, "isSecure=true")
+		url = "http://" + rest
+		if secure {
+			url = "https://" + rest
+		}
+		switch scheme {
 		case "http", "https":
 			web = append(web, url)
 		case "grpc", "grpcs":
-			grpc = append(grpc, "h2c://"+rest)
+			grpc = append(grpc, url)
 		}
 	}
 	if len(web) > 0 {
