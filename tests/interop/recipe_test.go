@@ -20,7 +20,7 @@ import (
 
 // A recipe is a page of docs/recipes, whose code blocks a test takes in order. The test
 // fails unless it takes them all. They run as written, but for two changes: each address
-// becomes one on loopback, and /etc and /var move into a temporary directory.
+// becomes one on loopback, and /etc, /var and /run move into temporary directories.
 type recipe struct {
 	t *testing.T
 	// blocks are those that are not taken yet: each is the whole match, the language and the text.
@@ -101,6 +101,9 @@ func copyFile(t *testing.T, from, to string) {
 	require.NoError(t, os.WriteFile(to, content, 0o700))
 }
 
+// adminSocket is what every page has its reader export as CADDY_ADMIN.
+const adminSocket = "unix//run/caddy-etcd/admin.sock"
+
 // A machine is one of a recipe's hosts. It has its own ports, working directory, programs
 // and Caddy admin address.
 type machine struct {
@@ -115,7 +118,7 @@ func (r *recipe) machine(ip string) *machine {
 	m.install("etcdctl", rig.Binary(r.t, "etcdctl"))
 	home := r.t.TempDir()
 	m.environment = slices.Concat(r.env, []string{
-		"PATH=" + m.bin + ":/usr/bin:/bin", "CADDY_ADMIN=" + rig.Addr(r.t), "XDG_DATA_HOME=" + home, "XDG_CONFIG_HOME=" + home,
+		"PATH=" + m.bin + ":/usr/bin:/bin", "CADDY_ADMIN=" + m.localized(adminSocket), "XDG_DATA_HOME=" + home, "XDG_CONFIG_HOME=" + home,
 	})
 	return m
 }
@@ -139,10 +142,14 @@ func (m *machine) localized(block string) string {
 		}
 		return m.addr(written)
 	})
+	block = strings.ReplaceAll(block, "/run/", m.dir+"/run/")
 	return systemPath.ReplaceAllString(block, "${1}"+m.root+"${2}")
 }
 
 func (m *machine) save(name, block string) {
+	if name == "Caddyfile" {
+		require.Contains(m.t, block, "admin "+adminSocket, "every local user could open the admin API")
+	}
 	require.NoError(m.t, os.WriteFile(filepath.Join(m.dir, name), []byte(m.localized(block)), 0o644))
 }
 
@@ -157,10 +164,13 @@ func (m *machine) run(block string) string {
 	return string(out)
 }
 
-// start runs a block that is one command, and does not wait for it. A wrapper is a command to run it under.
+// start runs a block, and does not wait for its last line. A wrapper is a command to run that line under.
 func (m *machine) start(block string, wrapper ...string) *rig.Process {
-	name := strings.Fields(block)[0] + " on " + m.ip
-	return rig.Start(m.t, name, m.environment, append(wrapper, "env", "--chdir="+m.dir, "bash", "-c", "exec "+m.localized(block))...)
+	last := strings.LastIndex(strings.TrimSpace(block), "\n") + 1
+	m.run(block[:last])
+	command := block[last:]
+	name := strings.Fields(command)[0] + " on " + m.ip
+	return rig.Start(m.t, name, m.environment, append(wrapper, "env", "--chdir="+m.dir, "bash", "-c", "exec "+m.localized(command))...)
 }
 
 // awaitProxy is for pages that do not tell their reader to wait, as a person is slow enough.
