@@ -3,8 +3,8 @@ package dropin
 import (
 	"fmt"
 	"net"
-	"net/http"
 	"strconv"
+	"strings"
 	"sync"
 	"testing"
 
@@ -82,7 +82,7 @@ func (n *nameServer) option(more string) string {
 func TestTheProxyFollowsSRVRecords(t *testing.T) {
 	cluster, names := newCluster(t, 3), startNameServer(t)
 	proxy := rig.StartProxy(t, rig.ProxyOptions{Cluster: names.option(""), NoWait: true})
-	awaitPage(t, "http://"+proxy.Addr+"/readyz", nil, http.StatusServiceUnavailable, "no usable SRV record for _etcd-client-ssl._tcp.etcd.test or _etcd-client._tcp.etcd.test")
+	awaitReason(t, proxy, "no usable SRV record for _etcd-client-ssl._tcp.etcd.test or _etcd-client._tcp.etcd.test")
 
 	names.set("_etcd-client", cluster.Members[0].Addr)
 	proxy.WaitReady()
@@ -112,8 +112,13 @@ func TestWithTLSOnlyTheRecordsOfTLSAreUsed(t *testing.T) {
 	proxy := rig.StartProxy(t, rig.ProxyOptions{
 		Cluster: names.option("name blue") + fmt.Sprintf("tls {\nca %s\ncert %s\nkey %s\n}", ca.File, own.Cert, own.Key), NoWait: true,
 	})
-	awaitPage(t, "http://"+proxy.Addr+"/readyz", nil, http.StatusServiceUnavailable, "no usable SRV record for _etcd-client-ssl-blue._tcp.etcd.test")
+	awaitReason(t, proxy, "no usable SRV record for _etcd-client-ssl-blue._tcp.etcd.test")
 	names.set("_etcd-client-ssl-blue", secure.Addr)
 	proxy.WaitReady()
 	require.Equal(t, "secure", valueOf(t, rig.Client(t, proxy.Addr), "who"))
+}
+
+func awaitReason(t *testing.T, proxy *rig.Proxy, want string) {
+	t.Helper()
+	rig.Eventually(t, "the status to say: "+want, func() bool { return strings.Contains(proxy.Reason(), want) })
 }

@@ -73,8 +73,7 @@ func TestAPrefixMirrorRefusesAnEtcdWhoseProgressOvertakesEventsUnlessAProxyIsBet
 	etcd := startEtcd34(t)
 	direct := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{etcd.Addr}, Cluster: "mirror_prefix /a/", NoWait: true})
 	rig.Eventually(t, "the reason", func() bool {
-		_, page := direct.GetSite("/readyz")
-		return strings.Contains(page, "needs etcd 3.4.31 or later")
+		return strings.Contains(direct.Reason(), "needs etcd 3.4.31 or later")
 	})
 	upper := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{etcd.Addr}})
 	lower := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{upper.Addr}, Cluster: "mirror_prefix /a/"})

@@ -35,7 +35,7 @@ type check struct {
 
 var (
 	readyChecks = []check{
-		{"data_corruption", (*cluster.Cluster).Corruption},
+		{"data_corruption", corruptionFault},
 		{"serializable_read", serializableFault},
 		{"linearizable_read", (*cluster.Cluster).Fault},
 		{"non_learner", learnerFault},
@@ -82,13 +82,46 @@ func serializableFault(c *cluster.Cluster) error {
 
 func learnerFault(c *cluster.Cluster) error {
 	if upstream.Is(c.Upstream.Fault(), rpctypes.ErrGRPCNotSupportedForLearner) {
-		return errors.New("not supported for learner")
+		return errLearner
 	}
 	return nil
 }
 
-// ErrDraining is why a proxy is not ready once its listener is about to close.
-var ErrDraining = errors.New("the proxy is shutting down")
+func corruptionFault(c *cluster.Cluster) error {
+	if c.Corruption() != nil {
+		return errCorrupt
+	}
+	return nil
+}
+
+var (
+	// ErrDraining is why a proxy is not ready once its listener is about to close.
+	ErrDraining = errors.New("the proxy is shutting down")
+	errLearner  = errors.New("not supported for learner")
+	errCorrupt  = errors.New("alarm activated: CORRUPT")
+)
+
+const askOperator = `; "caddy etcd status" gives the cause`
+
+// publicReason gives only the kind of a fault. The pages need no login, and a fault's own text may
+// have etcd's addresses, the proxy's user or a path. A caller on loopback is no exception, as that
+// may be a relay.
+func (h *Handler) publicReason(fault error) string {
+	for _, public := range []error{ErrDraining, errLearner, errCorrupt, rpctypes.ErrNoLeader} {
+		if errors.Is(fault, public) {
+			return public.Error()
+		}
+	}
+	switch {
+	case errors.Is(fault, upstream.ErrCredential):
+		return upstream.ErrCredential.Error() + askOperator
+	case h.cluster.Upstream.Fault() != nil:
+		return "no etcd member serves the proxy" + askOperator
+	case h.cluster.Watches.Fault() != nil:
+		return "the mirror of etcd is not current" + askOperator
+	}
+	return "the proxy is not ready" + askOperator
+}
 
 func (h *Handler) drainingFault(r *http.Request) error {
 	if h.opts.Draining(r) {
@@ -111,7 +144,7 @@ func (h *Handler) serveChecks(w http.ResponseWriter, r *http.Request, checks []c
 	for _, c := range checks {
 		if fault := c.fault(h.cluster); fault != nil {
 			failed = true
-			fmt.Fprintf(&lines, "[-]%s failed: %v\n", c.name, fault)
+			fmt.Fprintf(&lines, "[-]%s failed: %s\n", c.name, h.publicReason(fault))
 		} else {
 			fmt.Fprintf(&lines, "[+]%s ok\n", c.name)
 		}
@@ -156,7 +189,7 @@ func (h *Handler) unhealthy(r *http.Request) string {
 	case errors.Is(fault, rpctypes.ErrNoLeader):
 		return "RAFT NO LEADER"
 	default:
-		return fault.Error()
+		return h.publicReason(fault)
 	}
 }
 
@@ -171,7 +204,7 @@ func (h *Handler) serveVersion(w http.ResponseWriter, r *http.Request) {
 		body, err = h.versionFromStatus(r.Context())
 	}
 	if err != nil {
-		http.Error(w, fmt.Sprintf("etcd_proxy: cannot get etcd's version: %s", status.Convert(err).Message()), http.StatusServiceUnavailable)
+		http.Error(w, "etcd_proxy: cannot get etcd's version"+askOperator, http.StatusServiceUnavailable)
 		return
 	}
 	w.Header().Set("Content-Type", "application/json")
