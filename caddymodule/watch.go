@@ -111,7 +111,7 @@ func (h *Watch) Provision(ctx caddy.Context) error {
 		return err
 	}
 	h.handler = &httpwatch.Handler{
-		Watches: cluster.Watches, Prefix: h.Prefix,
+		Watches: cluster.Watches, Fault: cluster.Fault, Prefix: h.Prefix,
 		Heartbeat:   cmp.Or(time.Duration(h.Heartbeat), defaultHeartbeat),
 		MaxResponse: int(cmp.Or(h.MaxResponseSize, defaultMaxResponseSize)),
 		MaxStreams:  cmp.Or(h.MaxStreams, defaultMaxHTTPWatches),

@@ -51,10 +51,18 @@ type Selection struct {
 	// begin with a snapshot.
 	Resume bool
 	After  int64
+	// Verify, if set, is asked whether to go on from After, with a store that has reached it. If it
+	// says no, the Follower begins with a snapshot.
+	Verify func(*mirror.Store, History) (bool, error)
+	// Previous has the Follower keep what each change has replaced.
+	Previous bool
 	// Admit, if set, is told the Size of a snapshot's items so far, as they are
 	// copied for this Follower. Its error ends the snapshot.
 	Admit func(size int) error
 }
+
+// A History tells the cluster's present history from those that it has replaced.
+type History = hub.History
 
 // A Follower yields a snapshot, then every change, and a fresh snapshot whenever
 // the history that it needs is gone. It is a watch like any other, so it can be
@@ -66,6 +74,13 @@ type Follower struct {
 	feed *hub.Feed
 	// watching is whether the feed has its watch.
 	watching bool
+	// history is that of the last watch.
+	history History
+	// unconfirmed says that etcd did not answer when the Follower last needed that.
+	unconfirmed bool
+	// previous is what the last changes replaced, and lacksPrevious whether some of that was compacted.
+	previous      []Item
+	lacksPrevious bool
 
 	snapshots *snapshot.Pool
 	// keepEncoded says that snapshots are yielded through Encoded, and not as Items.
@@ -73,7 +88,7 @@ type Follower struct {
 	// share is a snapshot of shareOf that is awaited or, once watching, the one last yielded.
 	share   *snapshot.Share
 	shareOf *mirror.Store
-	encoded [][]byte
+	encoded snapshot.Snapshot
 }
 
 // Follow returns a Follower, which must be closed. The Items that it yields are the
@@ -90,7 +105,20 @@ func (p *Proxy) FollowEncoded(sel Selection, snapshots *snapshot.Pool) *Follower
 
 // Encoded returns the snapshot last yielded. It is shared, must not be changed, and is
 // held until Release or the next call for an update.
-func (f *Follower) Encoded() [][]byte { return f.encoded }
+func (f *Follower) Encoded() [][]byte { return f.encoded.Chunks }
+
+// Digest is that of the snapshot which Encoded returns.
+func (f *Follower) Digest() uint64 { return f.encoded.Digest }
+
+// Previous returns what the changes last yielded have replaced, and whether that is all of it.
+func (f *Follower) Previous() (items []Item, complete bool) { return f.previous, !f.lacksPrevious }
+
+// History is that of the update last yielded.
+func (f *Follower) History() History { return f.history }
+
+// Unconfirmed reports whether the last call went on without etcd's answer. Its snapshot may then lack
+// writes that had finished, or the cursor is still ahead of the mirror.
+func (f *Follower) Unconfirmed() bool { return f.unconfirmed }
 
 // Queued reports whether the last call ended in the wait for a snapshot's turn. The
 // next call goes on from the same place in the queue.
@@ -101,7 +129,7 @@ func (f *Follower) Release() {
 	if f.share != nil {
 		f.share.Release()
 	}
-	f.share, f.shareOf, f.encoded = nil, nil, nil
+	f.share, f.shareOf, f.encoded = nil, nil, snapshot.Snapshot{}
 }
 
 // Next waits for the next update. After an error it may be called again.
@@ -158,6 +186,11 @@ func (f *Follower) decode(p *wire.Payload) (Update, error) {
 	update := Update{Revision: f.sel.After, Items: make([]Item, len(resp.Events))}
 	for i, ev := range resp.Events {
 		update.Items[i] = Item{ev.Kv.Key, ev.Kv.Value, ev.Kv.ModRevision, ev.Type == mvccpb.Event_DELETE}
+		if ev.PrevKv != nil {
+			f.previous = append(f.previous, Item{Key: ev.PrevKv.Key, Value: ev.PrevKv.Value, Revision: ev.PrevKv.ModRevision})
+		} else if ev.Kv.CreateRevision != ev.Kv.ModRevision {
+			f.lacksPrevious = true
+		}
 	}
 	return update, nil
 }
@@ -178,8 +211,10 @@ func (f *Follower) wait(ctx context.Context, until <-chan struct{}) error {
 // Start is the part of Next that waits for the mirror rather than for a change.
 // It returns the snapshot if one is due, and otherwise the zero Update.
 func (f *Follower) Start(ctx context.Context) (Update, error) {
+	f.previous, f.lacksPrevious = nil, false
 	if f.watching {
 		f.Release()
+		f.unconfirmed = false
 	}
 	for !f.watching {
 		if f.share != nil {
@@ -194,6 +229,7 @@ func (f *Follower) Start(ctx context.Context) (Update, error) {
 			return Update{}, err
 		}
 		store, trusted := f.checkCursor(ctx, state)
+		f.unconfirmed = !trusted
 		switch {
 		case !f.sel.Resume && ctx.Err() != nil:
 			// The barrier may have been cut short, and the snapshot would then be stale.
@@ -201,12 +237,46 @@ func (f *Follower) Start(ctx context.Context) (Update, error) {
 		case !f.sel.Resume:
 			f.share, f.shareOf = f.snapshots.Join(store, f.sel.Key, f.sel.End), store
 		case trusted:
-			f.watchAfter(store, f.sel.After)
+			err := f.resume(ctx, store)
+			if err != nil {
+				return Update{}, err
+			}
 		default:
 			return Update{}, nil
 		}
 	}
 	return Update{}, nil
+}
+
+// resume watches on from the cursor, or drops one that Verify refuses. It does neither if store is gone.
+func (f *Follower) resume(ctx context.Context, store *mirror.Store) error {
+	if f.sel.Verify != nil {
+		state := f.feed.State()
+		if state.Store != store {
+			return context.Cause(ctx)
+		}
+		accepted, err := f.sel.Verify(store, state.History)
+		if errors.Is(err, mirror.ErrStore) {
+			_, err = f.awaitStore(ctx, store)
+			return err
+		}
+		if err != nil {
+			return err
+		}
+		f.sel.Resume = accepted
+	}
+	if f.sel.Resume {
+		f.watchAfter(store, f.sel.After)
+	}
+	return nil
+}
+
+// reachedCursor reports whether the Follower can judge its cursor without asking etcd.
+func (f *Follower) reachedCursor(state hub.State) bool {
+	if f.sel.Verify != nil {
+		return f.sel.After <= state.Store.Rev()
+	}
+	return f.sel.After <= state.Now
 }
 
 // awaitStore waits until the hub has a store with the selection's keys, other than one that has failed.
@@ -231,7 +301,7 @@ func (f *Follower) checkCursor(ctx context.Context, state hub.State) (store *mir
 	if f.sel.After+1 < state.Compacted {
 		f.sel.Resume = false
 	}
-	if f.sel.Resume && f.sel.After <= state.Now {
+	if f.sel.Resume && f.reachedCursor(state) {
 		return state.Store, true
 	}
 	synced, err := f.sync(ctx)
@@ -253,9 +323,13 @@ func (f *Follower) sync(ctx context.Context) (*mirror.Store, error) {
 
 // watchAfter starts the watch, unless the hub no longer has store.
 func (f *Follower) watchAfter(store *mirror.Store, rev int64) {
-	f.watching = f.feed.Watch(store, f.sel.Key, f.sel.End, rev+1)
+	if f.sel.Previous {
+		f.feed.Flags = wire.PrevKV
+	}
+	state := f.feed.State()
+	f.watching = state.Store == store && f.feed.Watch(store, f.sel.Key, f.sel.End, rev+1)
 	if f.watching {
-		f.sel.Resume, f.sel.After = true, rev
+		f.sel.Resume, f.sel.After, f.history = true, rev, state.History
 	}
 }
 
@@ -275,7 +349,7 @@ func (f *Follower) takeSnapshot(ctx context.Context) (Update, error) {
 		f.watchAfter(store, shared.Revision)
 	}
 	if f.watching && f.keepEncoded {
-		f.encoded = shared.Chunks
+		f.encoded = shared
 		return update, nil
 	}
 	f.Release()

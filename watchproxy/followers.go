@@ -79,7 +79,7 @@ func (f *Follower) awaitVerdict(ctx context.Context) error {
 	all := &f.proxy.followers
 	probed := all.probed.Next()
 	before := f.feed.State()
-	if before.Store == nil || f.sel.After <= before.Now {
+	if before.Store == nil || f.reachedCursor(before) {
 		return nil
 	}
 	if !all.probing.CompareAndSwap(false, true) {

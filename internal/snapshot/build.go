@@ -42,6 +42,7 @@ type build struct {
 	// The rest belongs to the build's goroutine until done is closed.
 	err    error
 	chunks [][]byte
+	digest uint64
 	claim  budget.Claim
 	// encoded counts the bytes of this reading.
 	encoded int
@@ -92,7 +93,7 @@ func (b *build) run(ctx context.Context, turn <-chan struct{}) error {
 
 // startOver forgets a reading. Those who come before the next one can share that.
 func (b *build) startOver() {
-	b.chunks, b.encoded, b.measuring = nil, 0, false
+	b.chunks, b.digest, b.encoded, b.measuring = nil, 0, 0, false
 	b.pool.mu.Lock()
 	defer b.pool.mu.Unlock()
 	b.rev = undecided
@@ -146,6 +147,9 @@ func (b *build) read(ctx context.Context, in lane) error {
 				stopped = errNotSmall
 			default:
 				opts.Encode(out, kv)
+				if opts.Hash != nil {
+					b.digest += opts.Hash(kv)
+				}
 			}
 		}
 		stopped = cmp.Or(stopped, ctx.Err())

@@ -52,6 +52,8 @@ type Store interface {
 type Options struct {
 	// Encode writes one item. The Writer keeps its own errors.
 	Encode func(out *bufio.Writer, kv *mvccpb.KeyValue)
+	// Hash, if set, gives an item's part of the snapshot's Digest.
+	Hash func(kv *mvccpb.KeyValue) uint64
 	// Separator goes between items.
 	Separator string
 	// Budget covers the snapshots that are being built or shared. Its refusal of a
@@ -96,6 +98,8 @@ func (p *Pool) Starved() bool { return p.starved.Load() > 0 }
 type Snapshot struct {
 	Revision int64
 	Chunks   [][]byte
+	// Digest is the sum of Options.Hash over the items.
+	Digest uint64
 }
 
 // A Share is one caller's place in a build, and then its hold on the result. It is for
@@ -164,7 +168,7 @@ func (s *Share) Wait(ctx context.Context) (Snapshot, error) {
 	}
 	select {
 	case <-b.done:
-		return Snapshot{b.rev, b.chunks}, b.err
+		return Snapshot{b.rev, b.chunks, b.digest}, b.err
 	default:
 		return Snapshot{}, err
 	}

@@ -15,6 +15,7 @@ type message struct {
 	Type     string
 	Revision int64
 	Items    []item
+	Stale    bool
 }
 
 type item struct {
@@ -29,11 +30,29 @@ func putItem(key, value string, rev int64) item {
 }
 
 func snapshot(rev int64, items ...item) message {
-	return message{"snapshot", rev, append([]item{}, items...)}
+	return message{Type: "snapshot", Revision: rev, Items: append([]item{}, items...)}
 }
 
 func change(rev int64, items ...item) message {
-	return message{"change", rev, append([]item{}, items...)}
+	return message{Type: "change", Revision: rev, Items: append([]item{}, items...)}
+}
+
+func stale(m message) message {
+	m.Stale = true
+	return m
+}
+
+// content is for a message that may come just before the proxy counts as ready again.
+func content(m message) message {
+	m.Stale = false
+	return m
+}
+
+func cursorOf(t *testing.T, text string) string {
+	t.Helper()
+	var m struct{ Cursor string }
+	require.NoError(t, json.Unmarshal([]byte(text), &m), text)
+	return m.Cursor
 }
 
 func decode(t *testing.T, text string) (m message) {
@@ -96,16 +115,18 @@ func (s *eventStream) block() (*message, error) {
 	}
 	m := decode(s.t, fields["data"])
 	require.Equal(s.t, m.Type, fields["event"])
-	require.Equal(s.t, fmt.Sprint(m.Revision), fields["id"])
+	require.Equal(s.t, cursorOf(s.t, fields["data"]), fields["id"])
+	require.Regexp(s.t, fmt.Sprintf(`^%d\b`, m.Revision), fields["id"])
 	return &m, nil
 }
 
+// tryNext passes over heartbeats and status events.
 func (s *eventStream) tryNext() (message, error) {
 	s.t.Helper()
 	for {
 		if m, err := s.block(); err != nil {
 			return message{}, err
-		} else if m != nil {
+		} else if m != nil && m.Type != "status" {
 			return *m, nil
 		}
 	}

@@ -24,13 +24,13 @@ func TestALongPollGivesASnapshotAndThenAllChangesAfterItsCursor(t *testing.T) {
 	s := newStore(t)
 	w := s.serve(watchConfig)
 	_, body := w.get("/")
-	require.JSONEq(t, `{"type":"snapshot","revision":1,"items":[]}`, body)
+	require.JSONEq(t, `{"type":"snapshot","revision":1,"cursor":"1-0000000000000000","items":[]}`, body)
 
 	rig.Put(t, s.client, "/config/a", "1")
 	s.commit(clientv3.OpPut("/config/b", ""), clientv3.OpDelete("/config/a"))
 	require.Equal(t, snapshot(3, putItem("/config/b", "", 3)), w.poll("/"))
 	_, body = w.get("/?after=1&timeout=0")
-	require.JSONEq(t, `{"type":"change","revision":3,"items":[
+	require.JSONEq(t, `{"type":"change","revision":3,"cursor":"`+w.cursor("/")+`","items":[
 		{"op":"put","key":"/config/a","value":"1","revision":2},
 		{"op":"put","key":"/config/b","value":"","revision":3},
 		{"op":"delete","key":"/config/a","revision":3}]}`, body)
@@ -75,7 +75,7 @@ func TestAnEventStreamGivesASnapshotAndThenOneEventForEachRevision(t *testing.T)
 	// A quiet client's cursor keeps up, so that compaction does not overtake it.
 	rev := fmt.Sprint(rig.Put(t, s.client, "/other", "x"))
 	for _, quiet := range []*eventStream{live, w.events(after(4))} {
-		for quiet.lastID != rev {
+		for !strings.HasPrefix(quiet.lastID, rev+"-") {
 			m, err := quiet.block()
 			require.NoError(t, err)
 			require.Nil(t, m)
@@ -102,7 +102,7 @@ func TestNothingOutsideThePrefixCanBeRead(t *testing.T) {
 
 	for _, query := range []string{
 		"key=", "key=a&prefix=a", "key=a&key=b", "key=%zz", "key=" + strings.Repeat("k", 4097),
-		"after=x", "after=-1", "after=1.5", "after=9223372036854775807", "timeout=soon", "timeout=-1s", "timeout=2h",
+		"after=x", "after=-1", "after=1.5", "after=1-", "after=1-xyz", "after=9223372036854775807", "timeout=soon", "timeout=-1s", "timeout=2h",
 	} {
 		for _, accept := range []string{"*/*", "text/event-stream"} {
 			status, body := w.get("/?"+query, "Accept", accept)
@@ -224,20 +224,20 @@ func TestTheWatchOutlastsEtcdsAbsence(t *testing.T) {
 	require.Equal(t, "the mirror of etcd is not ready\n", <-refused)
 	link.Heal()
 	known := snapshot(2, putItem("/config/a", "1", 2))
-	require.Equal(t, known, stream.next())
+	require.Equal(t, known, content(stream.next()))
 
 	link.Cut()
 	rig.Put(t, s.client, "/config/a", "2")
 	rig.Put(t, s.client, "/config/a", "3")
-	require.Equal(t, known, w.poll("/"))
+	require.Equal(t, stale(known), w.poll("/"))
 	// This client comes from a proxy that is ahead, and must not be taken back.
-	require.Equal(t, change(3), w.poll("/?after=3&timeout=0"))
+	require.Equal(t, stale(change(3)), w.poll("/?after=3&timeout=0"))
 	ahead, foreign := w.events(after(3)), w.events(after(1000))
 	link.Heal()
 	latest := putItem("/config/a", "3", 4)
-	require.Equal(t, change(3, putItem("/config/a", "2", 3)), stream.next())
-	require.Equal(t, change(4, latest), ahead.next())
-	require.Equal(t, snapshot(4, latest), foreign.next())
+	require.Equal(t, change(3, putItem("/config/a", "2", 3)), content(stream.next()))
+	require.Equal(t, change(4, latest), content(ahead.next()))
+	require.Equal(t, snapshot(4, latest), content(foreign.next()))
 }
 
 func TestAReplacedClusterIsAFreshSnapshotToWatchersAndRoutes(t *testing.T) {
@@ -255,7 +255,7 @@ func TestAReplacedClusterIsAFreshSnapshotToWatchersAndRoutes(t *testing.T) {
 	require.NoError(t, err)
 	link.Retarget(other.Addr)
 	link.Drop()
-	require.Equal(t, snapshot(2, putItem("/config/new", address, 2)), stream.next())
+	require.Equal(t, snapshot(2, putItem("/config/new", address, 2)), content(stream.next()))
 	w.awaitBackends("new")
 }
 
@@ -274,8 +274,8 @@ func TestOpenRequestsEndInOrderWhenCaddyExits(t *testing.T) {
 func TestAResumedEventStreamsFirstBlockKeepsTheCursor(t *testing.T) {
 	s := newStore(t)
 	w := s.serve(watchConfig)
-	cursor := fmt.Sprint(rig.Put(t, s.client, "/config/a", "1"))
-	w.poll("/")
+	rig.Put(t, s.client, "/config/a", "1")
+	cursor := w.cursor("/")
 	resumed := w.events("/", "Last-Event-ID", cursor)
 	event, err := resumed.block()
 	require.NoError(t, err)

@@ -24,7 +24,7 @@ func TestEventSourceResumesAfterARestartWithNothingLost(t *testing.T) {
 	page.eval(t, `
 		var seen = [], source = new EventSource("/live");
 		for (const type of ["snapshot", "change", "message"]) {
-			source.addEventListener(type, e => seen.push([type, e.lastEventId, ...JSON.parse(e.data).items.map(i => i.value)].join(" ")));
+			source.addEventListener(type, e => seen.push([type, parseInt(e.lastEventId), ...JSON.parse(e.data).items.map(i => i.value)].join(" ")));
 		}`)
 	want := []string{"snapshot 2 first"}
 	change := func(value string) {

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/caddyetcd/caddy-etcd/internal/budget"
+	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/snapshot"
 	"github.com/caddyetcd/caddy-etcd/watchproxy"
@@ -31,7 +32,9 @@ var errBusy = errors.New("too many large replies are being sent; try again")
 // A Handler serves the keys under Prefix, to anyone who reaches it.
 type Handler struct {
 	Watches *watchproxy.Proxy
-	Prefix  string
+	// Fault says why the mirror may be behind etcd, or is nil.
+	Fault  func() error
+	Prefix string
 	// Heartbeat is the longest that an event stream is silent.
 	Heartbeat time.Duration
 	// MaxResponse bounds the keys and values of a snapshot or a long poll.
@@ -45,13 +48,15 @@ type Handler struct {
 	// already and so cannot.
 	replies   *budget.Budget
 	snapshots *snapshot.Pool
+	verifier  *verifier
 }
 
 func (h *Handler) init() {
 	h.replies = budget.New(fullReplies*min(int64(h.MaxResponse), math.MaxInt64/fullReplies), errBusy)
 	h.snapshots = snapshot.NewPool(snapshot.Options{
-		Encode: writeStored, Separator: ",", Budget: h.replies, Limit: h.MaxResponse, Patience: budget.MaxWait,
+		Encode: writeStored, Hash: hashStored, Separator: ",", Budget: h.replies, Limit: h.MaxResponse, Patience: budget.MaxWait,
 	})
+	h.verifier = newVerifier()
 }
 
 // A session is one request in progress.
@@ -59,6 +64,16 @@ type session struct {
 	query
 	began    time.Time
 	follower *watchproxy.Follower
+	verifier *verifier
+	fault    func() error
+	// cursor is where the client will be once it has the message at hand. A new client has none until
+	// its snapshot.
+	cursor    cursor
+	hasCursor bool
+	// digestIsExact says that the cursor's digest is known to be right for history, so that others may
+	// be checked against it.
+	digestIsExact bool
+	history       watchproxy.History
 	// limit bounds one reply, and claim covers its changes.
 	limit int
 	claim budget.Claim
@@ -66,6 +81,9 @@ type session struct {
 	starved func() bool
 	cutOff  context.CancelFunc
 }
+
+// stale reports whether etcd may have changes that the client cannot be given now.
+func (s *session) stale() bool { return s.follower.Unconfirmed() || s.fault() != nil }
 
 // cover makes room for changes that are about to be written. A revision cannot be
 // split, whatever its size.
@@ -90,9 +108,15 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	h.once.Do(h.init)
 	s := &session{
-		query: q, began: time.Now(), follower: h.Watches.FollowEncoded(q.Selection, h.snapshots),
+		query: q, began: time.Now(), verifier: h.verifier, fault: h.Fault, cursor: q.sent, hasCursor: q.Resume,
 		limit: h.MaxResponse, claim: h.replies.Claim(), starved: h.snapshots.Starved, cutOff: cutOff,
 	}
+	q.Previous = true
+	// The scan of a large selection may take longer than any one wait for the mirror.
+	q.Verify = func(store *mirror.Store, history watchproxy.History) (bool, error) {
+		return s.verify(ctx, store, history)
+	}
+	s.follower = h.Watches.FollowEncoded(q.Selection, h.snapshots)
 	defer s.claim.Release()
 	defer s.follower.Close()
 
@@ -115,15 +139,18 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		unavailable(w, s.explain(err))
 	default:
 		w.Header().Set("Content-Type", "application/json")
-		_ = s.writeMessage(w, update) // A client that has gone still has its cursor.
+		s.expectReturn()
+		_ = s.writeMessage(w, s.headerOf(update), update) // A client that has gone still has its cursor.
 	}
 }
 
 // start waits for the mirror for readyWait, and for a snapshot for as long as that is queued.
+// It moves the cursor past what it returns, as next does.
 func (s *session) start(ctx context.Context) (watchproxy.Update, error) {
 	for {
 		update, err := within(ctx, readyWait, s.follower.Start)
 		if !s.follower.Queued() || ctx.Err() != nil {
+			s.advance(update)
 			return update, err
 		}
 	}
@@ -169,6 +196,7 @@ func (s *session) next(ctx context.Context, d time.Duration) (watchproxy.Update,
 	if err == nil && empty(update) {
 		update.Revision, _ = s.follower.Position()
 	}
+	s.advance(update)
 	return update, err
 }
 

@@ -21,20 +21,37 @@ const (
 	writeBytes = 32 << 10
 	textBytes  = 4 << 10
 
-	messageStart = `{"type":%q,"revision":%d,"items":[`
-	messageEnd   = "]}\n"
+	messageEnd = "]}\n"
 )
 
-func typeOf(u watchproxy.Update) string {
+// A header is a message's fields other than its items.
+type header struct {
+	kind   string
+	cursor cursor
+	stale  bool
+}
+
+// headerOf is for the update that the session's cursor has last moved past.
+func (s *session) headerOf(u watchproxy.Update) header {
+	h := header{"change", s.cursor, s.stale()}
 	if u.Snapshot {
-		return "snapshot"
+		h.kind = "snapshot"
 	}
-	return "change"
+	return h
+}
+
+// write leaves the list of items open.
+func (h header) write(out *bufio.Writer) {
+	_, _ = fmt.Fprintf(out, `{"type":%q,"revision":%d,"cursor":"%s",`, h.kind, h.cursor.revision, h.cursor)
+	if h.stale {
+		_, _ = out.WriteString(`"stale":true,`)
+	}
+	_, _ = out.WriteString(`"items":[`)
 }
 
 // writeMessage writes a long poll's body, or an event's data, as one line. JSON
 // escapes line breaks, so no key or value can end that line.
-func (s *session) writeMessage(w io.Writer, u watchproxy.Update) error {
+func (s *session) writeMessage(w io.Writer, h header, u watchproxy.Update) error {
 	defer s.follower.Release()
 	size := sizeOf(u)
 	for _, chunk := range s.follower.Encoded() {
@@ -46,15 +63,15 @@ func (s *session) writeMessage(w io.Writer, u watchproxy.Update) error {
 		w = guard
 	}
 	if u.Snapshot {
-		return writeSnapshot(w, u, s.follower.Encoded())
+		return writeSnapshot(w, h, s.follower.Encoded())
 	}
-	return writeChanges(w, u)
+	return writeChanges(w, h, u)
 }
 
-func writeSnapshot(w io.Writer, u watchproxy.Update, items [][]byte) error {
+func writeSnapshot(w io.Writer, h header, items [][]byte) error {
 	// Caddy's encode does not compress a reply whose first write is short.
 	out := bufio.NewWriter(w)
-	_, _ = fmt.Fprintf(out, messageStart, typeOf(u), u.Revision)
+	h.write(out)
 	for _, chunk := range items {
 		_, _ = out.Write(chunk)
 	}
@@ -62,10 +79,10 @@ func writeSnapshot(w io.Writer, u watchproxy.Update, items [][]byte) error {
 	return out.Flush()
 }
 
-func writeChanges(w io.Writer, u watchproxy.Update) error {
+func writeChanges(w io.Writer, h header, u watchproxy.Update) error {
 	// out keeps its first error, and reports it at each later write.
 	out := bufio.NewWriterSize(w, min(writeBytes, 128+2*sizeOf(u)))
-	_, _ = fmt.Fprintf(out, messageStart, typeOf(u), u.Revision)
+	h.write(out)
 	for i, item := range u.Items {
 		if i > 0 {
 			_ = out.WriteByte(',')
@@ -80,7 +97,7 @@ func writeChanges(w io.Writer, u watchproxy.Update) error {
 
 // writeStored writes an item of a snapshot.
 func writeStored(out *bufio.Writer, kv *mvccpb.KeyValue) {
-	_ = writeItem(out, watchproxy.Item{Key: kv.Key, Value: kv.Value, Revision: kv.ModRevision})
+	_ = writeItem(out, storedItem(kv))
 }
 
 func writeItem(out *bufio.Writer, item watchproxy.Item) error {

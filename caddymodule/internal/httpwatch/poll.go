@@ -15,6 +15,7 @@ const gatherWait = 500 * time.Millisecond
 func (s *session) poll(ctx context.Context) (watchproxy.Update, error) {
 	// The timeout is for changes yet to come, and must not cut off those that have.
 	all, err := s.backlog(ctx, time.Now().Add(gatherWait))
+	s.advance(all)
 	if err == nil && empty(all) {
 		all, err = s.next(ctx, time.Until(s.began.Add(s.timeout)))
 	}
@@ -34,6 +35,7 @@ func (s *session) poll(ctx context.Context) (watchproxy.Update, error) {
 		if err != nil || more.Snapshot || empty(more) || size > s.limit || s.claim.Resize(size) != nil {
 			return all, nil
 		}
+		s.advance(more)
 		all.Revision, all.Items = more.Revision, append(all.Items, more.Items...)
 	}
 }

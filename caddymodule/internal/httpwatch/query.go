@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"net/url"
-	"strconv"
 	"time"
 
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
@@ -15,13 +14,13 @@ const (
 	defaultTimeout = time.Minute
 	maxTimeout     = time.Hour
 	maxKey         = 4 << 10
-	// maxCursor leaves room to count on from it.
-	maxCursor = 1 << 62
 )
 
 // A query is what a request asks for.
 type query struct {
 	watchproxy.Selection
+	// sent is the client's cursor, if Resume is set.
+	sent    cursor
 	timeout time.Duration
 }
 
@@ -50,14 +49,16 @@ func parseQuery(root, rawQuery, lastEventID string) (q query, err error) {
 		q.Key, q.End = keyspace.Prefix(root + prefix)
 	}
 
-	name, cursor := "after", params.Get("after")
+	name, after := "after", params.Get("after")
 	if lastEventID != "" {
-		name, cursor = "Last-Event-ID", lastEventID
+		name, after = "Last-Event-ID", lastEventID
 	}
-	if q.Resume = cursor != ""; q.Resume {
-		if q.After, err = strconv.ParseInt(cursor, 10, 64); err != nil || q.After < 0 || q.After > maxCursor {
-			return q, fmt.Errorf("%s must be a revision, such as 42", name)
+	if after != "" {
+		sent, ok := parseCursor(after)
+		if !ok {
+			return q, fmt.Errorf("%s must be the cursor of an earlier message, or a revision such as 42", name)
 		}
+		q.sent, q.Resume, q.After = sent, true, sent.revision
 	}
 
 	q.timeout = defaultTimeout

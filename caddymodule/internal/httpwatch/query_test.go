@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
+	"github.com/caddyetcd/caddy-etcd/watchproxy"
 )
 
 func TestATimeoutIsADurationOrSeconds(t *testing.T) {
@@ -20,8 +21,14 @@ func TestATimeoutIsADurationOrSeconds(t *testing.T) {
 	}
 }
 
+// A proxy of another release must read the cursors of this one.
+func TestTheDigestOfAKeyNeverChanges(t *testing.T) {
+	digest := hashItem(watchproxy.Item{Key: []byte("/config/colour"), Value: []byte("blue"), Revision: 2})
+	require.Equal(t, "2-ef1dca8e3412e661", cursor{2, digest, true}.String())
+}
+
 func FuzzAQueryStaysInsideThePrefix(f *testing.F) {
-	for _, query := range []string{"", "key=a&after=7", "prefix=../", "prefix=%ff%ff", "key=%00", "timeout=1e9", "after=9223372036854775807", "a;b"} {
+	for _, query := range []string{"", "key=a&after=7", "after=7-00ff", "after=-7-", "prefix=../", "prefix=%ff%ff", "key=%00", "timeout=1e9", "after=9223372036854775807", "a;b"} {
 		f.Add("/c/", query, "")
 		f.Add("\xff", query, "12")
 	}
@@ -38,6 +45,9 @@ func FuzzAQueryStaysInsideThePrefix(f *testing.F) {
 			require.LessOrEqual(t, string(q.End), string(end))
 		}
 		require.Positive(t, q.After+1)
+		again, ok := parseCursor(q.sent.String())
+		require.True(t, ok)
+		require.Equal(t, q.sent, again)
 		require.True(t, q.timeout >= 0 && q.timeout <= maxTimeout)
 	})
 }

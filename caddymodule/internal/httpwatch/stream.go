@@ -23,16 +23,16 @@ func (s *session) stream(ctx context.Context, w http.ResponseWriter, update watc
 	if _, err := fmt.Fprintf(w, "retry: %d\n", reconnectDelay.Milliseconds()); err != nil {
 		return
 	}
-	for cursor := s.After; ; {
-		if s.writeEvent(w, update, cursor) != nil || http.NewResponseController(w).Flush() != nil || ctx.Err() != nil {
+	for wasStale := false; ; {
+		h := s.headerOf(update)
+		err := s.writeEvent(w, h, update, wasStale)
+		if err != nil || http.NewResponseController(w).Flush() != nil || ctx.Err() != nil {
 			return
 		}
 		s.claim.Release()
-		if update.Snapshot || update.Revision > cursor {
-			cursor = update.Revision
-		}
-		var err error
-		if update, err = s.next(ctx, heartbeat); err == nil {
+		wasStale = h.stale && s.hasCursor
+		update, err = s.next(ctx, heartbeat)
+		if err == nil {
 			err = s.cover(update)
 		}
 		if err != nil {
@@ -42,18 +42,24 @@ func (s *session) stream(ctx context.Context, w http.ResponseWriter, update watc
 	}
 }
 
-// writeEvent writes an update, or a heartbeat for one that is empty, to a client
-// that is at cursor.
-func (s *session) writeEvent(w io.Writer, u watchproxy.Update, cursor int64) (err error) {
+// writeEvent writes an update. For one that is empty it writes a heartbeat, or a status if the
+// client has yet to learn that it has become stale, or current again.
+func (s *session) writeEvent(w io.Writer, h header, u watchproxy.Update, wasStale bool) error {
 	switch {
-	case !empty(u):
-		if _, err = fmt.Fprintf(w, "event: %s\nid: %d\ndata: ", typeOf(u), u.Revision); err == nil {
-			err = s.writeMessage(w, u)
-		}
-	default:
+	case !s.hasCursor:
+		_, err := io.WriteString(w, ": heartbeat\n\n")
+		return err
+	case empty(u) && h.stale == wasStale:
 		// This moves a quiet client's cursor ahead of compaction, with no event. It is never left out:
 		// at the start of a stream, a blank line with no id may clear the cursor.
-		_, err = fmt.Fprintf(w, ": heartbeat\nid: %d\n", max(cursor, u.Revision))
+		_, err := fmt.Fprintf(w, ": heartbeat\nid: %s\n\n", h.cursor)
+		return err
+	case empty(u):
+		h.kind = "status"
+	}
+	_, err := fmt.Fprintf(w, "event: %s\nid: %s\ndata: ", h.kind, h.cursor)
+	if err == nil {
+		err = s.writeMessage(w, h, u)
 	}
 	if err == nil {
 		_, err = io.WriteString(w, "\n")
