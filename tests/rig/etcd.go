@@ -1,12 +1,14 @@
 package rig
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"fmt"
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
@@ -19,6 +21,8 @@ type EtcdOptions struct {
 	Flags []string
 	// Fsync makes etcd sync its writes, as it does in production.
 	Fsync bool
+	// PeerRoundTrip puts a Link with that delay in front of each member's peer address.
+	PeerRoundTrip time.Duration
 	// ClientTLS makes the client URLs https, and is what the rig connects
 	// with. Flags must then name the server's certificate and key.
 	ClientTLS *tls.Config
@@ -45,6 +49,8 @@ type Etcd struct {
 	Flags []string
 
 	cluster *EtcdCluster
+	// behindLink is the address that PeerAddr leads to, if that is a Link's.
+	behindLink string
 }
 
 // StartEtcd starts a cluster of one member and waits until it serves.
@@ -82,6 +88,11 @@ func (c *EtcdCluster) newMember() *Etcd {
 		PeerAddr: Addr(c.tb),
 		DataDir:  filepath.Join(c.tb.TempDir(), "data"),
 		cluster:  c,
+	}
+	if c.options.PeerRoundTrip > 0 {
+		link := NewLink(c.tb, e.PeerAddr)
+		link.SetRoundTrip(c.options.PeerRoundTrip)
+		e.behindLink, e.PeerAddr = e.PeerAddr, link.Addr
 	}
 	e.Process = newProcess(c.tb, "etcd "+e.Name, e.commandLine)
 	c.Members = append(c.Members, e)
@@ -161,6 +172,27 @@ func (c *EtcdCluster) Follower() *Etcd {
 	return c.Members[slices.IndexFunc(c.Members, func(e *Etcd) bool { return e != leader })]
 }
 
+// MoveLeader returns once another member leads, and that is to if etcd can manage it. clientOf
+// gives a client of one member: (*Etcd).Client, unless auth is on.
+func (c *EtcdCluster) MoveLeader(to *Etcd, clientOf func(*Etcd) *clientv3.Client) {
+	c.tb.Helper()
+	from := c.Leader()
+	Eventually(c.tb, "the leader to move", func() bool {
+		ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
+		defer cancel()
+		status, err := clientOf(to).Status(ctx, to.Addr)
+		if err == nil {
+			_, err = clientOf(from).MoveLeader(ctx, status.Header.MemberId)
+		}
+		return err == nil || c.Leader() != from
+	})
+}
+
+// Besides returns the other members.
+func (c *EtcdCluster) Besides(members ...*Etcd) []*Etcd {
+	return slices.DeleteFunc(slices.Clone(c.Members), func(e *Etcd) bool { return slices.Contains(members, e) })
+}
+
 // Start starts the member if it is down. It does not wait, because a member
 // cannot serve before a quorum has started.
 func (e *Etcd) Start() {
@@ -212,7 +244,7 @@ func (e *Etcd) commandLine() (env, argv []string) {
 		"--data-dir=" + e.DataDir,
 		"--listen-client-urls=" + e.site().url(),
 		"--advertise-client-urls=" + e.site().url(),
-		"--listen-peer-urls=" + e.peerURL(),
+		"--listen-peer-urls=http://" + cmp.Or(e.behindLink, e.PeerAddr),
 		"--initial-advertise-peer-urls=" + e.peerURL(),
 		"--initial-cluster=" + strings.Join(peers, ","),
 	}

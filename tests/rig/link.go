@@ -7,6 +7,8 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"sync/atomic"
+	"time"
 )
 
 // A Link is a TCP relay that stands for the network between two processes.
@@ -15,6 +17,8 @@ type Link struct {
 	Addr string
 
 	relays sync.WaitGroup
+	// delay is the time.Duration that bytes take in each direction.
+	delay atomic.Int64
 
 	mu sync.Mutex
 	// targets take the connections in turn.
@@ -48,6 +52,9 @@ func NewLink(tb TB, target string) *Link {
 	})
 	return l
 }
+
+// SetRoundTrip delays all bytes by half of d in each direction. It does not limit their rate.
+func (l *Link) SetRoundTrip(d time.Duration) { l.delay.Store(int64(d / 2)) }
 
 // Cut stops all bytes and closes, in both directions. Connections stay open and
 // new ones are accepted, so that neither end learns anything.
@@ -145,16 +152,52 @@ func (l *Link) relay(epoch context.Context, client net.Conn) {
 	<-ctx.Done()
 }
 
+// packetsInFlight is how far a link with a delay reads ahead.
+const packetsInFlight = 256
+
+// A packet is what one read gave, and when it is to arrive.
+type packet struct {
+	data []byte
+	due  time.Time
+}
+
+// pump copies until either side ends. Only a link with a delay reads ahead of its writes.
 func (l *Link) pump(ctx context.Context, dst io.Writer, src io.Reader) {
-	buf := make([]byte, 32<<10)
-	for {
-		n, readErr := src.Read(buf)
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	deliver := func(p packet) {
+		time.Sleep(time.Until(p.due))
 		if !l.pass(ctx) {
 			return
 		}
-		if _, err := dst.Write(buf[:n]); err != nil || readErr != nil {
-			return
+		if _, err := dst.Write(p.data); err != nil {
+			stop()
 		}
+	}
+	var inFlight chan packet
+	var delivering sync.WaitGroup
+	buf := make([]byte, 32<<10)
+	for ended := false; !ended && ctx.Err() == nil; {
+		n, err := src.Read(buf)
+		ended = err != nil
+		delay := time.Duration(l.delay.Load())
+		if delay > 0 && inFlight == nil {
+			inFlight = make(chan packet, packetsInFlight)
+			delivering.Go(func() {
+				for p := range inFlight {
+					deliver(p)
+				}
+			})
+		}
+		if inFlight == nil {
+			deliver(packet{data: buf[:n]})
+		} else {
+			inFlight <- packet{bytes.Clone(buf[:n]), time.Now().Add(delay)}
+		}
+	}
+	if inFlight != nil {
+		close(inFlight)
+		delivering.Wait()
 	}
 }
 
