@@ -32,6 +32,9 @@ type entry struct {
 	// reported is the least time to live that has been given out since the last
 	// renewal.
 	reported int64
+	etcds    countdown
+	// lateAt is when the next renewal will be overdue. The lease gets no look before then.
+	lateAt time.Time
 
 	// due is when to look at the lease. slot is its place in the schedule, or -1
 	// while it is being looked at.
@@ -46,13 +49,14 @@ type table struct {
 	schedule schedule
 }
 
-func (t *table) entry(id int64, due time.Time) *entry {
+// entry lists a lease, unless it is listed already.
+func (t *table) entry(id int64) *entry {
 	e := t.entries[id]
 	if e == nil {
 		if t.entries == nil {
 			t.entries = map[int64]*entry{}
 		}
-		e = &entry{id: id, due: due}
+		e = &entry{id: id, due: time.Now()}
 		t.entries[id] = e
 		heap.Push(&t.schedule, e)
 	}
@@ -63,7 +67,7 @@ func (t *table) entry(id int64, due time.Time) *entry {
 func (t *table) own(id, rev int64, ttl time.Duration, term uint64) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	e := t.entry(id, time.Now().Add(ttl))
+	e := t.entry(id)
 	if rev > e.rev {
 		e.rev, e.fenced = rev, false
 	}
@@ -71,7 +75,18 @@ func (t *table) own(id, rev int64, ttl time.Duration, term uint64) {
 }
 
 func (e *entry) restart(ttl time.Duration, term uint64) {
-	e.deadline, e.ttl, e.term, e.reported = time.Now().Add(ttl), ttl, term, math.MaxInt64
+	now := time.Now()
+	e.deadline, e.ttl, e.term, e.reported = now.Add(ttl), ttl, term, math.MaxInt64
+	e.etcds = countdown{term: term, endsBy: e.deadline}
+	e.lateAt = e.lookAfter(now.Add(renewalPeriod(ttl)), e.deadline)
+}
+
+// lookAfter returns the time of the first reading after from, or latest if that is sooner.
+func (e *entry) lookAfter(from, latest time.Time) time.Time {
+	if next := e.etcds.nextReading(from, e.ttl); next.Before(latest) {
+		return next
+	}
+	return latest
 }
 
 // extend restarts a countdown if the owner key, read at rev, is this proxy's.
@@ -114,17 +129,15 @@ func (t *table) inspect(id int64) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.remove(t.entries[id])
-	t.entry(id, time.Now())
+	t.entry(id)
 }
 
-// notice has a lease's key looked at, unless that is soon to happen anyway.
-func (t *table) notice(id int64) {
+// dueSoon reports whether a lease, unless it is renewed, will be looked at before the next sweep.
+func (t *table) dueSoon(id int64) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if e := t.entry(id, time.Now()); e.deadline.After(time.Now().Add(sweepInterval)) {
-		t.remove(e)
-		t.entry(id, time.Now())
-	}
+	e := t.entries[id]
+	return e != nil && time.Until(e.lateAt) < sweepInterval
 }
 
 func (t *table) remove(e *entry) {
@@ -142,21 +155,45 @@ func (t *table) clear() {
 	t.entries, t.schedule = nil, nil
 }
 
-// overdue takes from the schedule a lease whose deadline has passed, with its
+// overdue takes from the schedule a lease that is due for a look, with its
 // claim as it is now. The caller must pass it to release.
 func (t *table) overdue() (*entry, claim) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for now := time.Now(); len(t.schedule) > 0 && !t.schedule[0].due.After(now); {
-		e := t.schedule[0]
-		if !e.deadline.After(now) {
+		switch e := t.schedule[0]; {
+		case e.lateAt.After(now):
+			e.due = e.lateAt
+		case e.waiting > 0 && e.deadline.After(now):
+			e.due = e.lookAfter(now, e.deadline) // It is etcd that is late, and needs no more load.
+		default:
 			heap.Pop(&t.schedule)
 			return e, e.claim
 		}
-		e.due = e.deadline
 		heap.Fix(&t.schedule, 0)
 	}
 	return nil, claim{}
+}
+
+// note takes in a reading of a lease that this proxy owns. It returns when the next is due, or the
+// zero time if this one found the lease unrenewed at its end.
+func (t *table) note(e *entry, seen claim, r reading) (next time.Time, renewedElsewhere bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if e.claim != seen || e.waiting > 0 {
+		return time.Now().Add(etcdSlack), false // The reading may show a renewal of this proxy's own.
+	}
+	if e.etcds.note(r, e.ttl) {
+		return time.Time{}, true
+	}
+	end := e.deadline
+	if e.etcds.silentAt.After(end) {
+		end = e.etcds.silentAt
+	}
+	if r.asked.Before(end) {
+		return e.lookAfter(time.Now(), end), false
+	}
+	return time.Time{}, false
 }
 
 // fence reports whether the swap to "expired" may be sent, and notes that it is.

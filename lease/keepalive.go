@@ -7,6 +7,7 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
@@ -31,7 +32,7 @@ type outcome struct {
 type keepAliveCall struct {
 	service *Service
 	call    *rpc.Stream
-	who     upstream.Credential
+	holder  holder
 	// changed tells that a reply has left, or that the sender has stopped.
 	changed wake.Signal
 
@@ -48,7 +49,8 @@ type keepAliveCall struct {
 // KeepAlive takes over one LeaseKeepAlive stream, as its consumer. Each request gets one
 // reply, in order, and only once etcd has renewed the lease for it.
 func (s *Service) KeepAlive(call *rpc.Stream) error {
-	call.Consume(&keepAliveCall{service: s, call: call, who: upstream.CredentialOf(call.Context(), call.Metadata())})
+	who := upstream.CredentialOf(call.Context(), call.Metadata())
+	call.Consume(&keepAliveCall{service: s, call: call, holder: holder{ctx: call.Context(), who: who}})
 	return nil
 }
 
@@ -59,7 +61,7 @@ func (k *keepAliveCall) Receive(msg []byte) error {
 	}
 	o := new(outcome)
 	k.update(func() { k.awaited = append(k.awaited, o) })
-	k.service.renew(k.call.Context(), k.who, req.ID, func(resp *pb.LeaseKeepAliveResponse, err error) {
+	k.service.renew(&k.holder, req.ID, func(resp *pb.LeaseKeepAliveResponse, err error) {
 		if err == nil {
 			k.service.census.note(resp.ID, resp.TTL, account.Of(k.call).Name())
 		}
@@ -75,6 +77,7 @@ func (k *keepAliveCall) Drained(final bool) {
 }
 
 func (k *keepAliveCall) Close(error) {
+	k.service.pool.leave(&k.holder)
 	_ = k.await(context.Background(), func() bool { return !k.sending })
 }
 
@@ -146,41 +149,55 @@ func (k *keepAliveCall) takeReady() (ready []*outcome, last bool) {
 	return ready, false
 }
 
-// renew calls finish, which must not block, when the lease has been renewed or cannot be.
-func (s *Service) renew(ctx context.Context, who upstream.Credential, id int64, finish func(*pb.LeaseKeepAliveResponse, error)) {
+// renew calls finish when the lease has been renewed or cannot be.
+func (s *Service) renew(h *holder, id int64, finish answer) {
 	attempt := s.keeper.table.begin(id)
 	settle := func(resp *pb.LeaseKeepAliveResponse, err error) {
 		s.keeper.table.end(attempt, err != nil && refusal(err) == nil)
 		finish(resp, err)
 	}
-	s.ask(ctx, who, id, func(resp *pb.LeaseKeepAliveResponse, err error) {
-		if err != nil || resp.TTL <= 0 || !s.strict.Load() {
-			settle(resp, err)
-			return
-		}
-		renewed := time.Now()
-		s.confirmations.add(ctx, func() {
+	// settleBy is for an outcome that takes further calls to etcd.
+	settleBy := func(find func() (*pb.LeaseKeepAliveResponse, error)) {
+		s.confirmations.add(h.ctx, func() {
 			defer contain.Handle(func(err error) { settle(nil, err) })
-			settle(s.confirm(ctx, who, resp, renewed))
+			settle(find())
 		})
+	}
+	s.ask(h, id, func(resp *pb.LeaseKeepAliveResponse, err error) {
+		switch strict := s.strict.Load(); {
+		case strict && resp.GetTTL() > 0:
+			renewed := time.Now()
+			settleBy(func() (*pb.LeaseKeepAliveResponse, error) { return s.confirm(h, resp, renewed) })
+		case strict && upstream.Is(err, rpctypes.ErrGRPCPermissionDenied):
+			settleBy(func() (*pb.LeaseKeepAliveResponse, error) { return s.retryDenied(h, id) })
+		default:
+			settle(resp, err)
+		}
 	})
 }
 
-// ask has etcd renew a lease. finish must not block.
-func (s *Service) ask(ctx context.Context, who upstream.Credential, id int64, finish func(*pb.LeaseKeepAliveResponse, error)) {
-	s.pool.renew(who, renewal{ctx: ctx, id: id, finish: func(resp *pb.LeaseKeepAliveResponse, err error) {
+// ask has etcd renew a lease.
+func (s *Service) ask(h *holder, id int64, finish answer) {
+	s.pool.renew(h, id, func(resp *pb.LeaseKeepAliveResponse, err error) {
 		header := resp.GetHeader()
 		s.mirror.Observe(header.GetClusterId(), header.GetRevision(), header.GetRaftTerm())
 		finish(resp, err)
-	}})
+	})
+}
+
+// askAgain is ask for a caller that can wait.
+func (s *Service) askAgain(h *holder, id int64) (*pb.LeaseKeepAliveResponse, error) {
+	again := make(chan outcome, 1)
+	s.ask(h, id, func(resp *pb.LeaseKeepAliveResponse, err error) { again <- outcome{resp: resp, err: err} })
+	o := <-again
+	return o.resp, o.err
 }
 
 // confirm returns what strict mode answers to a renewal that etcd has made.
-func (s *Service) confirm(ctx context.Context, who upstream.Credential, resp *pb.LeaseKeepAliveResponse, renewed time.Time) (*pb.LeaseKeepAliveResponse, error) {
-	alive, err := s.keeper.confirm(ctx, resp.ID, time.Duration(resp.TTL)*time.Second, resp.Header.GetRaftTerm())
+func (s *Service) confirm(h *holder, resp *pb.LeaseKeepAliveResponse, renewed time.Time) (*pb.LeaseKeepAliveResponse, error) {
+	alive, err := s.keeper.confirm(h.ctx, resp.ID, time.Duration(resp.TTL)*time.Second, resp.Header.GetRaftTerm())
 	if !alive {
-		resp.TTL = 0
-		return resp, err
+		return &pb.LeaseKeepAliveResponse{Header: resp.Header, ID: resp.ID}, err
 	}
 	if time.Since(renewed) <= longPause {
 		return resp, nil
@@ -188,8 +205,21 @@ func (s *Service) confirm(ctx context.Context, who upstream.Credential, resp *pb
 	// etcd's countdown has run meanwhile, perhaps to its end. So both start again. That
 	// needs no second confirmation, which on a slow cluster would be as late as the first.
 	defer s.keeper.table.end(s.keeper.table.begin(resp.ID), true)
-	again := make(chan outcome, 1)
-	s.ask(ctx, who, resp.ID, func(resp *pb.LeaseKeepAliveResponse, err error) { again <- outcome{resp: resp, err: err} })
-	o := <-again
-	return o.resp, o.err
+	return s.askAgain(h, resp.ID)
+}
+
+// retryDenied asks once more for a renewal that etcd has denied. The cause may be an expired owner
+// key, which is attached to the lease and which the holder may not write. The holder should then
+// hear that its lease is gone, and keep its stream for its other leases.
+func (s *Service) retryDenied(h *holder, id int64) (*pb.LeaseKeepAliveResponse, error) {
+	ctx, cancel := context.WithTimeout(h.ctx, ledgerTimeout)
+	defer cancel()
+	if rec, err := s.ledger.read(ctx, id); err == nil && rec.expired {
+		_ = s.keeper.finish(ctx, id) // If it fails, the holder is denied again.
+	}
+	resp, err := s.askAgain(h, id)
+	if resp.GetTTL() > 0 {
+		return s.confirm(h, resp, time.Now())
+	}
+	return resp, err
 }

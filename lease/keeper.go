@@ -28,9 +28,9 @@ const (
 	longPause = time.Second
 	// etcdSlack is how long etcd may take to expire a lease by itself.
 	etcdSlack = time.Second
-	// revokeRate is etcd's own limit, in leases a second.
+	// revokeRate is how many leases are looked at in a second. It is etcd's own limit on revoking.
 	revokeRate = 1000
-	// revokeWorkers is how many leases may be under way. Each takes a read and three
+	// revokeWorkers is how many leases may be under way. Each takes two reads and two
 	// writes in turn, so this keeps up the rate until a write takes a quarter of a second.
 	revokeWorkers = revokeRate
 	// deniedDelay is between tries at a lease that etcd will not let the proxy end.
@@ -44,7 +44,8 @@ var errFull = errors.New("etcd is out of space; compact, defragment and disarm i
 
 // A record is a lease's owner key. rev is 0 if there is none.
 type record struct {
-	rev     int64
+	rev int64
+	// expired says that the lease is being revoked. The key then goes with the lease.
 	expired bool
 	// term is the raft term in which it was read.
 	term uint64
@@ -60,7 +61,8 @@ type ledger interface {
 	swap(ctx context.Context, id, rev int64, expired bool) (int64, error)
 	// remove deletes the owner key if it is at rev.
 	remove(ctx context.Context, id, rev int64) error
-	alive(ctx context.Context, id int64) (bool, error)
+	// countdown asks etcd how long a lease has left.
+	countdown(ctx context.Context, id int64) (reading, error)
 	// revoke succeeds if the lease is already gone.
 	revoke(ctx context.Context, id int64) error
 	// reachable reports whether the cluster answered when it was last tried.
@@ -123,8 +125,8 @@ func (k *keeper) tryConfirm(ctx context.Context, id int64, ttl time.Duration, te
 	case rec.rev == 0:
 		// Either the lease is left to etcd, or it has been revoked, and its key
 		// removed, since the renewal.
-		alive, err := k.ledger.alive(ctx, id)
-		return alive, err == nil, err
+		r, err := k.ledger.countdown(ctx, id)
+		return r.alive, err == nil, err
 	case k.table.extend(id, rec.rev, ttl, term):
 		return true, true, nil
 	}
@@ -161,13 +163,13 @@ func (k *keeper) remaining(ctx context.Context, id, etcds int64) (int64, error) 
 		return k.table.remaining(id, rec.rev, rec.term, etcds), nil
 	}
 	// The key of a lease that etcd saw alive may have gone with it since.
-	if alive, err := k.ledger.alive(ctx, id); !alive {
+	if r, err := k.ledger.countdown(ctx, id); !r.alive {
 		return 0, err
 	}
 	return etcds, nil
 }
 
-// run looks at each lease when its deadline passes, while enabled, until ctx ends.
+// run looks at each lease once its renewal is overdue, while enabled, until ctx ends.
 func (k *keeper) run(ctx context.Context, enabled func() bool) {
 	var workers errgroup.Group
 	workers.SetLimit(revokeWorkers)
@@ -197,7 +199,7 @@ func (k *keeper) run(ctx context.Context, enabled func() bool) {
 			workers.Go(contain.Func(func() error {
 				step, cancel := context.WithTimeout(ctx, stepTimeout)
 				defer cancel()
-				again, err := k.expire(step, e, seen, calm)
+				again, err := k.look(step, e, seen, calm)
 				if errors.Is(err, upstream.ErrCredential) || errors.Is(err, errFull) {
 					k.log.Error("cannot end a lease, which is left to etcd meanwhile", zap.Error(err))
 					again = deniedDelay
@@ -212,45 +214,55 @@ func (k *keeper) run(ctx context.Context, enabled func() bool) {
 	}
 }
 
-// expire deals with a lease whose deadline has passed, and returns when to look
-// again, or 0.
-func (k *keeper) expire(ctx context.Context, e *entry, seen claim, calm func() bool) (again time.Duration, err error) {
-	asked := time.Now()
+// look deals with a lease whose renewal is overdue, and returns when to look again. With 0,
+// this proxy is done with it.
+func (k *keeper) look(ctx context.Context, e *entry, seen claim, calm func() bool) (again time.Duration, err error) {
+	r, err := k.ledger.countdown(ctx, e.id)
+	if err != nil {
+		return 0, err
+	}
 	rec, err := k.ledger.read(ctx, e.id)
 	switch {
 	case err != nil || rec.rev == 0:
 		return 0, err
+	case !r.alive:
+		return 0, k.ledger.remove(ctx, e.id, rec.rev)
 	case rec.expired:
-		return 0, k.finish(ctx, e.id, rec.rev)
-	case rec.rev != seen.rev || rec.term == seen.term:
-		// It is another proxy's now, or etcd's countdown was never restarted. If
-		// it outlives that countdown, it is being renewed elsewhere.
-		alive, err := k.ledger.alive(ctx, e.id)
-		if err == nil && !alive {
-			return 0, k.ledger.remove(ctx, e.id, rec.rev)
+		return 0, k.finish(ctx, e.id)
+	case rec.rev != seen.rev:
+		return 0, nil // It is another proxy's now.
+	case rec.term != r.term:
+		return tick, nil // Either leader may have given the reading.
+	}
+
+	next, renewedElsewhere := k.table.note(e, seen, r)
+	switch {
+	case renewedElsewhere:
+		return 0, nil
+	case !next.IsZero():
+		return max(tick, time.Until(next)), nil
+	case rec.term == seen.term:
+		// etcd's countdown was never restarted, so etcd is on time. One more look removes the key.
+		if ended := seen.deadline.Add(etcdSlack); r.asked.Before(ended) {
+			return max(tick, time.Until(ended)), nil
 		}
-		if rec.rev == seen.rev && asked.Before(seen.deadline.Add(etcdSlack)) {
-			again = max(tick, time.Until(seen.deadline.Add(etcdSlack)))
-		}
-		return again, err
-	case time.Since(asked) > longPause:
-		return outageGrace, nil // The read itself sat out an election.
+		return 0, nil
+	case time.Since(r.asked) > longPause:
+		return outageGrace, nil // The reads themselves sat out an election.
 	case !calm() || !k.table.fence(e, seen):
 		return tick, nil
 	}
-	rev, err := k.ledger.swap(ctx, e.id, seen.rev, true)
-	if rev == 0 {
-		return 0, err
+	if rev, err := k.ledger.swap(ctx, e.id, seen.rev, true); rev == 0 {
+		return tick, err
 	}
-	return 0, k.finish(ctx, e.id, rev)
+	return 0, k.finish(ctx, e.id)
 }
 
-// finish ends a lease whose key says "expired". The key goes last, as a lease
-// without one could be renewed.
-func (k *keeper) finish(ctx context.Context, id, rev int64) error {
-	if err := k.ledger.revoke(ctx, id); err != nil {
-		return err
+// finish ends a lease whose key says "expired".
+func (k *keeper) finish(ctx context.Context, id int64) error {
+	err := k.ledger.revoke(ctx, id)
+	if err == nil {
+		k.revoked.Add(1)
 	}
-	k.revoked.Add(1)
-	return k.ledger.remove(ctx, id, rev)
+	return err
 }

@@ -1,6 +1,7 @@
 package lease
 
 import (
+	"cmp"
 	"context"
 	"sync/atomic"
 	"testing"
@@ -136,11 +137,56 @@ func TestAnElectionDoesNotRestartTheCountdown(t *testing.T) {
 func TestALeaseThatIsRenewedElsewhereIsLetGo(t *testing.T) {
 	lived := calmly(t, func(w *world, _, _ *node) {
 		time.Sleep(ttl - time.Second)
-		w.locked(func() { w.leases[1].expires = time.Now().Add(ttl) })
+		w.renewDirectly(1)
 		time.Sleep(ttl / 2)
 		w.elect(0)
 	})
 	require.InDelta(t, ttl-time.Second+ttl/2+ttl, lived, float64(tick))
+}
+
+// oneElection grants a lease through a proxy, moves the leader at a moment, and returns how
+// long the lease lived. A holder with a period renews directly, for three TTLs.
+func oneElection(t *testing.T, ttl, at, period time.Duration) (lived time.Duration) {
+	synctest.Test(t, func(t *testing.T) {
+		w, began := newWorld(uint64(at)), time.Now()
+		w.extension = time.Second
+		ctx, cancel := context.WithTimeout(t.Context(), 3*ttl)
+		defer cancel()
+		w.start(ctx).grant(1, ttl)
+		w.running.Go(func() { time.Sleep(at); w.elect(0) })
+		for period > 0 && wake.Sleep(ctx, period) {
+			w.renewDirectly(1)
+		}
+		<-ctx.Done()
+		w.settle()
+		lived = cmp.Or(w.leases[1].ended, time.Now()).Sub(began)
+	})
+	return lived
+}
+
+func TestAHolderThatRenewsDirectlyKeepsItsLeaseWheneverTheLeaderMoves(t *testing.T) {
+	t.Parallel()
+	for _, seconds := range []time.Duration{2, 3, 4, 5, 6, 10, 30} {
+		ttl := seconds * time.Second
+		for at := 30 * time.Millisecond; at < ttl; at += ttl / 37 {
+			// clientv3's period is between these.
+			for _, period := range []time.Duration{ttl / 3, ttl/3 + 500*time.Millisecond} {
+				require.GreaterOrEqual(t, oneElection(t, ttl, at, period), 3*ttl, "TTL %s, moved at %s, renewed each %s", ttl, at, period)
+			}
+		}
+	}
+}
+
+func TestADeadHoldersLeaseEndsAboutOnTimeWheneverTheLeaderMoves(t *testing.T) {
+	t.Parallel()
+	for seconds, late := range map[time.Duration]time.Duration{2: 3100, 5: 2600, 10: 1200, 15: 100, 60: 100} {
+		ttl := seconds * time.Second
+		for at := 30 * time.Millisecond; at < ttl; at += ttl / 37 {
+			lived := oneElection(t, ttl, at, 0)
+			require.GreaterOrEqual(t, lived, ttl, "TTL %s, moved at %s", ttl, at)
+			require.LessOrEqual(t, lived, ttl+late*time.Millisecond, "TTL %s, moved at %s", ttl, at)
+		}
+	}
 }
 
 func TestAHolderThatTriesElsewhereThroughAnOutageKeepsItsLease(t *testing.T) {
@@ -191,7 +237,7 @@ func TestTheRateOfRevocationDoesNotDependOnHowSlowEtcdIs(t *testing.T) {
 
 			time.Sleep(time.Until(due.Add(leases / 2 * time.Second / revokeRate)))
 			require.LessOrEqual(t, owner.keeper.revoked.Load(), int64(leases/2+revokeRate/10))
-			time.Sleep(time.Until(due.Add(leases*time.Second/revokeRate + time.Second)))
+			time.Sleep(time.Until(due.Add(leases*time.Second/revokeRate + time.Second + 2*distance)))
 			require.EqualValues(t, leases, owner.keeper.revoked.Load())
 			cancel()
 			require.Empty(t, w.settle())

@@ -5,27 +5,25 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"strconv"
-	"strings"
+	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
-// OwnerPrefix and a lease's ID in 16 hex digits make its owner key. The key is
-// not attached to the lease, as etcd would then ask every renewer for the right
-// to write it.
+// OwnerPrefix and a lease's ID in 16 hex digits make its owner key. While the lease
+// lives, the key is not attached to it, as etcd would then ask every renewer for the
+// right to write the key.
 const OwnerPrefix = "/_etcd/leases/"
 
 const ownerFormat = 1
 
-// ownerValue is the stored format. Its owner is for people to read: what fences
-// is the key's revision, so a release can take over a value that it cannot parse.
+// ownerValue is the stored format. No proxy of this release reads it: what fences is the
+// key's revision, and what marks a lease as expired is that its key is attached to it.
 type ownerValue struct {
 	Format  int    `json:"format"`
 	Owner   string `json:"owner"`
@@ -34,9 +32,10 @@ type ownerValue struct {
 
 func ownerKey(id int64) string { return fmt.Sprintf("%s%016x", OwnerPrefix, uint64(id)) }
 
+// expired does not go by the value, which anybody can forge who may write the key. To attach a key
+// to a lease, etcd asks for the same rights as to revoke that lease.
 func expired(kv *mvccpb.KeyValue) bool {
-	var v ownerValue
-	return json.Unmarshal(kv.Value, &v) == nil && v.Expired
+	return kv.Lease != 0 && string(kv.Key) == ownerKey(kv.Lease)
 }
 
 // An etcdLedger is the ledger on a real cluster, with the proxy's own credential.
@@ -55,7 +54,7 @@ func (l etcdLedger) read(ctx context.Context, id int64) (record, error) {
 	if err != nil && errors.Is(l.up.Fault(), upstream.ErrStopped) {
 		return record{}, upstream.ErrStopped
 	} else if err != nil {
-		return record{}, needs(err, `read on --prefix ""`)
+		return record{}, needs(err, ownerRights)
 	}
 	rec := record{term: resp.Header.GetRaftTerm()}
 	if len(resp.Kvs) > 0 {
@@ -69,29 +68,44 @@ func (l etcdLedger) swap(ctx context.Context, id, rev int64, expired bool) (int6
 	if err != nil {
 		return 0, err
 	}
-	return l.change(ctx, id, rev, clientv3.OpPut(ownerKey(id), string(value)))
+	if !expired {
+		return l.change(ctx, id, rev, clientv3.OpPut(ownerKey(id), string(value)), ownerRights)
+	}
+	attach := clientv3.OpPut(ownerKey(id), string(value), clientv3.WithLease(clientv3.LeaseID(id)))
+	return l.change(ctx, id, rev, attach, revokeRights(id))
 }
 
 func (l etcdLedger) remove(ctx context.Context, id, rev int64) error {
-	_, err := l.change(ctx, id, rev, clientv3.OpDelete(ownerKey(id)))
+	_, err := l.change(ctx, id, rev, clientv3.OpDelete(ownerKey(id)), ownerRights)
 	return err
 }
 
-func (l etcdLedger) change(ctx context.Context, id, rev int64, op clientv3.Op) (int64, error) {
+func (l etcdLedger) change(ctx context.Context, id, rev int64, op clientv3.Op, rights string) (int64, error) {
 	resp, err := l.up.KV().Txn(ctx).If(clientv3.Compare(clientv3.ModRevision(ownerKey(id)), "=", rev)).Then(op).Commit()
-	if upstream.Is(err, rpctypes.ErrGRPCNoSpace) {
+	switch {
+	case upstream.Is(err, rpctypes.ErrGRPCNoSpace):
 		return 0, errFull
-	}
-	if err != nil || !resp.Succeeded {
-		return 0, needs(err, "readwrite on --prefix "+OwnerPrefix)
+	case upstream.Is(err, rpctypes.ErrGRPCLeaseNotFound):
+		return 0, nil
+	case err != nil || !resp.Succeeded:
+		return 0, needs(err, rights)
 	}
 	return resp.Header.Revision, nil
 }
 
-func (l etcdLedger) alive(ctx context.Context, id int64) (bool, error) {
+func (l etcdLedger) countdown(ctx context.Context, id int64) (reading, error) {
+	asked := time.Now()
 	resp, err := l.leases().LeaseTimeToLive(ctx, &pb.LeaseTimeToLiveRequest{ID: id})
+	if err != nil {
+		return reading{}, err
+	}
 	// A lease that is overdue has a negative time to live too, but still its TTL.
-	return resp.GetGrantedTTL() > 0, err
+	r := reading{alive: resp.GrantedTTL > 0, asked: asked, answered: time.Now()}
+	// A leader that is stepping down answers "for ever", which belongs to no term.
+	if resp.TTL < clientv3.MaxLeaseTTL {
+		r.left, r.term = time.Duration(resp.TTL)*time.Second, resp.Header.GetRaftTerm()
+	}
+	return r, nil
 }
 
 func (l etcdLedger) revoke(ctx context.Context, id int64) error {
@@ -99,7 +113,13 @@ func (l etcdLedger) revoke(ctx context.Context, id int64) error {
 	if upstream.Is(err, rpctypes.ErrGRPCLeaseNotFound) {
 		return nil
 	}
-	return needs(err, fmt.Sprintf("write on the keys of lease %016x", uint64(id)))
+	return needs(err, revokeRights(id))
+}
+
+const ownerRights = "readwrite on --prefix " + OwnerPrefix
+
+func revokeRights(id int64) string {
+	return fmt.Sprintf("write on the keys of lease %016x, and %s", uint64(id), ownerRights)
 }
 
 // needs turns a refusal into advice.
@@ -108,30 +128,4 @@ func needs(err error, permission string) error {
 		return fmt.Errorf("%w: for strict leases, grant it a role with %s", upstream.ErrCredential, permission)
 	}
 	return err
-}
-
-// orphans lists the leases that are gone and still have a key, and those whose
-// key says "expired". Their owners may have died.
-func (l etcdLedger) orphans(ctx context.Context) ([]int64, error) {
-	key, end := keyspace.Prefix(OwnerPrefix)
-	keys, err := l.mirror.Read(ctx, &pb.RangeRequest{Key: key, RangeEnd: end})
-	if err != nil || len(keys.Kvs) == 0 {
-		return nil, err
-	}
-	list, err := l.leases().LeaseLeases(ctx, &pb.LeaseLeasesRequest{})
-	if err != nil {
-		return nil, err
-	}
-	alive := make(map[int64]bool, len(list.Leases))
-	for _, lease := range list.Leases {
-		alive[lease.ID] = true
-	}
-	var orphans []int64
-	for _, kv := range keys.Kvs {
-		id, err := strconv.ParseUint(strings.TrimPrefix(string(kv.Key), OwnerPrefix), 16, 64)
-		if err == nil && (!alive[int64(id)] || expired(kv)) {
-			orphans = append(orphans, int64(id))
-		}
-	}
-	return orphans, nil
 }

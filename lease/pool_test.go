@@ -2,6 +2,7 @@ package lease
 
 import (
 	"context"
+	"fmt"
 	"sync"
 	"testing"
 
@@ -36,33 +37,41 @@ func startPool(t *testing.T) *poolFixture {
 	return f
 }
 
-// client returns the context of a new client's stream.
-func (f *poolFixture) client() (context.Context, context.CancelFunc) {
-	return context.WithCancel(f.t.Context())
+// client returns a new client's stream.
+func (f *poolFixture) client() (_ *holder, leave func()) {
+	ctx, cancel := context.WithCancel(f.t.Context())
+	h := &holder{ctx: ctx}
+	return h, func() { cancel(); f.leave(h) }
 }
 
 // ask returns where the outcome goes. A second outcome would close it twice.
-func (f *poolFixture) ask(client context.Context, id int64) <-chan error {
+func (f *poolFixture) ask(client *holder, id int64) <-chan error {
 	done := make(chan error, 1)
-	f.renew(upstream.Credential{}, renewal{ctx: client, id: id, finish: func(resp *pb.LeaseKeepAliveResponse, err error) {
-		assert.True(f.t, err != nil || resp.ID == id && resp.TTL == 600, "lease %d got %v", id, resp)
+	f.renew(client, id, func(resp *pb.LeaseKeepAliveResponse, err error) {
+		assert.True(f.t, err != nil || resp.ID == id && (resp.TTL == 600 || id > 2), "lease %d got %v", id, resp)
 		done <- err
 		close(done)
-	}})
+	})
 	return done
 }
 
-func (f *poolFixture) countLanes() (shared, own int) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	for route, lanes := range f.lanes {
-		if route.client == nil {
-			shared += len(lanes)
-		} else {
-			own += len(lanes)
-		}
+// askAsMany has each of n new clients ask for lease 1.
+func (f *poolFixture) askAsMany(n int) (outcomes []<-chan error) {
+	for range n {
+		client, _ := f.client()
+		outcomes = append(outcomes, f.ask(client, 1))
 	}
-	return shared, own
+	return outcomes
+}
+
+func (f *poolFixture) requireAnswers(outcomes []<-chan error) {
+	for _, outcome := range outcomes {
+		require.NoError(f.t, <-outcome)
+	}
+}
+
+func (f *poolFixture) awaitStreams(n int64) {
+	rig.Eventually(f.t, fmt.Sprint(n, " streams"), func() bool { return f.streams.Load() == n })
 }
 
 func TestEachRenewalIsAnsweredOnceAcrossARestart(t *testing.T) {
@@ -85,50 +94,82 @@ func TestEachRenewalIsAnsweredOnceAcrossARestart(t *testing.T) {
 	f.etcd.Restart()
 	close(restarted)
 	clients.Wait()
-	shared, _ := f.countLanes()
-	require.LessOrEqual(t, shared, maxLanes)
 }
 
-func TestALoneLateRenewalKeepsItsStreamToItself(t *testing.T) {
+func TestRepeatsOfALateRenewalAreMergedAndTakeNoFurtherStream(t *testing.T) {
 	t.Parallel()
 	f := startPool(t)
 	release := f.relay.Hold(keepAlive)
-	late := f.ask(t.Context(), 1)
-	rig.Eventually(t, "the lane to become its client's", func() bool { shared, own := f.countLanes(); return shared == 0 && own == 1 })
-	release()
-	require.NoError(t, <-late)
-	require.Equal(t, 1, f.relay.Calls(keepAlive))
-	rig.Eventually(t, "the lane to close", func() bool { return f.streams.Load() == 0 })
-}
-
-func TestClientsBehindALateRenewalGetStreamsOfTheirOwn(t *testing.T) {
-	t.Parallel()
-	const clients = 3 * maxLanes
-	f := startPool(t)
-	release := f.relay.Hold(keepAlive)
+	client, _ := f.client()
 	var outcomes []<-chan error
-	for range clients {
-		client, leave := f.client()
-		defer leave()
+	for range maxInFlight {
 		outcomes = append(outcomes, f.ask(client, 1))
 	}
-	rig.Eventually(t, "each client to have a lane", func() bool { _, own := f.countLanes(); return own == clients })
 	release()
-	for _, outcome := range outcomes {
-		require.NoError(t, <-outcome)
+	f.requireAnswers(outcomes)
+	require.Equal(t, 1, f.relay.Calls(keepAlive))
+	require.EqualValues(t, 2, f.etcd.Metric("etcd_debugging_lease_renewed_total"), "the first, and one for all that came after it was sent")
+}
+
+func TestStreamsGrowToOneForEachWaitingClientAndShrinkAgain(t *testing.T) {
+	t.Parallel()
+	const clients = 10 * baseStreams
+	f := startPool(t)
+	release := f.relay.Hold(keepAlive)
+	outcomes := f.askAsMany(clients)
+	f.awaitStreams(clients)
+	release()
+	f.requireAnswers(outcomes)
+	require.Equal(t, clients, f.relay.Calls(keepAlive))
+	rig.Eventually(t, "the extra streams to close", func() bool { return f.streams.Load() <= baseStreams })
+}
+
+func TestAClientWithManyLeasesGetsAStreamForEachFullBatch(t *testing.T) {
+	t.Parallel()
+	f := startPool(t)
+	release := f.relay.Hold(keepAlive)
+	client, _ := f.client()
+	var outcomes []<-chan error
+	for id := range int64(maxInFlight) {
+		outcomes = append(outcomes, f.ask(client, 1+id))
 	}
+	f.awaitStreams(maxInFlight / batchSize)
+	release()
+	f.requireAnswers(outcomes)
+}
+
+func TestStreamsDoNotGrowWhileEtcdAnswersNothing(t *testing.T) {
+	t.Parallel()
+	f := startPool(t)
+	f.etcd.Freeze()
+	rig.Eventually(t, "the loss to be noticed", func() bool { return f.up.Fault() != nil })
+	outcomes := f.askAsMany(10 * baseStreams)
+	require.Never(t, func() bool {
+		f.mu.Lock()
+		defer f.mu.Unlock()
+		return f.queues[upstream.Credential{}].workers > baseStreams
+	}, 10*reviewInterval, reviewInterval)
+	f.etcd.Thaw()
+	f.requireAnswers(outcomes)
 }
 
 func TestARenewalEndsWithItsClientOrItsPool(t *testing.T) {
 	t.Parallel()
 	f := startPool(t)
 	f.etcd.Freeze()
-	client, leave := f.client()
-	left, stayed := f.ask(client, 1), f.ask(t.Context(), 2)
-	leave()
-	require.ErrorIs(t, <-left, upstream.ErrUnreachable)
-	require.Empty(t, stayed)
+	sent, leaveSent := f.client()
+	left, stayed := []<-chan error{f.ask(sent, 1)}, f.askAsMany(2*baseStreams)
+	queued, leaveQueued := f.client()
+	left = append(left, f.ask(queued, 2))
+	leaveSent()
+	leaveQueued()
+	for _, outcome := range left {
+		require.ErrorIs(t, <-outcome, upstream.ErrUnreachable)
+	}
+	require.Empty(t, stayed[0])
 	f.close()
-	require.ErrorIs(t, <-stayed, upstream.ErrUnreachable)
-	require.ErrorIs(t, <-f.ask(t.Context(), 1), upstream.ErrUnreachable)
+	for _, outcome := range append(stayed, f.askAsMany(1)...) {
+		require.ErrorIs(t, <-outcome, upstream.ErrUnreachable)
+	}
+	require.Empty(t, f.queues)
 }

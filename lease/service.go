@@ -25,7 +25,6 @@ import (
 )
 
 const (
-	sweepInterval = 30 * time.Second
 	// ledgerTimeout bounds what strict mode adds to a call of the Lease service.
 	ledgerTimeout = 5 * time.Second
 	// A fault is met once for each lease, so each message is logged at most
@@ -91,23 +90,15 @@ func (s *Service) Run(ctx context.Context) {
 	defer s.pool.close()
 	var wg contain.Group
 	defer wg.Wait()
-	wg.Go(func() { s.keeper.run(ctx, s.strict.Load) })
+	wg.Essential(ctx, func(ctx context.Context) { s.keeper.run(ctx, s.strict.Load) })
+	sweeper := sweeper{ledger: s.ledger, table: &s.keeper.table, log: s.log}
 	for wait := sweepInterval; s.sweepNow.Wait(ctx, wait); {
 		s.countHoldings()
-		if wait = sweepInterval; s.strict.Load() && s.sweep(ctx) != nil {
-			wait = sweepInterval / 10
+		wait = sweepInterval
+		if s.strict.Load() {
+			wait = sweeper.sweep(ctx)
 		}
 	}
-}
-
-func (s *Service) sweep(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, sweepInterval)
-	defer cancel()
-	orphans, err := s.ledger.orphans(ctx)
-	for _, id := range orphans {
-		s.keeper.table.notice(id)
-	}
-	return err
 }
 
 // Granted is GrantedTo for a client that has no name.

@@ -35,7 +35,9 @@ type world struct {
 	hostile bool
 	// distance is added to every journey to etcd or back.
 	distance time.Duration
-	running  sync.WaitGroup
+	// extension is what a new leader adds to each TTL. etcd adds its election timeout.
+	extension time.Duration
+	running   sync.WaitGroup
 
 	mu   sync.Mutex
 	rand *rand.Rand
@@ -93,7 +95,7 @@ func (w *world) elect(lasts time.Duration) {
 		w.leaderAt = time.Now().Add(lasts)
 		for id := range w.leases {
 			if l := w.live(id); l != nil {
-				l.expires = w.leaderAt.Add(l.ttl)
+				l.expires = w.leaderAt.Add(w.extension + l.ttl)
 			}
 		}
 	})
@@ -113,9 +115,13 @@ func (w *world) live(id int64) *modelLease {
 
 func (w *world) key(id int64, asOf time.Time) record {
 	for _, v := range slices.Backward(w.keys[id]) {
-		if !v.at.After(asOf) {
-			return v.record
+		if v.at.After(asOf) {
+			continue
 		}
+		if v.expired && w.live(id) == nil && !w.leases[id].ended.After(asOf) {
+			return record{} // The key was attached to the lease, and went with it.
+		}
+		return v.record
 	}
 	return record{}
 }
@@ -211,7 +217,7 @@ func (n *node) swap(ctx context.Context, id, rev int64, expired bool) (int64, er
 	}
 	unchecked := expired && n.without == expiryCompare || !expired && n.without == takeoverCompare
 	return call(ctx, n, func() int64 {
-		if n.key(id, time.Now()).rev != rev && !unchecked {
+		if n.key(id, time.Now()).rev != rev && !unchecked || expired && n.live(id) == nil {
 			return 0
 		}
 		n.rev++
@@ -234,8 +240,17 @@ func (n *node) remove(ctx context.Context, id, rev int64) error {
 	return err
 }
 
-func (n *node) alive(ctx context.Context, id int64) (bool, error) {
-	return call(ctx, n, func() bool { return n.live(id) != nil })
+func (n *node) countdown(ctx context.Context, id int64) (reading, error) {
+	asked := time.Now()
+	r, err := call(ctx, n, func() reading {
+		l := n.live(id)
+		if l == nil {
+			return reading{term: n.term}
+		}
+		return reading{alive: true, left: time.Until(l.expires).Truncate(time.Second), term: n.term}
+	})
+	r.asked, r.answered = asked, time.Now()
+	return r, err
 }
 
 func (n *node) revoke(ctx context.Context, id int64) error {
@@ -296,6 +311,16 @@ func (n *node) keepAlive(id int64, patience time.Duration) bool {
 		}
 	})
 	return acknowledged
+}
+
+// renewDirectly is a keep-alive that no proxy sees.
+func (w *world) renewDirectly(id int64) {
+	w.locked(func() {
+		if l := w.live(id); l != nil {
+			l.expires = time.Now().Add(l.ttl)
+			l.promised = l.expires
+		}
+	})
 }
 
 // settle waits for everything to stop, and returns the promises broken.

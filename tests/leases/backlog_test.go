@@ -17,15 +17,14 @@ const readMethod = pb.KV_Range_FullMethodName
 
 func TestRenewalsThatPileUpDoNotAddToAStalledEtcdsLoad(t *testing.T) {
 	const renewals = 40_000
-	etcd := rig.StartEtcd(t)
-	relay := rig.NewRelay(t, etcd.Addr)
+	relay := rig.NewRelay(t, rig.StartEtcd(t).Addr)
 	p := startProxy(t, strict+"member_sync off", relay.Addr)
 	l := grant(t, rig.Client(t, p.Addr), longTTL)
 
 	release, before, began := relay.Hold(readMethod), relay.Calls(readMethod), time.Now()
 	awaitReplies := renewMany(t, p, l, renewals)
-	rig.Eventually(t, "etcd to make the renewals, and the proxy to turn from its mirror to etcd", func() bool {
-		return etcd.Metric("etcd_debugging_lease_renewed_total") >= renewals && relay.Calls(readMethod) > before+100
+	rig.Eventually(t, "thousands of renewals to wait, and the proxy to turn from its mirror to etcd", func() bool {
+		return p.Metric("go_goroutines") > renewals/3 && relay.Calls(readMethod) > before+100
 	})
 	// A read is given up after ten seconds, and another takes its place.
 	reads, rounds := relay.Calls(readMethod)-before, 1+int(time.Since(began)/(10*time.Second))

@@ -1,12 +1,9 @@
 package leases
 
 import (
-	"context"
-	"slices"
 	"testing"
 	"time"
 
-	"github.com/stretchr/testify/require"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
@@ -16,35 +13,21 @@ import (
 type trio struct {
 	*rig.EtcdCluster
 	clients map[*rig.Etcd]*clientv3.Client
-	ids     map[*rig.Etcd]uint64
 }
 
 func startTrio(t *testing.T, flags ...string) *trio {
 	t.Helper()
-	c := &trio{rig.Cluster(t, 3, rig.EtcdOptions{Flags: flags}), map[*rig.Etcd]*clientv3.Client{}, map[*rig.Etcd]uint64{}}
+	c := &trio{rig.Cluster(t, 3, rig.EtcdOptions{Flags: flags}), map[*rig.Etcd]*clientv3.Client{}}
 	for _, m := range c.Members {
 		c.clients[m] = m.Client()
-		resp, err := c.clients[m].Status(rig.Bounded(t), m.Addr)
-		require.NoError(t, err)
-		c.ids[m] = resp.Header.MemberId
 	}
 	return c
-}
-
-func (c *trio) besides(m *rig.Etcd) []*rig.Etcd {
-	return slices.DeleteFunc(slices.Clone(c.Members), func(other *rig.Etcd) bool { return other == m })
 }
 
 // moveLeader returns once another member leads, which restarts etcd's countdowns.
 func (c *trio) moveLeader(t *testing.T) {
 	t.Helper()
-	from := c.Leader()
-	rig.Eventually(t, "the leader to move", func() bool {
-		ctx, cancel := context.WithTimeout(t.Context(), 2*time.Second)
-		defer cancel()
-		_, err := c.clients[from].MoveLeader(ctx, c.ids[c.besides(from)[0]])
-		return err == nil || c.Leader() != from
-	})
+	c.MoveLeader(c.Follower(), func(m *rig.Etcd) *clientv3.Client { return c.clients[m] })
 }
 
 // moveLeaderUntil moves the leader at every interval until done holds.

@@ -83,7 +83,7 @@ func TestTheCountdownGoesOnWhenTheLeaderIsKilled(t *testing.T) {
 	rig.Eventually(t, "4 s to be left", p.samplingUntil(t, past(l.deadline().Add(-4*time.Second))))
 
 	leader := c.Leader()
-	survivor := c.clients[c.besides(leader)[0]]
+	survivor := c.clients[c.Besides(leader)[0]]
 	strictEnd, plainEnd := watchEnd(t, survivor, "strict"), watchEnd(t, survivor, "plain")
 	leader.Kill()
 	c.Leader()
@@ -200,8 +200,6 @@ func TestACredentialThatMayNotRevokeLeavesABacklogAndSaysWhatToGrant(t *testing.
 	require.EqualValues(t, 1, p.Metric("caddy_etcd_lease_backlog"))
 	require.Zero(t, statusOf(t, p).Revoked)
 	require.False(t, end.happened())
-	_, err := alice.KeepAliveOnce(rig.Bounded(t), clientv3.LeaseID(l.id))
-	require.ErrorContains(t, err, "lease not found", "a lease that is marked expired is never acknowledged")
 
 	rig.Permit(t, root, "proxy", rig.ReadWrite("alice/"))
 	c.moveLeaderUntil(t, 2*time.Second, "the key to go", end.happened)

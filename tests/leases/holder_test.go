@@ -117,7 +117,7 @@ func TestHoldersThatKeepTryingKeepTheirLeasesThroughQuorumLoss(t *testing.T) {
 
 	for _, outage := range []time.Duration{3 * time.Second, (seconds + 3) * time.Second} {
 		// The leader must be among them, or it could expire the leases by itself.
-		down := c.besides(c.besides(c.Leader())[0])
+		down := c.Besides(c.Besides(c.Leader())[0])
 		for _, m := range down {
 			m.Kill()
 		}

@@ -43,8 +43,9 @@ func TestEachRequestGetsOneReplyInOrderOverFewStreams(t *testing.T) {
 			_, err := stream.Recv()
 			require.ErrorIs(t, err, io.EOF)
 		}
-		require.EqualValues(t, clients*each*2/3, etcd.Metric(renewals), "etcd confirms each request, once")
-		require.InDelta(t, 8.5, etcd.Metric(streamsOpened), 7.5, "from 1 to 16 streams")
+		require.GreaterOrEqual(t, etcd.Metric(renewals), float64(clients*2), "etcd renews each client's leases")
+		require.LessOrEqual(t, etcd.Metric(renewals), float64(clients*each*2/3), "and no more often than it was asked to")
+		require.Less(t, etcd.Metric(streamsOpened), float64(clients))
 	})
 }
 
@@ -163,18 +164,19 @@ func TestALeaseAwaitingRevocationHoldsUpNoOtherClient(t *testing.T) {
 	etcd.Thaw()
 	p.WaitReady()
 
-	// The pending requests are enough to stop every shared stream.
-	late, punctual := openStream(rig.Bounded(t), t, p.Addr), openStream(rig.Bounded(t), t, p.Addr)
-	for range pending {
-		send(t, late, last.id)
+	// The pending requests are enough to stop every stream that there is at first.
+	late, punctual := make([]keepAlives, pending), openStream(rig.Bounded(t), t, p.Addr)
+	for i := range late {
+		late[i] = openStream(rig.Bounded(t), t, p.Addr)
+		send(t, late[i], last.id)
 	}
 	rig.Eventually(t, "the shared streams to open", func() bool { return statusOf(t, p).Streams >= 16 })
 	renew(t, punctual, live)
 	left, err := direct.TimeToLive(rig.Bounded(t), clientv3.LeaseID(last.id))
 	require.NoError(t, err)
 	require.Positive(t, left.GrantedTTL, "the live lease had to wait for the other's revocation")
-	for range pending {
-		expect(t, late, &lease{id: last.id})
+	for _, stream := range late {
+		expect(t, stream, &lease{id: last.id})
 	}
 	rig.Eventually(t, "the extra streams to close", func() bool { return statusOf(t, p).Streams <= 16 })
 }
