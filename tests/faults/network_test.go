@@ -29,6 +29,8 @@ import (
 type network struct {
 	*rig.EtcdCluster
 	links map[*rig.Etcd]*rig.Link
+	// peerLinks carry what the members say to one another.
+	peerLinks []*rig.Link
 	// renewalDelay is added to each renewal that a follower passes to its leader.
 	renewalDelay atomic.Int64
 
@@ -47,7 +49,8 @@ func startNetwork(t *testing.T, size int, flags ...string) *network {
 	for _, m := range n.Members {
 		n.links[m] = rig.NewLink(t, m.Addr)
 		m.Flags = []string{"--listen-peer-urls=http://" + m.PeerAddr, "--advertise-client-urls=http://" + n.links[m].Addr}
-		m.PeerAddr = n.relayPeers(t, m)
+		peers := rig.NewLink(t, n.relayPeers(t, m))
+		m.PeerAddr, n.peerLinks = peers.Addr, append(n.peerLinks, peers)
 	}
 	n.Start()
 	for _, m := range n.Members {

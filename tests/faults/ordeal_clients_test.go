@@ -11,6 +11,8 @@ import (
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/client/v3/concurrency"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3election/v3electionpb"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb"
 	"google.golang.org/grpc"
@@ -46,13 +48,14 @@ func (o *ordeal) startClients() (stop func()) {
 	stop = func() { finish(); running.Wait(); abandon() }
 	o.t.Cleanup(stop)
 
-	var lockHolders, leaders atomic.Int64
+	var lockHolders, mutexHolders, leaders atomic.Int64
 	for i, proxy := range o.proxies {
 		// No call has a deadline, so only an answer ends it.
 		conn := rig.Conn(o.t, proxy.Addr, grpc.WithUnaryInterceptor(o.requireAnswer))
 		for name, round := range map[string]func(context.Context) error{
 			"writer": o.writeAndRead(conn), "holder": o.keepAlive(rounds, conn),
 			"locker": o.contest(conn, &lockHolders, takeLock), "candidate": o.contest(conn, &leaders, campaign),
+			"session": o.lockInSession(rig.Client(o.t, proxy.Addr), &mutexHolders),
 		} {
 			w := &worker{name: fmt.Sprintf("the %s at proxy %d", name, i), round: round}
 			o.workers = append(o.workers, w)
@@ -128,16 +131,42 @@ func (o *ordeal) contest(conn *grpc.ClientConn, holders *atomic.Int64, win func(
 			return err
 		}
 		if err = win(ctx, conn, lease.ID); err == nil {
-			assert.EqualValues(o.t, 1, holders.Add(1), "it is held twice")
-			wake.Sleep(ctx, 2*roundGap)
-			holders.Add(-1)
+			o.holdAlone(ctx, holders)
 		}
-		// A call that failed may have left its key in the queue, as on etcd.
-		for {
-			_, failed := leases.LeaseRevoke(ctx, &pb.LeaseRevokeRequest{ID: lease.ID})
-			if failed == nil || upstream.Is(failed, rpctypes.ErrGRPCLeaseNotFound) || !wake.Sleep(ctx, roundGap) {
-				return err
-			}
+		revoke(ctx, leases, lease.ID)
+		return err
+	}
+}
+
+// lockInSession is contest with clientv3's own mutex, on a lease that lasts only while clientv3 renews it.
+func (o *ordeal) lockInSession(client *clientv3.Client, holders *atomic.Int64) func(context.Context) error {
+	return func(ctx context.Context) error {
+		session, err := concurrency.NewSession(client, concurrency.WithTTL(int(ordealTTL.Seconds())), concurrency.WithContext(ctx))
+		if err != nil {
+			return err
+		}
+		if err = concurrency.NewMutex(session, contestPrefix+"mutex").Lock(ctx); err == nil {
+			o.holdAlone(ctx, holders)
+		}
+		assert.NotErrorIs(o.t, err, concurrency.ErrSessionExpired)
+		session.Orphan()
+		revoke(ctx, pb.NewLeaseClient(client.ActiveConnection()), int64(session.Lease()))
+		return err
+	}
+}
+
+func (o *ordeal) holdAlone(ctx context.Context, holders *atomic.Int64) {
+	assert.EqualValues(o.t, 1, holders.Add(1), "it is held twice")
+	wake.Sleep(ctx, 2*roundGap)
+	holders.Add(-1)
+}
+
+// revoke tries until the lease is gone. A call that failed may have left its key in a queue, as on etcd.
+func revoke(ctx context.Context, leases pb.LeaseClient, id int64) {
+	for {
+		_, err := leases.LeaseRevoke(ctx, &pb.LeaseRevokeRequest{ID: id})
+		if err == nil || upstream.Is(err, rpctypes.ErrGRPCLeaseNotFound) || !wake.Sleep(ctx, roundGap) {
+			return
 		}
 	}
 }

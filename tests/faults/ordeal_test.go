@@ -28,6 +28,11 @@ const (
 	recovery = 10 * time.Second
 	// steady is how long a proxy must have been ready for a write to have to succeed.
 	steady = 5 * time.Second
+	// peerRoundTrip is between any two members, as between zones.
+	peerRoundTrip = 10 * time.Millisecond
+	// Each proxy has this many holders of a lease, with etcd's own client.
+	ordealHolders = 100
+	ordealTTL     = 15 * time.Second
 )
 
 // An ordeal is two proxies and their clients, in front of three members that suffer one
@@ -107,6 +112,10 @@ func TestClientsComeThroughAnOrdealOfFaults(t *testing.T) {
 			o := startOrdeal(t, name != "directly")
 			random := rand.New(rand.NewPCG(*ordealSeed, uint64(i)))
 			followers := []*follower{follow(t, o.proxies[0].Addr), follow(t, o.proxies[1].Addr)}
+			var holders []*rig.Holders
+			for _, proxy := range o.proxies {
+				holders = append(holders, rig.StartHolders(t, proxy.Addr, ordealHolders, ordealTTL))
+			}
 			stop := o.startClients()
 
 			for _, next := range random.Perm(len(faults)) {
@@ -126,6 +135,9 @@ func TestClientsComeThroughAnOrdealOfFaults(t *testing.T) {
 			for _, f := range followers {
 				f.requireAll(direct)
 			}
+			for _, h := range holders {
+				require.Zero(t, h.Lost(o.Leader()))
+			}
 			queued, err := direct.Get(rig.Bounded(t), contestPrefix, clientv3.WithPrefix())
 			require.NoError(t, err)
 			require.Empty(t, queued.Kvs, "a lock or an election is held by nobody")
@@ -139,6 +151,9 @@ func TestClientsComeThroughAnOrdealOfFaults(t *testing.T) {
 
 func startOrdeal(t *testing.T, balanced bool) *ordeal {
 	o := &ordeal{t: t, network: startNetwork(t, 3), stranger: rig.StartEtcd(t), checkedAt: map[*rig.Proxy]time.Time{}}
+	for _, link := range o.peerLinks {
+		link.SetRoundTrip(peerRoundTrip)
+	}
 	_, err := o.Client().Put(rig.Bounded(t), markerKey, "")
 	require.NoError(t, err)
 	endpoints := o.addrs(o.Members...)
