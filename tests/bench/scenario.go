@@ -1,5 +1,7 @@
 package main
 
+import "time"
+
 // scenarios is every scenario, in the order of the table.
 var scenarios = []scenario{
 	reconnectScenario,
@@ -55,6 +57,9 @@ var scenarios = []scenario{
 	keepAlivesScenario(true),
 	leasesHeldScenario(false),
 	leasesHeldScenario(true),
+	distantHoldersScenario(2 * time.Millisecond),
+	distantHoldersScenario(10 * time.Millisecond),
+	distantHoldersScenario(40 * time.Millisecond),
 	routingScenario,
 }
 

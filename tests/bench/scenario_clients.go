@@ -154,6 +154,7 @@ var (
 // consolePolls are what the console's views ask for, and how often. That is three pages open at once.
 var consolePolls = map[string]time.Duration{
 	"/api/overview": 2 * time.Second, "/api/members": 10 * time.Second, "/api/clients": 2 * time.Second, "/api/hot": 2 * time.Second,
+	"/api/session": 500 * time.Millisecond,
 }
 
 var lookingScenario = scenario{
@@ -163,7 +164,7 @@ var lookingScenario = scenario{
 	measures: []measure{unwatchedCPU, lookingCPU, unwatchedRenewal, lookingRenewal, slowestList},
 	run: func(t *trial) {
 		console := rig.Addr(t)
-		t.serve(rig.ProxyOptions{Sites: "http://" + console + " {\netcd_console\n}"})
+		t.serve(rig.ProxyOptions{Sites: "http://" + console + " {\nvars http.auth.user.id bench\netcd_console\n}"})
 		t.phase("create", t.newFleet(newLedger(workload{}, 0), manyWatches(t.size(1_000_000))).create)
 		period := t.span(10 * time.Second)
 		h := t.startHolders(leaseLoad{leases: t.size(100_000), streams: t.size(1000), ttl: 30 * time.Second, period: period})
