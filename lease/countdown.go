@@ -8,12 +8,15 @@ const renewalSlack = 750 * time.Millisecond
 
 // A reading is what etcd said of a lease at some moment between asked and answered.
 type reading struct {
-	alive bool
+	// ttl is the one that was granted, or 0 if the lease is gone.
+	ttl time.Duration
 	// left is rounded toward zero, to whole seconds.
 	left            time.Duration
 	term            uint64
 	asked, answered time.Time
 }
+
+func (r reading) alive() bool { return r.ttl > 0 }
 
 // A countdown is what an owner knows of etcd's own countdown for a lease.
 //
@@ -34,12 +37,12 @@ type countdown struct {
 func renewalPeriod(ttl time.Duration) time.Duration { return ttl/3 + renewalSlack }
 
 // note takes in a reading of a lease that lives, and reports whether that shows a renewal.
-func (c *countdown) note(r reading, ttl time.Duration) (renewed bool) {
+func (c *countdown) note(r reading) (renewed bool) {
 	if r.term != c.term {
 		c.term, c.endsBy = r.term, r.answered.Add(r.left+time.Second)
 	}
 	if c.silentAt.IsZero() {
-		c.silentAt = c.endsBy.Add(renewalPeriod(ttl) - ttl)
+		c.silentAt = c.endsBy.Add(renewalPeriod(r.ttl) - r.ttl)
 	}
 	return r.left > 0 && r.asked.Add(r.left).After(c.endsBy)
 }

@@ -183,7 +183,7 @@ func (t *table) note(e *entry, seen claim, r reading) (next time.Time, renewedEl
 	if e.claim != seen || e.waiting > 0 {
 		return time.Now().Add(etcdSlack), false // The reading may show a renewal of this proxy's own.
 	}
-	if e.etcds.note(r, e.ttl) {
+	if e.etcds.note(r) {
 		return time.Time{}, true
 	}
 	end := e.deadline

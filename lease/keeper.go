@@ -126,7 +126,7 @@ func (k *keeper) tryConfirm(ctx context.Context, id int64, ttl time.Duration, te
 		// Either the lease is left to etcd, or it has been revoked, and its key
 		// removed, since the renewal.
 		r, err := k.ledger.countdown(ctx, id)
-		return r.alive, err == nil, err
+		return r.alive(), err == nil, err
 	case k.table.extend(id, rec.rev, ttl, term):
 		return true, true, nil
 	}
@@ -163,7 +163,7 @@ func (k *keeper) remaining(ctx context.Context, id, etcds int64) (int64, error) 
 		return k.table.remaining(id, rec.rev, rec.term, etcds), nil
 	}
 	// The key of a lease that etcd saw alive may have gone with it since.
-	if r, err := k.ledger.countdown(ctx, id); !r.alive {
+	if r, err := k.ledger.countdown(ctx, id); !r.alive() {
 		return 0, err
 	}
 	return etcds, nil
@@ -225,12 +225,14 @@ func (k *keeper) look(ctx context.Context, e *entry, seen claim, calm func() boo
 	switch {
 	case err != nil || rec.rev == 0:
 		return 0, err
-	case !r.alive:
+	case !r.alive():
 		return 0, k.ledger.remove(ctx, e.id, rec.rev)
 	case rec.expired:
 		return 0, k.finish(ctx, e.id)
 	case rec.rev != seen.rev:
 		return 0, nil // It is another proxy's now.
+	case r.ttl != seen.ttl:
+		return 0, nil // It is a later lease, whose client has asked for the same ID.
 	case rec.term != r.term:
 		return tick, nil // Either leader may have given the reading.
 	}

@@ -144,6 +144,15 @@ func TestALeaseThatIsRenewedElsewhereIsLetGo(t *testing.T) {
 	require.InDelta(t, ttl-time.Second+ttl/2+ttl, lived, float64(tick))
 }
 
+func TestALaterLeaseWithTheSameIDIsLeftToEtcd(t *testing.T) {
+	lived := calmly(t, func(w *world, _, _ *node) {
+		w.locked(func() { w.leases[1] = &modelLease{ttl: ttl + time.Second, expires: time.Now().Add(ttl + time.Second)} })
+		time.Sleep(time.Second)
+		w.elect(0)
+	})
+	require.Equal(t, ttl+2*time.Second, lived.Truncate(time.Second))
+}
+
 // oneElection grants a lease through a proxy, moves the leader at a moment, and returns how
 // long the lease lived. A holder with a period renews directly, for three TTLs.
 func oneElection(t *testing.T, ttl, at, period time.Duration) (lived time.Duration) {

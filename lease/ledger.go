@@ -100,7 +100,7 @@ func (l etcdLedger) countdown(ctx context.Context, id int64) (reading, error) {
 		return reading{}, err
 	}
 	// A lease that is overdue has a negative time to live too, but still its TTL.
-	r := reading{alive: resp.GrantedTTL > 0, asked: asked, answered: time.Now()}
+	r := reading{ttl: time.Duration(resp.GrantedTTL) * time.Second, asked: asked, answered: time.Now()}
 	// A leader that is stepping down answers "for ever", which belongs to no term.
 	if resp.TTL < clientv3.MaxLeaseTTL {
 		r.left, r.term = time.Duration(resp.TTL)*time.Second, resp.Header.GetRaftTerm()

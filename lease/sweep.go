@@ -73,7 +73,7 @@ func (s *sweeper) checkPage(ctx context.Context) (int64, error) {
 		}
 		checks.Go(contain.Func(func() error {
 			r, err := s.ledger.countdown(ctx, id)
-			if err == nil && (!r.alive || expired(kv)) {
+			if err == nil && (!r.alive() || expired(kv)) {
 				leftovers.Add(1)
 				s.table.inspect(id)
 			}

@@ -247,7 +247,7 @@ func (n *node) countdown(ctx context.Context, id int64) (reading, error) {
 		if l == nil {
 			return reading{term: n.term}
 		}
-		return reading{alive: true, left: time.Until(l.expires).Truncate(time.Second), term: n.term}
+		return reading{ttl: l.ttl, left: time.Until(l.expires).Truncate(time.Second), term: n.term}
 	})
 	r.asked, r.answered = asked, time.Now()
 	return r, err
