@@ -367,15 +367,20 @@ func (s *session) settle() error {
 }
 
 // renewLandmark gives the upstream a put that compaction has not taken: the last one
-// if its key is still there, and otherwise that of the first key.
+// if its key is still there, and otherwise that of the first key, if there is any.
 func (s *session) renewLandmark() {
 	first, end := keyspace.Prefix(s.prefix)
 	for _, req := range []*pb.RangeRequest{{Key: s.last.key}, {Key: first, RangeEnd: end, Limit: 1}} {
-		if resp, _ := s.store.Range(s.ctx, req); len(resp.GetKvs()) > 0 {
+		resp, err := s.store.Range(s.ctx, req)
+		if err != nil {
+			return
+		}
+		if len(resp.Kvs) > 0 {
 			s.link.SetLandmark(resp.Kvs[0])
 			return
 		}
 	}
+	s.link.SetLandmark(nil)
 }
 
 // adopt hands the store to the sink.

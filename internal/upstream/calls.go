@@ -144,11 +144,16 @@ func (u *Upstream) Version(ctx context.Context, via []string) ([]byte, error) {
 		return nil, err
 	}
 	c.release()
+	return c.page(ctx, "/version", via)
+}
+
+// page is get at the connection's address.
+func (c *conn) page(ctx context.Context, path string, via []string) ([]byte, error) {
 	// The page comes over a connection of its own, which cannot prove itself.
 	var shared bool
 	c.locked(func() { shared = time.Since(c.address.strangerAt) < takeoverWait })
 	if shared {
 		return nil, fmt.Errorf("%s also leads to another cluster", c.endpoint)
 	}
-	return c.get(ctx, "/version", append(slices.Clip(via), u.id))
+	return c.get(ctx, path, append(slices.Clip(via), c.up.id))
 }

@@ -89,17 +89,18 @@ func TestWhatAConnectionMustShow(t *testing.T) {
 		"the listed member":              {listed, ours, Origin{ourCluster, 2, 0}, noEvidence, "", true},
 		"another member in its place":    {listed, ours, Origin{ourCluster, 3, 0}, sameHistory, "not the one listed", false},
 		"nobody in particular in it":     {listed, ours, Origin{}, noEvidence, "does not say", false},
-		"a founder with nothing to show": {founder, founded, defaultEtcd, noEvidence, "proves nothing", false},
-		"a founder with our history":     {founder, founded, defaultEtcd, sameHistory, "", false},
+		"a founder with nothing to show": {founder, founded, defaultEtcd, unproved, "proves nothing", false},
+		"a founder with our history":     {founder, founded, defaultEtcd, sameHistory, "", true},
 		"a founder at a named address":   {named, founded, defaultEtcd, noEvidence, "", true},
 	} {
-		err := c.verify(proof{asked: true, who: c.who, compared: c.history, evidence: c.evidence}, c.history)
+		shown := proof{asked: true, who: c.who, compared: c.history, evidence: c.evidence}
+		err := c.verify(shown, c.history)
 		if c.refusal == "" {
 			require.NoError(t, err, name)
 		} else {
 			require.ErrorContains(t, err, c.refusal, name)
 		}
-		require.Equal(t, c.password, c.trusts(c.who, c.history), name)
+		require.Equal(t, c.password, c.trusts(shown, c.history), name)
 	}
 }
 

@@ -78,7 +78,7 @@ func (t target) connect(window int32, opts ...grpc.DialOption) (*grpc.ClientConn
 	)...)
 }
 
-// get fetches a page that has no gRPC equivalent.
+// get fetches a page that has no gRPC equivalent. The body comes with an error status too.
 func (t target) get(ctx context.Context, path string, via []string) ([]byte, error) {
 	transport := &http.Transport{
 		DisableKeepAlives: true,
@@ -102,10 +102,11 @@ func (t target) get(ctx context.Context, path string, via []string) ([]byte, err
 		return nil, err
 	}
 	defer resp.Body.Close()
+	body, err := io.ReadAll(io.LimitReader(resp.Body, maxPage))
 	if resp.StatusCode != http.StatusOK {
-		return nil, fmt.Errorf("etcd answered %s with %s", path, resp.Status)
+		return body, fmt.Errorf("etcd answered %s with %s", path, resp.Status)
 	}
-	return io.ReadAll(io.LimitReader(resp.Body, maxPage))
+	return body, err
 }
 
 // DialService connects to a server that is not one of the cluster's members,

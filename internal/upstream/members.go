@@ -41,6 +41,8 @@ type addressBook struct {
 	// listing is the newest from the member list or from Suggest.
 	listing   Listing
 	addresses map[Endpoint]*address
+	// earliest has the first member IDs that were listed.
+	earliest []uint64
 	// usedTLS is whether the cluster has been reached over TLS.
 	usedTLS bool
 }
@@ -72,6 +74,14 @@ func (u *Upstream) Suggest(listing Listing) {
 
 // learn needs u.mu.
 func (u *Upstream) learn(listing Listing) {
+	if listing == nil {
+		u.earliest = nil
+	}
+	for _, ids := range listing {
+		for _, id := range ids {
+			u.noteMember(id)
+		}
+	}
 	if !listing.Equal(u.listing) {
 		u.listing = listing
 		u.listAddresses()
@@ -165,6 +175,7 @@ func (u *Upstream) takeMembers(from *Link, members []*pb.Member) (next time.Dura
 			next = min(next, probeInterval)
 		}
 		listing.Add(m.ID, m.ClientURLs)
+		u.noteMember(m.ID)
 	}
 	u.learn(listing)
 	return next

@@ -190,18 +190,26 @@ func (c *conn) probe(ctx context.Context) error {
 		}
 		shown.asked, shown.who = true, who
 	}
-	c.locked(func() {
-		c.proof = shown
-		c.own.answeredBy(shown.who.Member, c.address.trusts(shown.who, h) && !c.retired)
-	})
+	var expected expectation
+	record := func() {
+		c.proof, expected = shown, c.address.expectation
+		c.own.answeredBy(shown.who.Member, expected.trusts(shown, h) && !c.retired)
+	}
+	c.locked(record)
 
 	kv := pb.NewKVClient(c.own)
 	if shown.compared != h && (shown.who.Cluster == h.cluster || shown.who.Cluster == 0) {
-		found, err := compare(ctx, kv, h.landmark.Load())
+		found, err := unproved, error(nil)
+		if expected.named {
+			found, err = compare(ctx, kv, h.landmark.Load())
+		} else if shown.who.Cluster != 0 && expected.allows(shown.who.Member) {
+			found, err = c.proveLearned(ctx, shown.who, h)
+		}
 		if err != nil {
 			return err
 		}
-		c.locked(func() { c.compared, c.evidence = h, found })
+		shown.compared, shown.evidence = h, found
+		c.locked(record)
 	}
 
 	// etcd checks the credential after it has heard from a quorum, so a refusal says as
@@ -213,7 +221,7 @@ func (c *conn) probe(ctx context.Context) error {
 	} else if err != nil {
 		return err
 	}
-	c.locked(func() { c.answeredAs(originOf(resp.Header)) })
+	c.locked(func() { c.answeredAs(originOf(resp.Header)); c.shareToken() })
 	return nil
 }
 

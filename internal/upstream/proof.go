@@ -2,8 +2,6 @@ package upstream
 
 import (
 	"context"
-	"crypto/sha1"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"slices"
@@ -23,13 +21,11 @@ import (
 // A connection has to prove itself before it carries a call.
 //
 // It first says, to a caller with no credential, which cluster and member it is.
-// Those IDs are hashes of peer URLs, and usually tell clusters apart. They do not
-// for a member that founded its cluster alone: every etcd with the default flags
-// has the same two, and so does a founder that starts again on an empty disk. Nor
-// do they show a restore. So the connection is also asked for a put that the
-// mirror has seen. A different answer always disproves it. No answer, as when the
-// put is compacted or the read is refused, proves nothing; a founder at an address
-// that the operator did not name is then left alone.
+// Those IDs usually tell clusters apart, but they do not show a restore. So the
+// connection is also asked for a put that the mirror has seen. A different answer
+// always disproves it. No answer, as when the put is compacted or the read is
+// refused, proves nothing. That is enough at an address that the operator named;
+// learned.go has what the others must show.
 
 // A history is one cluster, from its start or from a restore.
 type history struct {
@@ -37,6 +33,8 @@ type history struct {
 	cluster uint64
 	// landmark is a put that the history holds, or nil.
 	landmark atomic.Pointer[mvccpb.KeyValue]
+	// token is the last that the cluster gave the proxy, or nil.
+	token atomic.Pointer[string]
 }
 
 // An expectation is what the proxy knows of an endpoint before it dials.
@@ -65,20 +63,13 @@ func (e expectation) allows(member uint64) bool {
 	return len(e.members) == 0 || slices.Contains(e.members, member)
 }
 
-// trusts reports whether the IDs that an endpoint gives are enough for the proxy's
-// credential to go there, and for calls unless its history then differs.
-func (e expectation) trusts(who Origin, h *history) bool {
-	if who.Cluster == 0 {
-		// Some proxies do not say who is behind them before a login.
-		return e.named
+// trusts reports whether the proxy's credential may go on a connection.
+func (e expectation) trusts(p proof, h *history) bool {
+	if !e.named {
+		return e.verify(p, h) == nil
 	}
-	return who.Cluster == h.cluster && e.allows(who.Member) && (e.named || !who.foundedAlone())
-}
-
-// foundedAlone reports whether the cluster's ID is the hash of this member's alone.
-func (o Origin) foundedAlone() bool {
-	sum := sha1.Sum(binary.BigEndian.AppendUint64(nil, o.Member))
-	return binary.BigEndian.Uint64(sum[:]) == o.Cluster
+	// Some proxies do not say who is behind them before a login.
+	return p.who.Cluster == 0 || p.who.Cluster == h.cluster && e.allows(p.who.Member)
 }
 
 // An evidence is what a member's answer about the landmark showed.
@@ -88,6 +79,8 @@ const (
 	noEvidence evidence = iota
 	sameHistory
 	otherHistory
+	// unproved is for a learned address that has shown less than it must.
+	unproved
 )
 
 // A proof is what a connection has shown of itself.
@@ -119,7 +112,7 @@ func (e expectation) verify(p proof, h *history) error {
 		return errUncompared
 	case p.evidence == otherHistory:
 		return fmt.Errorf("%w: its history is not the mirror's", errStranger)
-	case p.evidence == noEvidence && !e.trusts(p.who, h):
+	case p.evidence == unproved:
 		return errors.New("another etcd could have its IDs, and its history proves nothing; if it is a member, add it to endpoints")
 	}
 	return nil

@@ -55,6 +55,9 @@ type Upstream struct {
 	origin  atomic.Pointer[Origin]
 	members atomic.Pointer[[]*pb.Member]
 	alarms  atomic.Pointer[[]Alarm]
+	// statusRefused is whether the last question for alarms was. alarmCallAt belongs to alarmCheck.
+	statusRefused atomic.Bool
+	alarmCallAt   time.Time
 
 	names nameChecks
 
@@ -151,6 +154,7 @@ func (u *Upstream) Run(ctx context.Context) {
 	defer u.stop()
 	syncing.Essential(ctx, u.syncMembers)
 	syncing.Essential(ctx, u.pollAlarms)
+	syncing.Essential(ctx, u.keepTokenGood)
 	for ok := true; ok; ok = u.steerNow.Wait(ctx, steerInterval) {
 		u.steer(ctx, time.Now())
 		u.steered.Broadcast()

@@ -22,10 +22,11 @@ import (
 
 func TestAProxyOfARestoreWithBumpedRevisionsOutlastsARestartOfEtcd(t *testing.T) {
 	t.Parallel()
-	etcd := rig.StartEtcd(t)
+	etcd := rig.StartEtcd(t, cheapLogins)
 	fill(t, etcd.Client(), 3, 0)
-	restore(t, etcd, snapshotOf(t, etcd.Client()), "--bump-revision=1000000000", "--mark-compacted")
-	keepers := []keeper{startKeeper(t, etcd, ""), startKeeper(t, etcd, onPrefix)}
+	rig.EnableAuth(t, etcd.Client(), rootPassword, rig.NewUser("reader", "secret", rig.Read("")))
+	restore(t, etcd, snapshotOf(t, rootAt(t, etcd.Addr)), "--bump-revision=1000000000", "--mark-compacted")
+	keepers := []keeper{startKeeper(t, etcd, rootLogin), startKeeper(t, etcd, rootLogin+onPrefix), startKeeper(t, etcd, "username reader\npassword secret\n")}
 
 	etcd.Kill()
 	for _, k := range keepers {
@@ -37,6 +38,7 @@ func TestAProxyOfARestoreWithBumpedRevisionsOutlastsARestartOfEtcd(t *testing.T)
 		require.NoError(t, k.Stop())
 		require.False(t, k.start())
 	}
+	rig.Must(t)(rootAt(t, etcd.Addr).AuthDisable(rig.Bounded(t)))
 	for _, k := range keepers {
 		requireRelists(t, k.Proxy, etcd.Client())
 		require.Zero(t, statusOf(t, k.Proxy).Reseeds)

@@ -1,0 +1,251 @@
+package upstream
+
+import (
+	"context"
+	"crypto/sha1"
+	"encoding/binary"
+	"slices"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/client/pkg/v3/types"
+	"go.etcd.io/etcd/server/v3/etcdserver/api/membership"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
+	"github.com/caddyetcd/caddy-etcd/internal/wake"
+)
+
+// An address that the operator did not name gets the password only after it has proved itself.
+//
+// The ID of a member that was added to a running cluster is a hash of the time, so no other etcd
+// has it by accident. But the IDs of the founders, and the cluster's, are hashes of their peer URLs
+// and the cluster token. Every cluster that is started with the same flags has them. So a founder
+// must show more: the landmark, or with auth on, that it takes a token which our cluster has issued.
+//
+// That proof is needed just when the member in use is lost and can issue no token. So the proxy
+// keeps one that is good at the others, and visits them to see that it is: a member forgets a
+// simple token when it restarts, or has not seen it used for a while.
+const (
+	visitInterval = 10 * time.Second
+	// tokenRenewal is well within the five minutes that a JWT lasts by default.
+	tokenRenewal = 2 * time.Minute
+	// tokenWait bounds the wait for a verdict on a token. Another cluster would wait to reach the
+	// raft index in a simple one.
+	tokenWait = time.Second
+	// maxFounders bounds the IDs of which every subset is hashed.
+	maxFounders = 14
+
+	defaultClusterToken = "etcd-cluster"
+)
+
+// noteMember keeps the first IDs that are listed, as no founder is listed later than any other
+// member. It needs u.mu.
+func (u *Upstream) noteMember(id uint64) {
+	if len(u.earliest) < maxFounders && !slices.Contains(u.earliest, id) {
+		u.earliest = append(u.earliest, id)
+	}
+}
+
+// foundedWith reports whether the cluster's ID is the hash of this member's and some of others'.
+func (o Origin) foundedWith(others []uint64) bool {
+	ids := slices.Compact(slices.Sorted(slices.Values(append(slices.Clip(others), o.Member))))
+	own := slices.Index(ids, o.Member)
+	var hashed []byte
+	for subset := range 1 << len(ids) {
+		if subset>>own&1 == 0 {
+			continue
+		}
+		hashed = hashed[:0]
+		for i, id := range ids {
+			if subset>>i&1 == 1 {
+				hashed = binary.BigEndian.AppendUint64(hashed, id)
+			}
+		}
+		sum := sha1.Sum(hashed)
+		if binary.BigEndian.Uint64(sum[:]) == o.Cluster {
+			return true
+		}
+	}
+	return false
+}
+
+func (o Origin) foundedAlone() bool { return o.foundedWith(nil) }
+
+// foundedByDefault reports whether m has the ID of a founder under the default cluster token.
+func foundedByDefault(m *pb.Member) bool {
+	urls, err := types.NewURLs(m.PeerURLs)
+	return err == nil && uint64(membership.NewMember(m.Name, urls, defaultClusterToken, nil).ID) == m.ID
+}
+
+// isFounder misses a founder if the cluster has a token of its own, and had lost another founder
+// before the proxy first heard of its members.
+func (u *Upstream) isFounder(who Origin) bool {
+	if slices.ContainsFunc(u.Members(), func(m *pb.Member) bool { return m.ID == who.Member && foundedByDefault(m) }) {
+		return true
+	}
+	u.mu.Lock()
+	earliest := u.earliest
+	u.mu.Unlock()
+	return who.foundedWith(earliest)
+}
+
+// proveLearned is compare for a learned address that has given the right IDs.
+func (c *conn) proveLearned(ctx context.Context, who Origin, h *history) (evidence, error) {
+	landmark, anonymous := h.landmark.Load(), c.readerWith(nil)
+	err := c.readFirstKey(withoutLeader(ctx), anonymous, true)
+	if Denied(err) {
+		return c.proveWithAuth(ctx, who, h)
+	} else if err != nil {
+		return unproved, err
+	}
+	found, err := compare(ctx, anonymous, landmark)
+	// If ours has neither keys nor auth, nothing could tell another from it. But too many etcds
+	// have the IDs of a lone founder.
+	nothingToShow := landmark == nil && h.token.Load() == nil && !who.foundedAlone()
+	if found == noEvidence && !nothingToShow && c.up.isFounder(who) {
+		return unproved, err
+	}
+	return found, err
+}
+
+func (c *conn) proveWithAuth(ctx context.Context, who Origin, h *history) (evidence, error) {
+	if c.own.user == "" {
+		return unproved, nil
+	}
+	// Most other clusters fail this, and so never see the token.
+	landmark := h.landmark.Load()
+	reached, err := c.hasReached(ctx, landmark)
+	if err != nil || !reached {
+		return unproved, err
+	}
+	if c.up.isFounder(who) {
+		token, err := c.tokenThatItTakes(ctx, h)
+		if token == nil {
+			return unproved, err
+		}
+		c.own.token.CompareAndSwap(nil, token)
+		return compare(ctx, c.readerWith(token), landmark)
+	}
+
+	c.locked(func() { c.own.answeredBy(who.Member, !c.retired) })
+	kv := pb.NewKVClient(c.own)
+	err = c.readFirstKey(withoutLeader(ctx), kv, true)
+	if Denied(err) {
+		return unproved, nil
+	} else if err != nil {
+		return unproved, err
+	}
+	return compare(ctx, kv, landmark)
+}
+
+// hasReached reports whether the member's cluster has come as far as a put, which may be nil. It
+// needs no credential.
+func (c *conn) hasReached(ctx context.Context, put *mvccpb.KeyValue) (bool, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	refusal, err := askEmptyWatch(ctx, c.client)
+	if err != nil || refusal.GetHeader().GetRevision() >= put.GetModRevision() {
+		return err == nil, err
+	}
+	// A member catches up before it refuses a linearizable read.
+	err = c.readFirstKey(ctx, c.readerWith(nil), false)
+	if err != nil && !Denied(err) {
+		return false, err
+	}
+	refusal, err = askEmptyWatch(ctx, c.client)
+	return refusal.GetHeader().GetRevision() >= put.GetModRevision(), err
+}
+
+// tokenThatItTakes returns nil if the member takes no token of h's cluster.
+func (c *conn) tokenThatItTakes(ctx context.Context, h *history) (*string, error) {
+	for range 2 {
+		token := h.token.Load()
+		if token == nil {
+			break
+		}
+		brief, cancel := context.WithTimeout(withoutLeader(ctx), tokenWait)
+		err := c.readFirstKey(brief, c.readerWith(token), true)
+		cancel()
+		if err == nil {
+			return token, nil
+		}
+		refused := Denied(err) || status.Code(err) == codes.DeadlineExceeded && ctx.Err() == nil
+		if !refused {
+			return nil, err
+		}
+		if h.token.Load() == token && !c.up.renewToken(ctx) {
+			break
+		}
+	}
+	return nil, nil
+}
+
+// readerWith makes the proxy's own reads with a token, which may be nil, and never logs in.
+func (c *conn) readerWith(token *string) pb.KVClient {
+	own := newOwnConn(c.client, new(login), c.address)
+	own.token.Store(token)
+	own.allowed.Store(true)
+	return pb.NewKVClient(own)
+}
+
+func (c *conn) readFirstKey(ctx context.Context, kv pb.KVClient, serializable bool) error {
+	first, _ := keyspace.Prefix(c.up.confinedTo())
+	_, err := kv.Range(ctx, &pb.RangeRequest{Key: first, CountOnly: true, Serializable: serializable})
+	return err
+}
+
+// renewToken logs in at the member in use, and reports whether that has worked.
+func (u *Upstream) renewToken(ctx context.Context) bool {
+	lead, rank := u.currentLead()
+	if rank != healthy || lead.own.renew(ctx, lead.own.token.Load()) != nil {
+		return false
+	}
+	lead.locked(lead.shareToken)
+	return true
+}
+
+// shareToken keeps the token of a proved connection with its history. It needs up.mu.
+func (c *conn) shareToken() {
+	if (c.up.lead == c || c.up.lead == nil) && !c.retired && c.own.user != "" && c.verify() == nil {
+		c.up.history.token.Store(c.own.currentToken())
+	}
+}
+
+// keepTokenGood runs until ctx ends.
+func (u *Upstream) keepTokenGood(ctx context.Context) {
+	for renewedAt := time.Now(); wake.Sleep(ctx, visitInterval); {
+		founders := u.learnedFounders()
+		if len(founders) > 0 && time.Since(renewedAt) >= tokenRenewal && u.renewToken(ctx) {
+			renewedAt = time.Now()
+		}
+		var visiting contain.Group
+		for _, way := range founders {
+			visiting.Go(func() {
+				v, _, err := u.try(ctx, way, &pb.Member{ID: way.members[0]}, Identity{})
+				if err == nil {
+					v.Close()
+				}
+			})
+		}
+		visiting.Wait()
+	}
+}
+
+// learnedFounders returns the addresses at which a new connection would need the token.
+func (u *Upstream) learnedFounders() (ways []expectation) {
+	u.mu.Lock()
+	h := u.history
+	for _, a := range u.addresses {
+		if !a.named && len(a.members) > 0 && h.token.Load() != nil {
+			ways = append(ways, a.expectation)
+		}
+	}
+	u.mu.Unlock()
+	return slices.DeleteFunc(ways, func(way expectation) bool {
+		return !u.isFounder(Origin{Cluster: h.cluster, Member: way.members[0]})
+	})
+}
