@@ -30,7 +30,7 @@ func (h *Handler) memberList(op *operation, r *http.Request) error {
 				started++
 			}
 		}
-		h.openRound(r, started)
+		h.openRound(op, r, started)
 		return nil
 	}))
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
+	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
 // "etcdctl endpoint health --cluster" lists the members, and then reads the key "health" at each
@@ -80,45 +81,43 @@ func (rs *rounds) take(holder turnHolder, conn *account.Connection, now time.Tim
 	return len(r.served) - 1
 }
 
-// roundConnection returns nil if r cannot be etcdctl's.
-func (h *Handler) roundConnection(r *http.Request) *account.Connection {
-	if !rpc.IsGRPC(r) {
+// roundConnection returns nil if a call cannot be etcdctl's own.
+func (h *Handler) roundConnection(op *operation, r *http.Request) *account.Connection {
+	if !rpc.IsGRPC(r) || len(op.call.Metadata()[upstream.ViaKey]) > 0 {
 		return nil
 	}
 	return h.opts.Origin(r).Connection
 }
 
-func (h *Handler) openRound(r *http.Request, members int) {
-	if conn := h.roundConnection(r); conn != nil {
+func (h *Handler) openRound(op *operation, r *http.Request, members int) {
+	if conn := h.roundConnection(op, r); conn != nil {
 		allRounds.open(h.turnHolder(r, ""), conn, members, time.Now())
 	}
 }
 
 // turnInRound returns 0 for an ordinary call.
 func (h *Handler) turnInRound(op *operation, r *http.Request) int {
-	if !h.asksHowAMemberIs(op) {
+	isRead := op.call.Method() == pb.KV_Range_FullMethodName
+	if !isRead && op.call.Method() != pb.Maintenance_Status_FullMethodName {
 		return 0
 	}
 	if passed := op.call.Metadata()[turnKey]; len(passed) > 0 {
 		turn, _ := strconv.Atoi(passed[0]) // Anything else is no turn.
 		return max(0, turn)
 	}
-	if conn := h.roundConnection(r); conn != nil {
+	if isRead && !h.readsHealthKey(op) {
+		return 0
+	}
+	if conn := h.roundConnection(op, r); conn != nil {
 		return allRounds.take(h.turnHolder(r, ""), conn, time.Now())
 	}
 	return 0
 }
 
-func (h *Handler) asksHowAMemberIs(op *operation) bool {
-	if op.call.Method() == pb.Maintenance_Status_FullMethodName {
-		return true
-	}
-	read, isRead := op.message.(*pb.RangeRequest)
-	if !isRead || op.method.shape != Unary || len(read.RangeEnd) > 0 {
-		return false
-	}
-	prefix := len(h.opts.Namespace)
-	return len(read.Key) == prefix+len(healthKey) && string(read.Key[prefix:]) == healthKey
+func (h *Handler) readsHealthKey(op *operation) bool {
+	read, _ := op.message.(*pb.RangeRequest)
+	key, prefix := read.GetKey(), len(h.opts.Namespace)
+	return len(read.GetRangeEnd()) == 0 && len(key) == prefix+len(healthKey) && string(key[prefix:]) == healthKey
 }
 
 // forwardInRound answers a call as the member whose turn it is would.
