@@ -9,6 +9,7 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cluster"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/member"
+	"github.com/caddyetcd/caddy-etcd/internal/descriptors"
 	"github.com/caddyetcd/caddy-etcd/internal/h2"
 )
 
@@ -174,4 +175,5 @@ func (listenerCollector) Collect(out chan<- prometheus.Metric) {
 	for reason, n := range stats.Dropped {
 		out <- prometheus.MustNewConstMetric(droppedMetric, prometheus.CounterValue, float64(n), reason.String())
 	}
+	out <- prometheus.MustNewConstMetric(droppedMetric, prometheus.CounterValue, float64(descriptors.ReadStats().Overflowed), "open_files")
 }

@@ -1,6 +1,7 @@
 package h2
 
 import (
+	"cmp"
 	"container/list"
 	"context"
 	"crypto/tls"
@@ -47,6 +48,7 @@ type conn struct {
 	net    net.Conn
 	id     uint64
 	remote string
+	flow   flow
 
 	// parked is whether the poller may start a reader.
 	parked atomic.Bool
@@ -89,30 +91,35 @@ type conn struct {
 	senders *list.List
 	// sentAt is when a frame of a body was last queued.
 	sentAt instant
-	// patience replaces Limits.Stall for writes, unless it is zero. hadDetached allows that.
+	// patience is how long a write may wait, streams or not, unless it is zero. hadDetached allows that.
 	patience    time.Duration
 	hadDetached bool
 
-	// timer goes off at timerAt, which is no later than any of the three deadlines.
-	timer                    *time.Timer
-	timerAt                  instant
-	frameBy, idleAt, closeAt instant
+	// timer goes off at timerAt, which is no later than any of the four deadlines.
+	timer                             *time.Timer
+	timerAt                           instant
+	frameBy, writeBy, idleAt, closeAt instant
 }
 
 // startConn serves a connection whose preface has been read.
 func startConn(l *Listener, nc net.Conn) {
 	c := &conn{
-		server: l.server, net: nc, id: connIDs.Add(1), remote: nc.RemoteAddr().String(),
+		server: l.server, net: nc, id: connIDs.Add(1), remote: nc.RemoteAddr().String(), flow: l.flow,
 		streams: map[uint32]*Stream{}, sendWindow: defaultWindow, peerWindow: defaultWindow,
 	}
 	c.input.decoder = hpack.NewDecoder(headerTableSize, nil)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	late := l.server.add(c)
+	added, late := l.server.add(c, l.config.Connections)
+	if !added {
+		_ = transport(nc).Close()
+		return
+	}
 	defer contain.Handle(c.end)
 	c.moveTo(l)
 	c.queueSettings()
 	c.becameIdle()
+	c.setDeadline(&c.frameBy, after(min(settingsTimeout, l.greetingTimeout())))
 	if state := c.tlsState(); state != nil && !adequate(state) {
 		c.end(malformed(http2.ErrCodeInadequateSecurity, "HTTP/2 needs TLS 1.2 or later, with an ephemeral key and an AEAD cipher"))
 		return
@@ -174,10 +181,13 @@ func (c *conn) moveTo(home *Listener) {
 	}
 }
 
-// report needs the lock.
+// report needs the lock. If another module's hook panics, the connection ends, but not before
+// the caller has finished what it was doing.
 func (c *conn) report(state http.ConnState) {
 	if hook := c.home.http.ConnState; hook != nil {
-		hook(handle{c.net, c}, state)
+		h := handle{c.net, c}
+		defer contain.Handle(func(error) { _ = h.Close() })
+		hook(h, state)
 	}
 }
 
@@ -220,10 +230,20 @@ func (c *conn) setDeadline(which *instant, at instant) {
 	if earlier(c.timerAt, at) == c.timerAt || c.phase == closed {
 		return
 	}
-	if c.timerAt = at; c.timer == nil {
+	c.timerAt = at
+	if c.timer == nil {
 		c.timer = contain.After(at.left(), c.checkDeadlines)
 	} else {
 		c.timer.Reset(at.left())
+	}
+}
+
+// stopUnneededTimer needs the lock. Without it, all the connections that one event was written to
+// would each start a goroutine at the same moment, only to find nothing due.
+func (c *conn) stopUnneededTimer() {
+	if c.timerAt != 0 && cmp.Or(c.frameBy, c.writeBy, c.idleAt, c.closeAt) == 0 {
+		c.timer.Stop()
+		c.timerAt = 0
 	}
 }
 
@@ -239,11 +259,13 @@ func (c *conn) checkDeadlines() {
 		c.close()
 	case c.frameBy.passed():
 		c.end(errSlowFrame)
+	case c.writeBy.passed():
+		c.reviewBlockedWrite()
 	case c.idleAt.passed():
 		c.idleAt = 0
 		c.goAway()
 	}
-	for _, deadline := range []*instant{&c.frameBy, &c.idleAt, &c.closeAt} {
+	for _, deadline := range []*instant{&c.frameBy, &c.writeBy, &c.idleAt, &c.closeAt} {
 		c.setDeadline(deadline, *deadline)
 	}
 }
@@ -267,9 +289,12 @@ func (c *conn) goAway() {
 func (c *conn) hurry(patience time.Duration) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.hadDetached {
-		c.patience = patience
-		_ = c.net.SetWriteDeadline(time.Now().Add(patience))
+	if !c.hadDetached {
+		return
+	}
+	c.patience = patience
+	if c.writing {
+		c.setDeadline(&c.writeBy, after(patience))
 	}
 }
 

@@ -137,12 +137,14 @@ func (s *Stream) Finish(trailer http.Header) {
 	c := s.conn
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if s.head != nil {
-		s.head = appendHeader(s.head, trailer)
-		s.end(nil, nil)
-	} else {
-		s.end(nil, appendHeader(nil, trailer))
+	block := s.head
+	for name, values := range trailer {
+		block = appendTrailer(block, name, values)
 	}
+	if s.head != nil {
+		s.head, block = block, nil
+	}
+	s.end(nil, block)
 	s.owner = nil
 	totals.detached.Add(-1)
 	s.retire()

@@ -18,5 +18,5 @@
 // Owner.Stalled, and the http.Server's ConnState and ConnContext. A Server's lock may be
 // taken under it, but not the other way round.
 //
-// What a peer can make the server hold or do is bounded in limits.go.
+// What a peer can make the server hold or do is bounded in limits.go and unread.go.
 package h2

@@ -69,9 +69,17 @@ func appendValues(block []byte, name string, values []string) []byte {
 // appendHeader leaves out Content-Length, which is checked before it is sent.
 func appendHeader(block []byte, header http.Header) []byte {
 	for name, values := range header {
-		if name != "Content-Length" {
+		if !strings.EqualFold(name, "Content-Length") {
 			block = appendValues(block, name, values)
 		}
 	}
 	return block
+}
+
+// appendTrailer leaves out the fields that may not follow a body, such as Content-Length.
+func appendTrailer(block []byte, name string, values []string) []byte {
+	if !httpguts.ValidTrailerHeader(name) {
+		return block
+	}
+	return appendValues(block, name, values)
 }

@@ -58,7 +58,7 @@ func (c *conn) step(f func() error) error {
 func (c *conn) checkOrder(h http2.FrameHeader) error {
 	in, continues := &c.input, h.Type == http2.FrameContinuation
 	switch {
-	case !in.sawSettings && h.Type != http2.FrameSettings:
+	case !in.sawSettings && (h.Type != http2.FrameSettings || h.Flags.Has(http2.FlagSettingsAck)):
 		return malformed(http2.ErrCodeProtocol, "the first frame is not SETTINGS")
 	case in.block == nil && continues:
 		return malformed(http2.ErrCodeProtocol, "CONTINUATION follows no header block")
@@ -104,27 +104,30 @@ func (c *conn) refuse(id uint32, code http2.ErrCode) error {
 
 func (c *conn) onData(r *reader, f *http2.DataFrame) error {
 	id, data, size := f.StreamID, f.Data(), int(f.Length)
+	s := c.streams[id]
 	switch {
 	case c.unopened(id):
 		return errIdleStream
-	case c.unread+c.unreturned+size > ConnWindow:
+	case c.unread+c.unreturned+size > int(c.flow.connWindow):
 		return malformed(http2.ErrCodeFlowControl, "DATA is past the connection's window")
+	case s == nil:
+		c.giveBack(size)
+		if id != c.lastReset {
+			c.queueNumber(http2.FrameRSTStream, id, uint32(http2.ErrCodeStreamClosed))
+			c.lastReset = id
+		}
+		return c.overhead.discard(len(data))
 	case len(data) == 0 && !f.StreamEnded():
 		if err := c.overhead.spend(1); err != nil {
 			return err
 		}
 	}
 
-	s := c.streams[id]
 	code := http2.ErrCodeNo
 	switch {
-	case s == nil && id == c.lastReset:
-		// It was on its way when the stream was reset.
-		c.giveBack(size)
-		return nil
-	case s == nil || s.peerEnded:
+	case s.peerEnded:
 		code = http2.ErrCodeStreamClosed
-	case s.in.len()+int(s.unreturned)+size > StreamWindow:
+	case s.in.len()+int(s.unreturned)+size > int(c.flow.streamWindow):
 		code = http2.ErrCodeFlowControl
 	case !s.expect(len(data), f.StreamEnded()):
 		code = http2.ErrCodeProtocol
@@ -138,6 +141,9 @@ func (c *conn) onData(r *reader, f *http2.DataFrame) error {
 	if s.inErr != nil {
 		c.giveBack(size)
 		return nil
+	}
+	if s.in.len() == 0 {
+		s.unreadSince = c.input.lastAt
 	}
 	s.in.add(data)
 	c.addUnread(len(data))
@@ -204,9 +210,9 @@ func (c *conn) onReset(f *http2.RSTStreamFrame) error {
 	}
 	if s := c.streams[f.StreamID]; s != nil {
 		s.close(http2.StreamError{StreamID: s.id, Code: f.ErrCode})
-		if s.openedAt.add(rapidReset).passed() {
-			return nil
-		}
+		// Go's client sends a PING with a reset.
+		c.overhead.earn(0)
+		return nil
 	}
 	return c.overhead.spend(1)
 }

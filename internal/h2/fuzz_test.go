@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
 	"golang.org/x/net/http2"
 	"golang.org/x/net/http2/hpack"
 
@@ -44,6 +46,8 @@ func FuzzFrames(f *testing.F) {
 	}
 	server := serve(f, setup{}, detaching(nil))
 	server.requireHealthy()
+	core, panics := observer.New(zap.ErrorLevel)
+	contain.SetLog(zap.New(core))
 
 	f.Fuzz(func(t *testing.T, input []byte, piece uint8) {
 		ours, theirs := net.Pipe()
@@ -77,6 +81,6 @@ func FuzzFrames(f *testing.F) {
 			stats := ReadStats()
 			return stats.Connections == 0 && stats.DetachedStreams == 0 && stats.UnreadBytes == 0
 		}, patience, 50*time.Microsecond)
-		require.NoError(t, contain.Fault())
+		require.Empty(t, panics.All())
 	})
 }

@@ -65,7 +65,7 @@ func (c *conn) open(r *reader, id uint32, x *exchange) error {
 	switch {
 	case x == nil:
 		return c.refuse(id, http2.ErrCodeProtocol)
-	case c.phase != serving || len(c.streams) >= MaxStreams || c.active >= maxActive:
+	case c.phase != serving || len(c.streams) >= int(c.flow.streams) || c.active >= c.flow.maxActive():
 		return c.refuse(id, http2.ErrCodeRefusedStream)
 	}
 	c.lastServed, c.streams[id], c.idleAt = id, x.stream, 0
@@ -77,6 +77,10 @@ func (c *conn) open(r *reader, id uint32, x *exchange) error {
 		openings.add(x.serve)
 	} else {
 		r.starts = append(r.starts, x.serve)
+	}
+	// A reload has changed the limits, which the peer learns on its next connection.
+	if c.flow != c.home.flow {
+		c.goAway()
 	}
 	return nil
 }

@@ -84,10 +84,11 @@ func serve(t testing.TB, s setup, handler http.Handler) *testServer {
 		})
 	}
 	server.front = &http.Server{Handler: handler, MaxHeaderBytes: 16 << 10, ErrorLog: log.New(io.Discard, "", 0)}
+	server.front.HTTP2 = &http.HTTP2Config{MaxConcurrentStreams: MaxStreams, MaxReceiveBufferPerStream: StreamWindow, MaxReceiveBufferPerConnection: ConnWindow}
 	if s.adjust != nil {
 		s.adjust(server.front)
 	}
-	limits := Limits{Connections: 10_000, Handshakes: 10_000, Stall: patience}
+	limits := Limits{Connections: 10_000, Handshakes: 10_000, Stall: patience, Unread: patience, WriteIdle: patience}
 	if s.limits != (Limits{}) {
 		limits = s.limits
 	}

@@ -4,7 +4,7 @@ import "google.golang.org/grpc/mem"
 
 // inboxes are pooled because garbage costs memory too: Go lets it grow to the size of all that is in
 // use, which for a million watches that arrive through here would double what they take.
-var inboxes = mem.NewTieredBufferPool(128, 512, 2<<10, 8<<10, 16<<10, 32<<10, 64<<10, 128<<10, StreamWindow)
+var inboxes = mem.NewTieredBufferPool(128, 512, 2<<10, 8<<10, 16<<10, 32<<10, 64<<10, 128<<10, 256<<10, 512<<10, 1<<20)
 
 // An inbox is the bytes of a request that have come, and have not been read. An empty one holds no memory.
 type inbox struct {

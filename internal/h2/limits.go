@@ -1,6 +1,8 @@
 package h2
 
 import (
+	"cmp"
+	"net/http"
 	"sync/atomic"
 	"time"
 
@@ -8,19 +10,14 @@ import (
 )
 
 const (
-	// MaxStreams bounds the open streams of one connection. maxActive also counts those that have
-	// been reset, until their handlers have returned.
-	MaxStreams = 10_000
-	maxActive  = 2 * MaxStreams
-	// StreamWindow bounds a stream's request bytes that no handler has read yet.
+	// MaxStreams, StreamWindow and ConnWindow are the flow that suits etcd's clients. With these
+	// windows, 256 streams can be held back before their neighbours notice.
+	MaxStreams   = 10_000
 	StreamWindow = 256 << 10
-	// ConnWindow bounds a connection's. 256 streams can be held back before their neighbours notice.
-	ConnWindow = 64 << 20
+	ConnWindow   = 64 << 20
 
-	// maxUnread bounds those bytes in the whole process. Past it, a connection is read
-	// only while it holds no more than unreadAllowance of them.
-	maxUnread       = 256 << 20
-	unreadAllowance = 16 << 10
+	// settingsTimeout is how long after its preface a peer may take to send its SETTINGS.
+	settingsTimeout = 5 * time.Second
 
 	// maxOutput is how much may wait for a connection's socket before response bodies
 	// wait too. Other frames cannot wait, so at maxBacklog the connection is not read.
@@ -38,8 +35,6 @@ const (
 	// or else comes out of a burst that is refilled at a fixed rate.
 	overheadBurst    = 10_000
 	overheadInterval = time.Millisecond
-	// A request that is reset within rapidReset of its start counts as such a frame.
-	rapidReset = 10 * time.Millisecond
 )
 
 // These are fixed by the protocol, as long as SETTINGS say nothing else.
@@ -51,15 +46,46 @@ const (
 	headerTableSize = 4096
 )
 
-// Limits are the bounds that an operator chooses. All must be positive.
+// A flow is what a connection's first SETTINGS allow its peer.
+type flow struct {
+	// streams bounds those that are open. The windows bound the request bytes that no handler
+	// has read yet, of one stream and of all.
+	streams, streamWindow, connWindow int32
+}
+
+// flowOf returns what net/http would allow on the server.
+func flowOf(server *http.Server) flow {
+	config := cmp.Or(server.HTTP2, &http.HTTP2Config{})
+	choose := func(configured, least int, otherwise int32) int32 {
+		if configured < least || configured > maxWindow {
+			return otherwise
+		}
+		return int32(configured)
+	}
+	return flow{
+		streams:      choose(config.MaxConcurrentStreams, 1, 250),
+		streamWindow: choose(config.MaxReceiveBufferPerStream, returnAfter, 1<<20),
+		connWindow:   choose(config.MaxReceiveBufferPerConnection, returnAfter, 1<<20),
+	}
+}
+
+// maxActive bounds the streams together with those that have been reset, until their handlers
+// have returned. So a peer gets no more handlers by cancelling its calls, however quickly.
+func (f flow) maxActive() int { return 2 * int(f.streams) }
+
+// Limits are the bounds that an operator chooses. All but WriteIdle must be positive.
 type Limits struct {
-	// Connections bounds a Server's HTTP/2 connections, with those that it is greeting.
+	// Connections bounds a Server's HTTP/2 connections.
 	Connections int
 	// Handshakes bounds the connections that it is greeting.
 	Handshakes int
-	// Stall is how long a peer may leave a frame or a header block unfinished, its socket
-	// unread, or more than its allowance of a full budget unused.
+	// Stall is how long a peer may leave a frame or a header block unfinished.
 	Stall time.Duration
+	// Unread is how long a handler may read nothing of its request while the budget is full.
+	Unread time.Duration
+	// WriteIdle is how long a write to the socket may wait, on a connection that has no stream.
+	// Zero or less is for ever.
+	WriteIdle time.Duration
 }
 
 // A Reason is why the server has closed a connection.
@@ -119,7 +145,6 @@ var (
 	errFlood      = &offence{Flood, http2.ErrCodeEnhanceYourCalm, "too many frames that do no work"}
 	errLongBlock  = &offence{Flood, http2.ErrCodeEnhanceYourCalm, "the header block is too long"}
 	errSlowFrame  = &offence{Stalled, http2.ErrCodeEnhanceYourCalm, "a frame or a header block was left unfinished"}
-	errHoarding   = &offence{Stalled, http2.ErrCodeEnhanceYourCalm, "too many request bytes are waiting to be read"}
 	errNotReading = &offence{Stalled, http2.ErrCodeEnhanceYourCalm, "the peer does not read"}
 )
 
@@ -129,11 +154,22 @@ type overhead struct {
 	earned int64
 	// repaidAt is when the burst will be whole again.
 	repaidAt instant
+	// inFlight is how many bytes may have been on their way to streams that the server has reset.
+	inFlight int
 }
 
 // earn allows for the answers to a frame: a PING, and window updates for its stream and
 // its connection, of which a large frame may get several.
 func (o *overhead) earn(size int) { o.earned += 3 + int64(size>>10) }
+
+// discard accounts for DATA on a stream that has closed.
+func (o *overhead) discard(size int) error {
+	if size == 0 || size > o.inFlight {
+		return o.spend(1)
+	}
+	o.inFlight = max(0, o.inFlight-size-frameHeaderSize)
+	return nil
+}
 
 // spend fails once the peer has sent too many.
 func (o *overhead) spend(frames int) error {

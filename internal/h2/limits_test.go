@@ -14,15 +14,15 @@ import (
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/net/http2"
+	"golang.org/x/net/http2/hpack"
 
-	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
 
 // These tests read the process's memory and counts, so none of them runs in parallel.
 
-// briefly has a stall limit that a test can wait for.
-var briefly = Limits{Connections: 10_000, Handshakes: 10_000, Stall: time.Second}
+// briefly has limits that a test can wait for.
+var briefly = Limits{Connections: 10_000, Handshakes: 10_000, Stall: time.Second, Unread: time.Second, WriteIdle: time.Second}
 
 // watchDrops returns a function that waits until so many more connections have been dropped.
 func watchDrops(t *testing.T, reason Reason) (await func(n int64)) {
@@ -52,20 +52,16 @@ func TestFloodsEndTheirConnection(t *testing.T) {
 		"long SETTINGS": {again: func(p *peer) error {
 			return p.WriteRawFrame(http2.FrameSettings, 0, 0, make([]byte, 6*(maxSettings+1)))
 		}},
-		"PRIORITY":           {again: func(p *peer) error { return p.WritePriority(p.nextID(), http2.PriorityParam{}) }},
-		"unknown frames":     {again: func(p *peer) error { return p.WriteRawFrame(0xee, 0, 0, nil) }},
-		"empty DATA":         {openWaiting, func(p *peer) error { return p.WriteData(1, false, nil) }},
-		"padding":            {openWaiting, func(p *peer) error { return p.WriteDataPadded(1, false, nil, make([]byte, 255)) }},
-		"empty CONTINUATION": {openBlock, func(p *peer) error { return p.WriteContinuation(1, false, nil) }},
-		"full CONTINUATION":  {openBlock, func(p *peer) error { return p.WriteContinuation(1, false, make([]byte, maxFrameSize)) }},
-		"tiny window updates": {
-			func(p *peer) error { return p.open(true, requestFor("/endless")) },
-			func(p *peer) error { return p.WriteWindowUpdate(1, 1) },
-		},
-		"the peer's resets": {again: func(p *peer) error {
-			_ = openWaiting(p)
-			return p.WriteRSTStream(p.lastID, http2.ErrCodeCancel)
-		}},
+		"PRIORITY":                  {again: func(p *peer) error { return p.WritePriority(p.nextID(), http2.PriorityParam{}) }},
+		"unknown frames":            {again: func(p *peer) error { return p.WriteRawFrame(0xee, 0, 0, nil) }},
+		"empty DATA":                {openWaiting, func(p *peer) error { return p.WriteData(1, false, nil) }},
+		"padding":                   {openWaiting, func(p *peer) error { return p.WriteDataPadded(1, false, nil, make([]byte, 255)) }},
+		"empty CONTINUATION":        {openBlock, func(p *peer) error { return p.WriteContinuation(1, false, nil) }},
+		"full CONTINUATION":         {openBlock, func(p *peer) error { return p.WriteContinuation(1, false, make([]byte, maxFrameSize)) }},
+		"window updates":            {again: func(p *peer) error { return p.WriteWindowUpdate(0, 1) }},
+		"empty last DATA":           {openWaiting, func(p *peer) error { return p.WriteData(1, true, nil) }},
+		"DATA after the end":        {openWaiting, func(p *peer) error { return p.WriteData(1, true, []byte("x")) }},
+		"resets of a closed stream": {openWaiting, func(p *peer) error { return p.WriteRSTStream(1, http2.ErrCodeCancel) }},
 		"the server's resets": {again: func(p *peer) error {
 			_ = openWaiting(p)
 			return p.WriteWindowUpdate(p.lastID, 0)
@@ -109,6 +105,42 @@ func TestAnswersToRepliesAreNoFlood(t *testing.T) {
 	}
 }
 
+func TestWhatAClientDoesInEarnestIsNoFlood(t *testing.T) {
+	rig.Slow(t)
+	t.Run("cancelling calls at once", func(t *testing.T) {
+		p := serve(t, setup{}, routes()).peer()
+		for range 3 * overheadBurst {
+			require.NoError(t, p.open(true, requestFor("/wait")))
+			require.NoError(t, p.WriteRSTStream(p.lastID, http2.ErrCodeCancel))
+		}
+		p.sync()
+	})
+	t.Run("a small window", func(t *testing.T) {
+		p := serve(t, setup{}, routes()).peer(window(100))
+		require.NoError(t, p.open(true, requestFor("/endless")))
+		for range 2 * overheadBurst {
+			size := next[*http2.DataFrame](p).Length
+			require.NoError(t, p.WriteWindowUpdate(0, size))
+			require.NoError(t, p.WriteWindowUpdate(1, size))
+		}
+		p.sync()
+	})
+	t.Run("uploads that are answered early", func(t *testing.T) {
+		p := serve(t, setup{}, routes()).peer()
+		message := make([]byte, 100)
+		for range 10 {
+			require.NoError(t, p.open(false, requestFor("/hello")))
+			require.Equal(t, http2.ErrCodeNo, next[*http2.RSTStreamFrame](p).ErrCode)
+		}
+		for id := uint32(1); id <= p.lastID; id += 2 {
+			for range 2000 {
+				require.NoError(t, p.WriteData(id, false, message))
+			}
+		}
+		p.sync()
+	})
+}
+
 func TestAStreamCountsUntilItsHandlerReturns(t *testing.T) {
 	var running atomic.Int64
 	release, mux := make(chan struct{}), routes()
@@ -118,12 +150,13 @@ func TestAStreamCountsUntilItsHandlerReturns(t *testing.T) {
 	})
 	server := serve(t, setup{}, mux)
 	p := server.peer()
+	p.sync()
 	defer close(release)
 	requireRefusal := func() {
 		require.NoError(t, p.open(true, requestFor("/deaf")))
 		require.Equal(t, http2.ErrCodeRefusedStream, next[*http2.RSTStreamFrame](p).ErrCode)
 	}
-	for round := range int64(maxActive / MaxStreams) {
+	for round := range int64(server.flow.maxActive() / MaxStreams) {
 		first := (p.lastID + 1) | 1
 		for range MaxStreams {
 			require.NoError(t, p.open(true, requestFor("/deaf")))
@@ -230,7 +263,7 @@ func TestABodyMustHaveItsDeclaredLength(t *testing.T) {
 func TestAPeerThatDoesNotReadIsDropped(t *testing.T) {
 	rig.Slow(t)
 	for name, attack := range map[string]func(*peer) error{
-		"one long response": func(p *peer) error { return p.open(true, requestFor("/endless")) },
+		"one long response": func(p *peer) error { return p.open(true, requestFor("/timed")) },
 		"many short responses": func(p *peer) (err error) {
 			for err == nil {
 				err = p.open(true, requestFor("/large-header"))
@@ -243,6 +276,12 @@ func TestAPeerThatDoesNotReadIsDropped(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			mux := routes()
 			mux.HandleFunc("/large-header", func(w http.ResponseWriter, _ *http.Request) { w.Header().Set("Large", strings.Repeat("~", 8000)) })
+			mux.HandleFunc("/timed", func(w http.ResponseWriter, _ *http.Request) {
+				for chunk, err := make([]byte, 32<<10), error(nil); err == nil; {
+					_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(briefly.WriteIdle))
+					_, err = w.Write(chunk)
+				}
+			})
 			server := serve(t, setup{limits: briefly}, mux)
 			checkMemory, awaitDrops, p := watchMemory(t), watchDrops(t, Stalled), server.peer(window(maxWindow))
 			require.NoError(t, p.WriteWindowUpdate(0, maxWindow-defaultWindow))
@@ -366,33 +405,32 @@ func TestUnreadRequestsShareOneBudget(t *testing.T) {
 	rig.Slow(t)
 	const peers = 8 // They would hold twice the budget.
 	limits := briefly
-	limits.Stall = 3 * time.Second
+	limits.Stall, limits.Unread = patience, 3*time.Second
 	server := serve(t, setup{limits: limits}, routes())
-	checkMemory, awaitDrops := watchMemory(t), watchDrops(t, Stalled)
+	checkMemory := watchMemory(t)
 	for range peers {
 		p := server.peer()
 		go func() { _ = p.hoard(ConnWindow / StreamWindow) }()
 	}
 	rig.Eventually(t, "the budget to be full", func() bool { return ReadStats().UnreadBytes > maxUnread })
 	server.requireHealthy()
-	require.LessOrEqual(t, ReadStats().UnreadBytes, int64(maxUnread+peers*largeInput))
+	require.LessOrEqual(t, ReadStats().UnreadBytes, int64(maxUnread+peers*(StreamWindow+largeInput)))
 	checkMemory(maxUnread * 3 / 2)
-	awaitDrops(1)
+	rig.Eventually(t, "the budget to have room", func() bool { return ReadStats().UnreadBytes < maxUnread })
 }
 
 func TestConnectionsAreCounted(t *testing.T) {
 	server := serve(t, setup{limits: Limits{Connections: 2, Handshakes: 10, Stall: patience}}, routes())
 	awaitDrops, first := watchDrops(t, TooManyConnections), server.peer()
 	first.sync()
-	rig.Eventually(t, "the greeting to end", func() bool {
-		server.server.mu.Lock()
-		defer server.server.mu.Unlock()
-		return server.server.arriving == 0
-	})
 	second := server.peer()
 	second.sync()
-	requireClosed(t, server.connect())
+	third := server.connect()
+	_, err := io.WriteString(third, http2.ClientPreface)
+	require.NoError(t, err)
+	requireClosed(t, third)
 	awaitDrops(1)
+	require.Equal(t, "hello HTTP/1.1", server.get(server.client(1), "/hello"))
 	second.sync()
 	require.NoError(t, first.conn.Close())
 	rig.Eventually(t, "the connection to be let go", func() bool { return len(server.server.snapshot()) == 1 })
@@ -423,5 +461,34 @@ func TestAHandlersPanicEndsOnlyItsStream(t *testing.T) {
 	require.Equal(t, http2.ErrCodeInternal, next[*http2.RSTStreamFrame](p).ErrCode)
 	require.NoError(t, p.open(true, requestFor("/hello")))
 	require.Equal(t, "hello HTTP/2.0", string(next[*http2.DataFrame](p).Data()))
-	require.NoError(t, contain.Fault(), "another module's panic is not the plugin's")
+}
+
+func TestAHooksPanicEndsOnlyItsConnection(t *testing.T) {
+	var armed atomic.Bool
+	server := serve(t, setup{adjust: func(s *http.Server) {
+		s.ConnState = func(net.Conn, http.ConnState) {
+			if armed.Load() {
+				panic("in a hook")
+			}
+		}
+	}}, routes())
+	bystander := server.peer()
+	bystander.sync()
+	armed.Store(true)
+	requireClosed(t, server.peer().conn)
+	armed.Store(false)
+	bystander.sync()
+	rig.Eventually(t, "the connection to be let go", func() bool { return len(server.server.snapshot()) == 1 })
+}
+
+func TestATrailerCannotDescribeTheBody(t *testing.T) {
+	p := serve(t, setup{}, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		w.(http.Flusher).Flush()
+		for _, name := range []string{"Content-Length", "content-length", "Content-Type", "Kept"} {
+			w.Header()[http.TrailerPrefix+name] = []string{"5"}
+		}
+	})).peer()
+	require.NoError(t, p.open(true, requestFor("/")))
+	next[*http2.MetaHeadersFrame](p)
+	require.Equal(t, []hpack.HeaderField{{Name: "kept", Value: "5"}}, next[*http2.MetaHeadersFrame](p).Fields)
 }

@@ -8,11 +8,13 @@ import (
 	"net/http"
 	"strings"
 	"sync"
+	"syscall"
 	"time"
 
 	"golang.org/x/net/http2"
 
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/descriptors"
 )
 
 // A Config says how a Listener serves.
@@ -21,6 +23,8 @@ type Config struct {
 	// HTTP returns the server whose handler, timeouts, hooks and log apply. It is called at
 	// the first Accept.
 	HTTP func() *http.Server
+	// Admit, unless nil, is descriptors.Admit. An overflow connection may speak only HTTP/1.1.
+	Admit func(net.Conn) (isOverflow bool)
 	// Prepare, unless nil, may change a request before the handler gets it.
 	Prepare func(*http.Request)
 	// Detaches, unless nil, reports whether a request is likely to be detached. Those wait
@@ -34,10 +38,11 @@ type Listener struct {
 	config Config
 	server *Server
 
-	// settled is closed by the first Accept, which sets http, or by a Close before that.
+	// settled is closed by the first Accept, which sets http and flow, or by a Close before that.
 	settle  sync.Once
 	settled chan struct{}
 	http    *http.Server
+	flow    flow
 
 	passed  chan accepted
 	closing sync.Once
@@ -66,6 +71,7 @@ func (l *Listener) Server() *Server { return l.server }
 func (l *Listener) Accept() (net.Conn, error) {
 	l.settle.Do(func() {
 		l.http = l.config.HTTP()
+		l.flow = flowOf(l.http)
 		close(l.settled)
 		contain.Go(l.acceptAll)
 	})
@@ -91,19 +97,26 @@ func (l *Listener) Close() (err error) {
 // acceptAll leaves errors to the caller of Accept, whose pause before the next call slows it too.
 func (l *Listener) acceptAll() {
 	for {
-		nc, err := l.Listener.Accept()
+		nc, err := l.acceptOne()
 		switch {
 		case err != nil:
 			if !l.pass(accepted{err: err}) {
 				return
 			}
 		case l.server.arrive(l.config.Limits):
+			isOverflow := l.config.Admit != nil && l.config.Admit(nc)
 			place := l.server.greetings.add(nc)
-			contain.Warm(func() { l.greet(nc, place) })
+			contain.Warm(func() { l.greet(nc, place, isOverflow) })
 		default:
 			_ = transport(nc).Close()
 		}
 	}
+}
+
+// acceptOne makes a panic in another module's listener an error after which net/http tries again.
+func (l *Listener) acceptOne() (nc net.Conn, err error) {
+	defer contain.Handle(func(error) { err = &net.OpError{Op: "accept", Addr: l.Addr(), Err: syscall.EINTR} })
+	return l.Listener.Accept()
 }
 
 func (l *Listener) pass(a accepted) bool {
@@ -116,15 +129,15 @@ func (l *Listener) pass(a accepted) bool {
 }
 
 // greet finds out what a connection speaks, and gives it to the server for that.
-func (l *Listener) greet(nc net.Conn, place *greeting) {
+func (l *Listener) greet(nc net.Conn, place *greeting, isOverflow bool) {
 	defer l.server.arrived()
 	defer contain.Handle(func(error) { _ = nc.Close() })
 	_ = nc.SetDeadline(after(l.greetingTimeout()).time())
 	other, err := l.identify(nc, place)
-	place.leave()
 	_ = nc.SetDeadline(time.Time{})
 	switch {
-	case err != nil:
+	case err != nil, other == nil && isOverflow:
+		descriptors.Dismiss(nc)
 		_ = nc.Close()
 	case other == nil:
 		startConn(l, nc)
@@ -153,6 +166,7 @@ func (l *Listener) greetingTimeout() time.Duration {
 // identify reads HTTP/2's preface. If the connection is not for this server, it returns
 // what net/http should be given in its place.
 func (l *Listener) identify(nc net.Conn, place *greeting) (other net.Conn, err error) {
+	defer place.leave()
 	secure, isTLS := nc.(*tls.Conn)
 	if isTLS {
 		// net/http gets the same error from its own Handshake, and reports it.

@@ -29,9 +29,6 @@ const (
 	// startBatch is how many streams a reader may get ready before it starts them. Waiting
 	// lets a handler find its request's body already there.
 	startBatch = 8
-
-	// budgetRecheck is how often a reader that has paused looks at the process's budget.
-	budgetRecheck = 100 * time.Millisecond
 )
 
 // input is what a connection keeps from one reader to the next.
@@ -226,7 +223,8 @@ func (c *conn) beforeRead(patient, midFrame bool) (instant, error) {
 	if err := c.pauseWhileFull(); err != nil {
 		return 0, err
 	}
-	if unfinished := midFrame || c.input.block != nil || !c.input.sawSettings; unfinished && c.frameBy == 0 {
+	unfinished := midFrame || c.input.block != nil
+	if unfinished && c.frameBy == 0 {
 		c.setDeadline(&c.frameBy, after(c.home.config.Stall))
 	}
 	if !patient {
@@ -235,26 +233,18 @@ func (c *conn) beforeRead(patient, midFrame bool) (instant, error) {
 	return earlier(c.flushBy, after(linger)), nil
 }
 
-// pauseWhileFull needs the lock, and lets go of it while it waits. A peer whose output has
-// piled up is ended by the write that does not finish.
+// pauseWhileFull needs the lock, and lets go of it while it waits.
 func (c *conn) pauseWhileFull() error {
-	var giveUpAt instant
-	for held := c.unread; c.phase < failed; held = c.unread {
-		hoarding := c.unread > unreadAllowance && totals.unread.Load() > maxUnread
-		switch {
-		case !hoarding && c.pending() < maxBacklog:
+	for c.phase < failed {
+		var recheckAt instant
+		if c.overBudget() {
+			recheckAt = after(budgetRecheck)
+		} else if c.pending() < maxBacklog {
 			return nil
-		case giveUpAt == 0:
-			giveUpAt = after(c.home.config.Stall)
-		case hoarding && giveUpAt.passed():
-			return errHoarding
 		}
 		c.frameBy = 0
 		c.flushSoon()
-		c.await(&c.relieved, after(budgetRecheck))
-		if c.unread < held {
-			giveUpAt = 0
-		}
+		c.await(&c.relieved, recheckAt)
 	}
 	return errConnClosed
 }

@@ -55,7 +55,7 @@ func (c *conn) newExchange(block headerBlock, fields *fieldList) *exchange {
 	}
 
 	s := &Stream{
-		conn: c, id: block.id, openedAt: c.input.lastAt, expected: req.ContentLength, running: true,
+		conn: c, id: block.id, expected: req.ContentLength, running: true,
 		readDeadline: after(c.home.http.ReadTimeout), writeDeadline: after(c.home.http.WriteTimeout),
 	}
 	if block.endsStream {

@@ -157,7 +157,12 @@ func (w *response) FlushError() error {
 	if err := w.send(nil); err != nil {
 		return err
 	}
-	c.flushReply()
+	if w.written > maxOutput {
+		// A handler that holds a large reply must not wait in the socket, where no deadline frees it.
+		c.flushSoon()
+	} else {
+		c.flushReply()
+	}
 	if w.isHead {
 		return nil
 	}
@@ -254,7 +259,7 @@ func (w *response) finish() {
 func (w *response) encodeTrailer() (block []byte) {
 	for key, values := range w.header {
 		if name, ok := strings.CutPrefix(key, http.TrailerPrefix); ok || slices.Contains(w.trailers, key) {
-			block = appendValues(block, name, values)
+			block = appendTrailer(block, name, values)
 		}
 	}
 	return block

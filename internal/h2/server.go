@@ -110,9 +110,6 @@ func (s *Server) arrive(limits Limits) bool {
 	switch {
 	case s.draining:
 		return false
-	case len(s.conns)+s.arriving >= limits.Connections:
-		totals.dropped[TooManyConnections].Add(1)
-		return false
 	case s.arriving >= limits.Handshakes:
 		totals.dropped[TooManyHandshakes].Add(1)
 		if !s.greetings.dropSlowest() {
@@ -130,13 +127,18 @@ func (s *Server) arrived() {
 	s.finishIfEmpty()
 }
 
-// add must come between arrive and arrived. It reports whether the Server is draining.
-func (s *Server) add(c *conn) (draining bool) {
+// add must come between arrive and arrived. It reports whether there was room, and whether the
+// Server is draining.
+func (s *Server) add(c *conn, limit int) (added, draining bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if len(s.conns) >= limit {
+		totals.dropped[TooManyConnections].Add(1)
+		return false, s.draining
+	}
 	s.conns[c.id] = c
 	totals.connections.Add(1)
-	return s.draining
+	return true, s.draining
 }
 
 func (s *Server) remove(c *conn) {

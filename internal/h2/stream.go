@@ -19,18 +19,19 @@ const returnAfter = StreamWindow / 4
 
 var errStreamEnded = errors.New("the response has ended")
 
-// A Stream is one request and its response. All but conn, id and openedAt is guarded by its
+// A Stream is one request and its response. All but conn and id is guarded by its
 // connection's lock, which the methods in this file need.
 type Stream struct {
-	conn     *conn
-	openedAt instant
-	id       uint32
+	conn *conn
+	id   uint32
 
 	// unreturned counts the request bytes that have been read, and that the peer may not send again yet.
 	unreturned int32
 	// inErr follows the bytes of in, unless it is nil.
 	in    inbox
 	inErr error
+	// unreadSince is when in last became non-empty, or was last read.
+	unreadSince instant
 	// expected is what the request's Content-Length has left, or -1.
 	expected int64
 	trailer  http.Header
@@ -64,6 +65,9 @@ func (s *Stream) take(p []byte) (int, error) {
 		return 0, s.inErr
 	}
 	n := s.in.take(p)
+	if n > 0 && s.in.len() > 0 {
+		s.unreadSince = now()
+	}
 	s.conn.addUnread(-n)
 	s.giveBack(n)
 	return n, nil
@@ -86,14 +90,6 @@ func (c *conn) giveBack(size int) {
 		c.queueNumber(http2.FrameWindowUpdate, 0, uint32(c.unreturned))
 		c.flushSoon()
 		c.unreturned = 0
-	}
-}
-
-func (c *conn) addUnread(size int) {
-	c.unread += size
-	totals.unread.Add(int64(size))
-	if size < 0 {
-		c.relieved.Broadcast()
 	}
 }
 
@@ -153,10 +149,7 @@ func (s *Stream) send(p []byte, endsStream bool) error {
 		s.sendCredit -= int64(size)
 		c.sendWindow -= int64(size)
 		c.sentAt = now()
-		// A peer that hands out its window in crumbs earns nothing by what it gets for them.
-		if size == len(p) || size >= 1<<10 {
-			c.overhead.earn(size)
-		}
+		c.overhead.earn(size)
 		p = p[size:]
 	}
 	return s.err

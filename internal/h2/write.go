@@ -3,7 +3,6 @@ package h2
 import (
 	"cmp"
 	"encoding/binary"
-	"errors"
 	"os"
 	"runtime"
 	"sync"
@@ -52,6 +51,7 @@ func (c *conn) queueNumber(kind http2.FrameType, id, number uint32) {
 func (c *conn) queueReset(id uint32, code http2.ErrCode) {
 	c.queueNumber(http2.FrameRSTStream, id, uint32(code))
 	c.lastReset = id
+	c.overhead.inFlight = min(c.overhead.inFlight+int(c.flow.streamWindow), int(c.flow.connWindow))
 }
 
 func (c *conn) queueGoAway(code http2.ErrCode, text string) {
@@ -62,15 +62,15 @@ func (c *conn) queueGoAway(code http2.ErrCode, text string) {
 func (c *conn) queueSettings() {
 	var payload []byte
 	for _, s := range []http2.Setting{
-		{ID: http2.SettingMaxConcurrentStreams, Val: MaxStreams},
-		{ID: http2.SettingInitialWindowSize, Val: StreamWindow},
+		{ID: http2.SettingMaxConcurrentStreams, Val: uint32(c.flow.streams)},
+		{ID: http2.SettingInitialWindowSize, Val: uint32(c.flow.streamWindow)},
 		{ID: http2.SettingMaxFrameSize, Val: maxFrameSize},
 		{ID: http2.SettingMaxHeaderListSize, Val: uint32(c.maxHeaderList())},
 	} {
 		payload = binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint16(payload, uint16(s.ID)), s.Val)
 	}
 	c.queue(http2.FrameSettings, 0, 0, payload)
-	c.queueNumber(http2.FrameWindowUpdate, 0, ConnWindow-defaultWindow)
+	c.queueNumber(http2.FrameWindowUpdate, 0, uint32(c.flow.connWindow-defaultWindow))
 }
 
 func (c *conn) queueHeaders(id uint32, block []byte, endsStream bool) {
@@ -144,22 +144,37 @@ func (c *conn) write() {
 
 	var err error
 	if c.phase != closed {
-		_ = c.net.SetWriteDeadline(time.Now().Add(cmp.Or(c.patience, c.home.config.Stall)))
-		c.unlocked(func() {
-			_, err = c.net.Write(*out)
-			// TLS may have to write from within a read, long after this.
-			_ = c.net.SetWriteDeadline(time.Time{})
-		})
+		c.setDeadline(&c.writeBy, after(cmp.Or(c.patience, c.home.config.WriteIdle)))
+		c.unlocked(func() { _, err = c.net.Write(*out) })
+		c.writeBy = 0
+		c.stopUnneededTimer()
 	}
 	if *out = (*out)[:0]; cap(*out) <= 2*maxOutput {
 		outputs.Put(out)
 	}
-	if errors.Is(err, os.ErrDeadlineExceeded) {
-		c.end(errNotReading)
-	}
 	if err != nil {
 		c.close()
 	}
+}
+
+// reviewBlockedWrite is called when a write has waited until writeBy.
+//
+// That does not show that the peer has stopped: the kernel wakes a writer only when a third of a
+// buffer of megabytes has left, which takes a slow reader minutes. So, as in net/http, each stream
+// has its own deadline or none, and the connection lasts while one of them is open. TCP finds a
+// peer that is dead.
+func (c *conn) reviewBlockedWrite() {
+	for _, s := range c.streams {
+		if s.writeDeadline.passed() {
+			s.reset(http2.ErrCodeInternal, os.ErrDeadlineExceeded)
+		}
+	}
+	if len(c.streams) > 0 && c.patience == 0 {
+		c.writeBy = after(c.home.config.WriteIdle)
+		return
+	}
+	c.end(errNotReading)
+	c.close()
 }
 
 // hasRoom reports whether a response body may be queued.

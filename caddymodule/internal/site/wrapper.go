@@ -22,8 +22,10 @@ import (
 const (
 	// wrapperName is the wrapper's in a config.
 	wrapperName = "etcd"
-	// stallLimit is how long a peer may leave a frame unfinished, or its socket unread.
+	// stallLimit is how long a peer may leave a frame unfinished.
 	stallLimit = time.Minute
+	// unreadLimit is how long a request may go unread while too many are. etcd gives a call up sooner.
+	unreadLimit = 10 * time.Second
 )
 
 // A Wrapper puts the plugin's own HTTP/2 server on the listeners of one of Caddy's servers.
@@ -46,7 +48,8 @@ func NewWrapper(ctx caddy.Context, maxConnections, maxHandshakes int) (*Wrapper,
 	if err := checkLast(server.ListenerWrappersRaw); err != nil {
 		return nil, err
 	}
-	w := &Wrapper{server: server, log: ctx.Logger(), limits: h2.Limits{Connections: maxConnections, Handshakes: maxHandshakes, Stall: stallLimit}}
+	w := &Wrapper{server: server, log: ctx.Logger(), limits: h2.Limits{Connections: maxConnections, Handshakes: maxHandshakes, Stall: stallLimit, Unread: unreadLimit}}
+	adaptProtocols(server)
 	appJSON := httpAppJSON(ctx)
 	w.terms = sync.OnceValues(func() (terms, error) { return readTerms(appJSON, server) })
 	beforeServing(server, func(s *http.Server) { w.http = s })
@@ -73,10 +76,7 @@ func checkLast(wrappers []json.RawMessage) error {
 
 // Wrap takes over the connections of an earlier config, if they were made on the same terms.
 func (w *Wrapper) Wrap(inner net.Listener) net.Listener {
-	protocols := w.server.Protocols
-	if i := listenIndex(parseListen(w.server.Listen), inner.Addr()); i < len(w.server.ListenProtocols) && w.server.ListenProtocols[i] != nil {
-		protocols = w.server.ListenProtocols[i]
-	}
+	protocols := protocolsOf(w.server, listenIndex(parseListen(w.server.Listen), inner.Addr()))
 	// Caddy itself takes either name to allow both.
 	if !slices.Contains(protocols, "h2") && !slices.Contains(protocols, "h2c") {
 		return inner
@@ -86,7 +86,13 @@ func (w *Wrapper) Wrap(inner net.Listener) net.Listener {
 		w.log.Warn("every reload will close this listener's connections, because its TLS policies cannot be compared", zap.Stringer("address", inner.Addr()), zap.Error(err))
 	}
 	t.address, t.protocols = inner.Addr().String(), fmt.Sprint(protocols)
-	config := h2.Config{Limits: w.limits, HTTP: func() *http.Server { return w.http }, Prepare: mendAuthority, Detaches: api.Detaches}
+	config := h2.Config{
+		Limits: w.limits, Prepare: mendAuthority, Detaches: api.Detaches,
+		HTTP:  func() *http.Server { return w.http },
+		Admit: func(conn net.Conn) bool { return admit(conn, w.log) },
+	}
+	// Caddy gives this its default only after it has provisioned the wrappers.
+	config.WriteIdle = time.Duration(w.server.WriteIdleTimeout)
 	return &primed{Listener: listen(inner, config, t)}
 }
 
