@@ -35,6 +35,11 @@ may read every key. The admin API is off unless CADDY_ADMIN has an address for i
 			_, err := io.WriteString(os.Stdout, caddyfile)
 			return err
 		}
+		release, err := flags.ClaimAddresses()
+		if err != nil {
+			return err
+		}
+		defer release()
 		return runCaddyfile(cmd.Root(), caddyfile)
 	}
 	cmd := &cobra.Command{Use: "grpc-proxy", Short: `Stands in for "etcd grpc-proxy"`}

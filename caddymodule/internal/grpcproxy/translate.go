@@ -87,8 +87,8 @@ func (f *Flags) check() error {
 
 // A listener is where a site is served. Its host is empty for every interface.
 type listener struct {
-	host, port string
-	secure     bool
+	flag, host, port string
+	secure           bool
 }
 
 var hostText = regexp.MustCompile(`^[\w.:%-]*$`)
@@ -98,7 +98,7 @@ func parseListener(flag, address string, secure bool) (listener, error) {
 	if n, portErr := strconv.ParseUint(port, 10, 16); err != nil || portErr != nil || n == 0 || !hostText.MatchString(host) {
 		return listener{}, fmt.Errorf("%s: %q is not host:port, such as 127.0.0.1:23790", flag, address)
 	}
-	return listener{host, port, secure}, nil
+	return listener{flag, host, port, secure}, nil
 }
 
 func (f *Flags) metricsListener() (listener, error) {
@@ -124,7 +124,10 @@ func (t *translation) writeGlobal(clients listener) {
 	}
 	t.writeGlobalTLS(clients)
 	t.block("servers", func() {
-		t.line("protocols h1 h2 h2c")
+		if t.servesTLS() {
+			// grpc-proxy opens no UDP port for HTTP/3.
+			t.line("protocols h1 h2")
+		}
 		if t.trustedCA != "" {
 			// Clients that dial an IP address send no server name.
 			t.line("strict_sni_host insecure_off")
