@@ -1,14 +1,13 @@
 // Package contain keeps a panic in the plugin's goroutines from ending Caddy,
 // and with it every other site.
 //
-// A panic is a bug, and may leave any state half changed. So the first one is
-// kept for the life of the process, and no cluster is ready after it. Code whose
-// panic would leave somebody waiting uses Do or Handle, and passes the error on.
+// A panic ends the call, connection or loop that it happened in, and no more. Code whose
+// panic would leave somebody waiting uses Do or Handle, and passes the error on. A loop that
+// a cluster needs runs in that cluster's Scope.
 package contain
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"sync"
 	"sync/atomic"
@@ -21,28 +20,16 @@ import (
 
 // ErrPanic stands for a panic, whose own text is only in the log. Its status sends
 // a client to another proxy.
-var ErrPanic = status.Error(codes.Unavailable, "etcd_proxy: the plugin has panicked; see the log, and restart Caddy")
+var ErrPanic = status.Error(codes.Unavailable, "etcd_proxy: the plugin has panicked; see the log")
 
-var (
-	panicked atomic.Bool
-	logger   atomic.Pointer[zap.Logger]
-)
+var logger atomic.Pointer[zap.Logger]
 
 func init() { SetLog(zap.Must(zap.NewProduction())) }
 
 // SetLog says where panics are reported.
 func SetLog(log *zap.Logger) { logger.Store(log) }
 
-// Fault is nil unless there has been a panic.
-func Fault() error {
-	if panicked.Load() {
-		return errors.New(status.Convert(ErrPanic).Message())
-	}
-	return nil
-}
-
 func report(p any) {
-	panicked.Store(true)
 	logger.Load().Error("contained a panic", zap.String("panic", fmt.Sprint(p)), zap.StackSkip("stack", 2))
 }
 

@@ -29,14 +29,25 @@ func TestEachWayOfStartingAGoroutineContainsItsPanic(t *testing.T) {
 		logged := make(chan struct{})
 		core, logs := observer.New(zap.ErrorLevel)
 		SetLog(zap.New(core, zap.Hooks(func(zapcore.Entry) error { close(logged); return nil })))
-		panicked.Store(false)
 		start(func() { panic("a secret key") })
 		<-logged
 		require.Equal(t, "a secret key", logs.All()[0].ContextMap()["panic"], name)
 		require.Contains(t, logs.All()[0].ContextMap()["stack"], "contain_test.go", name)
-		require.ErrorContains(t, Fault(), "restart Caddy", name)
-		require.NotContains(t, Fault().Error(), "secret", name)
 	}
+}
+
+func TestOnlyAnEssentialPanicIsAFaultAndOnlyOfItsScope(t *testing.T) {
+	SetLog(zap.NewNop())
+	var own, other Scope
+	var running Group
+	running.Go(func() { panic("in a call") })
+	running.Essential(other.Context(t.Context()), func(context.Context) {})
+	running.Essential(t.Context(), func(context.Context) { panic("in no scope") })
+	running.Essential(own.Context(t.Context()), func(context.Context) { panic("a secret key") })
+	running.Wait()
+	require.ErrorContains(t, own.Fault(), "restart Caddy")
+	require.NotContains(t, own.Fault().Error(), "secret")
+	require.NoError(t, other.Fault())
 }
 
 func TestThePluginStartsGoroutinesOnlyThroughThisPackage(t *testing.T) {

@@ -1,6 +1,7 @@
 package faults
 
 import (
+	"crypto/tls"
 	"encoding/json"
 	"fmt"
 	"net/http"
@@ -8,10 +9,12 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -25,22 +28,47 @@ type tripwire struct {
 	endsWatch, endsKeepAlive bool
 	// stopsCalls is whether it leaves no way to etcd.
 	stopsCalls bool
+	// lasts is whether it ends something that its cluster needs, and that nothing replaces.
+	lasts bool
 }
 
 var tripwires = map[string]tripwire{
-	"a writer":              {file: "watchproxy/internal/wire/writer.go", function: "Write", endsWatch: true},
-	"the hub, in a fan-out": {file: "watchproxy/internal/hub/deliver.go", function: "deliver", endsWatch: true},
-	"the hub, in a create":  {file: "watchproxy/internal/hub/watch.go", function: "create", endsWatch: true},
-	"the hub, catching up":  {file: "watchproxy/internal/hub/ride.go", function: "readPage", endsWatch: true},
-	"the mirror":            {file: "internal/mirror/session.go", function: "checkHead", endsWatch: true},
-	"a keep-alive's reader": {file: "lease/keepalive.go", function: "renew", endsKeepAlive: true},
-	"a lane's sender":       {file: "lease/lane.go", function: "next", endsKeepAlive: true},
-	"a lane's receiver":     {file: "lease/lane.go", function: "reply", endsKeepAlive: true},
-	"a strict confirmation": {file: "lease/keeper.go", function: "tryConfirm", endsKeepAlive: true},
-	"the keeper of leases":  {file: "lease/deadlines.go", function: "overdue"},
-	"a probe":               {file: "internal/upstream/probe.go", function: "probe"},
-	"the choice of member":  {file: "internal/upstream/choice.go", function: "chooseLead", endsWatch: true, endsKeepAlive: true, stopsCalls: true},
+	"a writer":                {file: "watchproxy/internal/wire/writer.go", function: "Write", endsWatch: true},
+	"the hub, in a fan-out":   {file: "watchproxy/internal/hub/deliver.go", function: "deliver", endsWatch: true, lasts: true},
+	"the hub, in a create":    {file: "watchproxy/internal/hub/watch.go", function: "create", endsWatch: true, lasts: true},
+	"the hub, catching up":    {file: "watchproxy/internal/hub/ride.go", function: "readPage", endsWatch: true, lasts: true},
+	"the mirror":              {file: "internal/mirror/session.go", function: "checkHead", endsWatch: true, lasts: true},
+	"a keep-alive's reader":   {file: "lease/keepalive.go", function: "renew", endsKeepAlive: true},
+	"a keep-alive's sender":   {file: "lease/worker.go", function: "next", endsKeepAlive: true},
+	"a keep-alive's receiver": {file: "lease/worker.go", function: "reply", endsKeepAlive: true},
+	"a strict confirmation":   {file: "lease/keeper.go", function: "tryConfirm", endsKeepAlive: true},
+	"the keeper of leases":    {file: "lease/deadlines.go", function: "overdue", lasts: true},
+	"a probe":                 {file: "internal/upstream/probe.go", function: "probe"},
+	"the choice of member":    {file: "internal/upstream/choice.go", function: "chooseLead", endsWatch: true, endsKeepAlive: true, stopsCalls: true, lasts: true},
 }
+
+// verifierSource is another module's TLS callback, which always panics.
+const verifierSource = `package main
+
+import (
+	"crypto/x509"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
+)
+
+type verifier struct{}
+
+func init() { caddy.RegisterModule(verifier{}) }
+
+func (verifier) CaddyModule() caddy.ModuleInfo {
+	return caddy.ModuleInfo{ID: "tls.client_auth.verifier.faulty", New: func() caddy.Module { return new(verifier) }}
+}
+
+func (verifier) UnmarshalCaddyfile(*caddyfile.Dispenser) error { return nil }
+
+func (verifier) VerifyClientCertificate([][]byte, [][]*x509.Certificate) error { panic("tripped a verifier") }
+`
 
 // tripSource panics once, when a file of the tripwire's name appears.
 const tripSource = `package %s
@@ -59,7 +87,7 @@ func tripIfAsked(name string) {
 func buildWithTripwires(t *testing.T) string {
 	rig.Slow(t)
 	root, dir := rig.Root(t), t.TempDir()
-	sources := map[string]string{}
+	sources := map[string]string{filepath.Join(root, "xcaddy", "verifier.go"): verifierSource}
 	for name, wire := range tripwires {
 		path := filepath.Join(root, wire.file)
 		if sources[path] == "" {
@@ -90,9 +118,11 @@ func buildWithTripwires(t *testing.T) string {
 	return binary
 }
 
-func TestAPanicIsContainedAndMakesTheProxyUnready(t *testing.T) {
+func TestAPanicEndsOnlyWhatDependedOnIt(t *testing.T) {
 	t.Parallel()
 	binary := buildWithTripwires(t)
+	t.Run("another module's TLS callback", func(t *testing.T) { tripVerifier(t, binary) })
+	t.Run("one of two clusters", func(t *testing.T) { tripOneCluster(t, binary) })
 	for name, wire := range tripwires {
 		t.Run(name, func(t *testing.T) {
 			site, dir := rig.Addr(t), t.TempDir()
@@ -115,9 +145,11 @@ func TestAPanicIsContainedAndMakesTheProxyUnready(t *testing.T) {
 			fill(t, direct, 1, 0)
 			_ = f.stream.Send(createRequest(&pb.WatchCreateRequest{Key: []byte("/idle"), StartRevision: 1}))
 			_ = renew()
-			awaitReason(t, proxy, "panicked")
+			rig.Eventually(t, "the panic to be logged", func() bool { return strings.Contains(proxy.Log(), "tripped "+name) })
+			if wire.lasts {
+				awaitReason(t, proxy, "panicked")
+			}
 			renewal := renew()
-			require.Contains(t, proxy.Log(), "tripped "+name)
 
 			if wire.endsKeepAlive {
 				require.Equal(t, codes.Unavailable, status.Code(renewal), "%v", renewal)
@@ -132,11 +164,54 @@ func TestAPanicIsContainedAndMakesTheProxyUnready(t *testing.T) {
 			} else {
 				write(t, through).stop()
 			}
-			code, _ := proxy.GetSite("/readyz")
-			require.Equal(t, http.StatusServiceUnavailable, code)
+			if wire.lasts {
+				require.False(t, proxy.Ready())
+			} else {
+				proxy.WaitReady()
+				_, err := through.KeepAliveOnce(rig.Bounded(t), clientv3.LeaseID(lease))
+				require.NoError(t, err)
+			}
 			requireSays(t, site, "up")
 			require.NoError(t, proxy.Reconfigure(proxy.Options))
 			require.NoError(t, proxy.Stop())
 		})
 	}
+}
+
+func tripVerifier(t *testing.T, binary string) {
+	addr := rig.Addr(t)
+	cert, key, roots := rig.SelfSigned(t, "site")
+	site := fmt.Sprintf("https://%s {\ntls %s %s {\nclient_auth {\nmode require\nverifier faulty\n}\n}\nrespond up\n}", addr, cert, key)
+	proxy, direct := proxied(t, rig.ProxyOptions{Binary: binary, Sites: site})
+	f := follow(t, proxy.Addr)
+	pair, err := tls.LoadX509KeyPair(cert, key)
+	require.NoError(t, err)
+
+	visitor := http.Client{Transport: &http.Transport{TLSClientConfig: &tls.Config{RootCAs: roots, Certificates: []tls.Certificate{pair}}}}
+	_, err = visitor.Get("https://" + addr) //nolint:bodyclose // There is no response.
+	require.Error(t, err)
+	rig.Eventually(t, "the panic to be logged", func() bool { return strings.Contains(proxy.Log(), "tripped a verifier") })
+	require.True(t, proxy.Ready())
+	fill(t, direct, 1, 0)
+	f.requireAll(direct)
+	require.NoError(t, proxy.Stop())
+}
+
+func tripOneCluster(t *testing.T, binary string) {
+	const name = "the hub, in a create"
+	etcd, addr, dir := rig.StartEtcd(t), rig.Addr(t), t.TempDir()
+	proxy := rig.StartProxy(t, rig.ProxyOptions{
+		Binary: binary, Endpoints: []string{etcd.Addr}, Env: []string{"TRIPWIRES=" + dir},
+		Global: "etcd second {\nendpoints " + etcd.Addr + "\n}", Sites: "http://" + addr + " {\netcd_proxy {\ncluster second\n}\n}",
+	})
+	require.NoError(t, os.WriteFile(filepath.Join(dir, name), nil, 0o600))
+	rig.Client(t, addr).Watch(rig.Bounded(t), "key")
+	rig.Eventually(t, "the second cluster to say why it is not ready", func() bool {
+		_, status := proxy.Get("/etcd/status")
+		return strings.Contains(status, "panicked")
+	})
+	require.True(t, proxy.Ready())
+	f := follow(t, proxy.Addr)
+	fill(t, etcd.Client(), 1, 0)
+	f.requireAll(etcd.Client())
 }
