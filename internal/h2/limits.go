@@ -81,7 +81,7 @@ type Limits struct {
 	Handshakes int
 	// Stall is how long a peer may leave a frame or a header block unfinished.
 	Stall time.Duration
-	// Unread is how long a handler may read nothing of its request while the budget is full.
+	// Unread is how long a handler may read nothing of its request once the budget has filled.
 	Unread time.Duration
 	// WriteIdle is how long a write to the socket may wait, on a connection that has no stream.
 	// Zero or less is for ever.

@@ -25,6 +25,8 @@ const (
 	maxUnread       = 256 << 20
 	unreadHeadroom  = 32 << 20
 	unreadAllowance = 16 << 10
+	// sweepTarget is where the sweeps that a full budget has started end.
+	sweepTarget = 16 << 20
 
 	// budgetRecheck is how often a reader that has paused looks at the budget.
 	budgetRecheck = 100 * time.Millisecond
@@ -84,11 +86,11 @@ func sweepSoon() {
 	}
 }
 
-// sweep visits the holders that have at least an average share, and comes again while the
-// budget is full.
+// sweep visits the holders that have at least an average share, and comes again until
+// little is left. To stop as soon as the budget had room would leave it all but full.
 func sweep() {
 	holders.sweeping.Store(false)
-	if totals.unread.Load() < maxUnread {
+	if totals.unread.Load() < sweepTarget {
 		return
 	}
 	defer sweepSoon()

@@ -137,5 +137,6 @@ func TestConnectionsPastTheLimitAreRefused(t *testing.T) {
 	})
 	require.Equal(t, codes.Unavailable, status.Code(dial(t, proxy.Addr, nil).put("key")))
 	require.NoError(t, first.put("key"))
+	require.True(t, proxy.Ready(), "a health check in HTTP/1.1 is still answered")
 	require.Positive(t, proxy.Metric(`caddy_etcd_connections_dropped_total{reason="max_connections"}`))
 }
