@@ -13,8 +13,7 @@ func init() {
 	httpcaddyfile.RegisterGlobalOption("etcd", parseCluster)
 	registerHandler("etcd_proxy", func() handlerSyntax { return new(Proxy) })
 	registerHandler("etcd_discovery", func() handlerSyntax { return new(Discovery) })
-	httpcaddyfile.RegisterDirective("etcd_watch", parseWatch)
-	httpcaddyfile.RegisterDirectiveOrder("etcd_watch", httpcaddyfile.Before, "respond")
+	registerDirective("etcd_watch", parseWatch)
 }
 
 type handlerSyntax interface {
@@ -22,14 +21,36 @@ type handlerSyntax interface {
 	caddyfile.Unmarshaler
 }
 
-// registerHandler orders a directive after authentication and encoding, and
+// directives are the names of the plugin's handlers in a Caddyfile.
+var directives []string
+
+// registerDirective orders a directive after authentication and encoding, and
 // before the handlers that answer every request.
-func registerHandler(name string, fresh func() handlerSyntax) {
-	httpcaddyfile.RegisterHandlerDirective(name, func(h httpcaddyfile.Helper) (caddyhttp.MiddlewareHandler, error) {
-		handler := fresh()
-		return handler, handler.UnmarshalCaddyfile(h.Dispenser)
+func registerDirective(name string, parse httpcaddyfile.UnmarshalFunc) {
+	directives = append(directives, name)
+	httpcaddyfile.RegisterDirective(name, func(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error) {
+		if err := checkNamedRoutes(h); err != nil {
+			return nil, err
+		}
+		return parse(h)
 	})
 	httpcaddyfile.RegisterDirectiveOrder(name, httpcaddyfile.Before, "respond")
+}
+
+// registerHandler registers a directive that may start with a matcher.
+func registerHandler(name string, fresh func() handlerSyntax) {
+	registerDirective(name, func(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error) {
+		h.Next()
+		matchers, err := h.ExtractMatcherSet()
+		if err != nil {
+			return nil, err
+		}
+		handler := fresh()
+		if err := handler.UnmarshalCaddyfile(h.Dispenser); err != nil {
+			return nil, err
+		}
+		return h.NewRoute(matchers, handler), nil
+	})
 }
 
 // parseCluster adds one "etcd [<name>] { ... }" to those before it.
