@@ -9,6 +9,8 @@ import (
 	"slices"
 
 	"github.com/caddyserver/caddy/v2"
+
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/site"
 )
 
 // defaultCluster is the name of the unnamed etcd block.
@@ -43,7 +45,11 @@ func (a *App) Provision(ctx caddy.Context) error {
 		dataDirs[c.dataDir] = name
 		return nil
 	})
-	return errors.Join(err, registerMetrics(ctx))
+	if err := errors.Join(err, registerMetrics(ctx)); err != nil {
+		return err
+	}
+	site.ReserveDescriptors(ctx)
+	return nil
 }
 
 // Start offers this config to each cluster. It does not wait for etcd.

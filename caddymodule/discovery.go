@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"net/netip"
 	"net/url"
+	"regexp"
 	"strings"
 	"time"
 
@@ -119,7 +120,9 @@ func (h *Discovery) Provision(ctx caddy.Context) error {
 	if h.site, err = site.New(ctx, fmt.Sprintf("etcd_discovery %q", cluster.name)); err != nil {
 		return err
 	}
-	h.site.WarnWithoutHTTP2(ctx.Logger())
+	if err := h.site.RequireHTTP2(); err != nil {
+		return err
+	}
 	h.service = discovery.NewService(cluster.Upstream, cluster.Watches, discovery.Options{
 		TokenTTL:             cmp.Or(time.Duration(h.TokenTTL), defaultTokenTTL),
 		MaxSize:              int(cmp.Or(h.MaxSize, defaultMaxSize)),
@@ -128,9 +131,15 @@ func (h *Discovery) Provision(ctx caddy.Context) error {
 		MaxRequestsPerMinute: int(cmp.Or(h.MaxRequestsPerMinute, defaultMaxRequestsPerMinute)),
 		Finished:             countDiscoveries(cluster.name),
 	}, cluster.log.Named("discovery"))
-	h.sweeper = startTask(h.service.Sweep)
-	return nil
+	h.site.OnStart(func() { h.sweeper = startTask(h.service.Sweep) })
+	return h.site.RedactURLs(shortenTokens)
 }
+
+// tokenInURL also finds a token that was mistyped, since most of it may be right.
+var tokenInURL = regexp.MustCompile(`(/[0-9a-fA-F]{6})[0-9a-fA-F]{10,}`)
+
+// shortenTokens leaves a token's first six digits, by which the service's own log knows it.
+func shortenTokens(text string) string { return tokenInURL.ReplaceAllString(text, "$1…") }
 
 // Cleanup ends the waits that no newer handler has taken over.
 func (h *Discovery) Cleanup() error { return errors.Join(h.sweeper.Destruct(), h.site.Close()) }
@@ -147,9 +156,9 @@ func (h *Discovery) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddy
 		http.Error(w, "not found; get a token from /new?size=3", http.StatusNotFound)
 		return nil
 	}
-	if h.site.RedactsLogs() && discovery.ShowsToken(r) {
-		// Caddy has copied the URL for its access log, so it cannot be redacted.
-		caddyhttp.SetVar(r.Context(), caddyhttp.LogSkipVar, true)
+	refusal := h.site.Refusal(r)
+	if refusal != nil {
+		return refusal.ServeHTTP(w, r)
 	}
 	if site.RefuseOtherSites(w, r) {
 		return nil

@@ -190,8 +190,13 @@ func (p *Proxy) Provision(ctx caddy.Context) error {
 	if err != nil {
 		return fmt.Errorf("limit: %w", err)
 	}
-	p.site.ServeGRPC(ctx.Logger())
-	p.site.HideTokens()
+	if err := p.site.RequireHTTP2(); err != nil {
+		return err
+	}
+	p.site.AllowManyStreams()
+	if err := p.site.RedactTokens(); err != nil {
+		return err
+	}
 	if p.StaleReads > 0 {
 		p.site.OnStart(cluster.Auth.Track)
 	}
@@ -268,16 +273,20 @@ func (p *Proxy) Cleanup() error {
 func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
 	shape, ours := api.Classify(r)
 	if !ours {
-		err := next.ServeHTTP(w, site.RestoreTokens(r))
+		err := next.ServeHTTP(w, r)
 		if err == nil && site.TakeUnhandled(r) {
 			api.NotFound(w, r)
 		}
 		return err
 	}
+	refusal := p.site.Refusal(r)
+	if refusal != nil {
+		return refusal.ServeHTTP(w, r)
+	}
 	if !api.IsPage(r) && site.RefuseOtherSites(w, r) {
 		return nil
 	}
-	r, variant := p.rules.Apply(site.RestoreTokens(r))
+	r, variant := p.rules.Apply(r)
 	if api.Detaches(r) {
 		if d, ok := p.site.Detach(r, variant); ok {
 			p.api.ServeDetached(w, r, d)

@@ -33,13 +33,15 @@ func yesServer(t *testing.T) string {
 	return server.Listener.Addr().String()
 }
 
+// Which changes alter the digest is tested beside its code. These are the shapes that lean on how
+// Caddy provisions routes.
 func TestEverythingBeforeTheHandlerIsAGuard(t *testing.T) {
 	t.Parallel()
 	proxy, direct := proxied(t, rig.ProxyOptions{})
 	write(t, direct)
 	addr, service := rig.Addr(t), yesServer(t)
 	_, port, _ := strings.Cut(addr, ":")
-	const plain, watches = "\netcd_proxy\n", "/etcdserverpb.Watch/*"
+	const plain = "\netcd_proxy\n"
 	ann, bob := basicAuth("", "ann"), basicAuth("", "bob")
 
 	// changed is a site in which the word OLD becomes NEW.
@@ -49,9 +51,6 @@ func TestEverythingBeforeTheHandlerIsAGuard(t *testing.T) {
 	// named is a site whose named route "guard" has another user after the reload.
 	named := func(name, site, more string, ends bool) accessCase {
 		return accessCase{name: name, before: site, after: site, namedBefore: block("&(guard)", ann) + more, namedAfter: block("&(guard)", bob) + more, ends: ends}
-	}
-	added := func(name, directives string, ends bool) accessCase {
-		return accessCase{name: name, before: plain, after: directives + plain, ends: ends}
 	}
 	forwardAuth := block("forward_auth "+service, "uri /OLD", "copy_headers X-User X-Role")
 	api := block("&(api)", plain)
@@ -63,45 +62,16 @@ func TestEverythingBeforeTheHandlerIsAGuard(t *testing.T) {
 
 	requireAccessCases(t, proxy, direct, addr, []accessCase{
 		changed("forward_auth", forwardAuth+plain, true),
-		added("forward_auth added", forwardAuth, true),
-		named("an invoked guard", "invoke guard"+plain, "", true),
-		named("a nested invoke", "invoke outer"+plain, block("&(outer)", "invoke guard"), true),
-		named("an invoke inside a module", block("route", asking("invoke guard"), plain), "", true),
 		named("a guard before a named handler", block("route", "invoke guard", "invoke api"), api, true),
-		named("a guard beside a named handler", "invoke api", block("&(api)", block("route", "invoke guard", plain)), true),
-		named("a guard that invokes itself", "invoke loop"+plain, block("&(loop)", "invoke guard", "invoke /never loop"), true),
 		named("a guard after the handler", block("route", plain, "invoke guard"), "", false),
-		named("a guard of another path", "invoke /other guard"+plain, "", false),
-		{name: "a named handler no longer invoked", before: "invoke api", after: "invoke /other api", namedBefore: api, namedAfter: api, ends: true},
 		{
 			name: "another site invokes the handler", before: "invoke api", after: "invoke api", namedBefore: api, namedAfter: api,
 			others: block("http://a.localhost:"+port, bob, "invoke api"),
 		},
-
-		changed("vars", "vars role OLD\n@no vars role guest\nabort @no"+plain, true),
-		changed("map", block("map {host} {role}", "default OLD")+"@no expression `{role} == 'guest'`\nabort @no"+plain, true),
-		changed("request_header", "request_header X-Role OLD\n@no header X-Role guest\nabort @no"+plain, true),
-		changed("rewrite", "rewrite /OLD /v3/watch"+plain, true),
-		changed("an expression", "@no expression `{method} == 'OLD'`\nabort @no"+plain, true),
-		changed("a regexp", "@no header_regexp X-Key ^OLD$\nabort @no"+plain, true),
-		changed("a capture", "@key header_regexp key X-Key (OLD)\nheader @key X-Seen yes\n@no vars {re.key.1} guest\nabort @no"+plain, true),
-		changed("a module that the plugin does not know", block("templates", "mime text/OLD")+plain, true),
-		changed("its own matcher", "@yes not header X-Key OLD\netcd_proxy @yes", true),
-		added("a route that answers first", block("handle "+watches, "respond ok"), true),
-		added("a route that proxies first", block("handle "+watches, "reverse_proxy "+service), true),
-		added("a redirect", "redir "+watches+" /elsewhere", true),
-		changed("a sibling that may take a guard's place", block("handle /etcdserverpb.OLD/*", "header X-A b")+block("handle", ann)+plain, true),
-		changed("a guard of a path that is rewritten", block("route", "error /prefix/OLD 403", "uri strip_prefix /prefix", plain), true),
 		changed("the handler in an error route", "error /etcdserverpb.* OLD 503\n"+block("handle_errors", plain), true),
 		changed("the handler inside a module", asking("@no header X-Key OLD", "abort @no", plain), true),
-
-		changed("an error route", block("handle_errors", "respond OLD")+plain, false),
-		changed("a later route", plain+"respond OLD", false),
-		changed("a guard of another path", "request_header /app/* X-Role OLD"+plain, false),
-		changed("a later twin", "@near remote_ip 127.0.0.1\n"+block("handle @near", plain)+block("handle", "vars a OLD", plain), false),
-		changed("an earlier twin", "@far remote_ip 127.0.0.2\n"+block("handle @far", "vars a OLD", plain)+block("handle", plain), false),
-		added("an application", block("handle_path /app/*", bob, "reverse_proxy "+service), false),
-		added("log_skip and etcd_watch", "log_skip /health\netcd_watch /config/", false),
+		changed("a respond that refuses", "@no header X-Key OLD\nrespond @no 403"+plain, true),
+		changed("a respond that is a fallback", plain+"respond OLD", false),
 		{name: "a site that renumbers the groups", before: everything, after: everything, others: block("http://a.localhost:"+port, grouped)},
 	})
 }
@@ -250,7 +220,7 @@ func TestTheOtherHandlersHaveGuardsToo(t *testing.T) {
 		load("/old", site)
 		resp := get(t, "http://"+addr+"/events")
 		defer resp.Body.Close()
-		load("/old", "etcd_watch /other/events /other/\n"+site+"etcd_proxy")
+		load("/old", "encode gzip\n"+site+"respond fallback")
 		_, err := direct.Put(rig.Bounded(t), "/config/survived", "yes")
 		require.NoError(t, err)
 		readUntil(t, resp.Body, "survived")

@@ -27,9 +27,8 @@ type tlsGuard struct {
 
 // tlsGuards returns the connection policies that may apply to the clients of host,
 // and the authorities that those trust.
-func (c *serverConfig) tlsGuards(host string, otherSites []string) (policies []tlsGuard, authorities []*x509.CertPool, err error) {
+func (c *serverConfig) tlsGuards(host string, otherHosts []string) (policies []tlsGuard, authorities []*x509.CertPool, err error) {
 	policies = []tlsGuard{} // Having none must encode alike, however it came about.
-	strictSNI := c.server.StrictSNIHost != nil && *c.server.StrictSNIHost
 	for i, text := range c.TLSPolicies {
 		var p tlsGuard
 		if err := decode(text, &p.Demands); err != nil {
@@ -40,13 +39,10 @@ func (c *serverConfig) tlsGuards(host string, otherSites []string) (policies []t
 		clientAuth := p.Demands["client_authentication"]
 
 		names := hostPatterns(p.Match["sni"])
-		mayBeOurs := func(name string) bool {
-			// Without strict SNI, a client can greet one site and then ask for another.
-			return hostsOverlap(name, host) && (!slices.Contains(otherSites, name) || clientAuth != nil && !strictSNI)
-		}
-		if coversHost(names, host) {
+		onlyOtherSites := len(names) > 0 && !slices.ContainsFunc(names, func(name string) bool { return !slices.Contains(otherHosts, name) })
+		if covers(names, host) {
 			delete(p.Match, "sni")
-		} else if len(names) > 0 && !slices.ContainsFunc(names, mayBeOurs) {
+		} else if onlyOtherSites {
 			continue
 		}
 		if len(p.Match) == 0 {

@@ -7,7 +7,6 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
-	"github.com/caddyserver/certmagic"
 )
 
 // A placement is where a handler stands among its server's routes, as far as that
@@ -17,8 +16,6 @@ type placement struct {
 	hosts, foreign []string
 	// matchers describes those of the routes around it, apart from its site's hosts.
 	matchers []string
-	// lateRefusal is whether a later route looks meant to guard it.
-	lateRefusal bool
 }
 
 // place finds the handler that is being provisioned. Caddy provisions a list's
@@ -36,7 +33,6 @@ func place(ctx caddy.Context, server *caddyhttp.Server) (p placement) {
 		if i < 0 {
 			continue // The handler is in a named route or an error route.
 		}
-		p.lateRefusal = p.lateRefusal || slices.ContainsFunc(routes[i+1:], refusesSome)
 		for _, matcher := range slices.Concat(routes[i].MatcherSets...) {
 			if _, host := matcher.(*caddyhttp.MatchHost); depth > 0 || !host {
 				// A matcher that cannot be encoded is described by its type alone.
@@ -55,14 +51,9 @@ func place(ctx caddy.Context, server *caddyhttp.Server) (p placement) {
 	}
 	slices.Sort(p.matchers) // Caddy loads a set's matchers from a map.
 	if len(p.hosts) == 0 {
-		p.hosts = []string{""}
+		p.hosts = []string{anyHost}
 	}
 	return p
-}
-
-// matchesHost takes a pattern with a placeholder to match anything.
-func matchesHost(pattern, host string) bool {
-	return pattern == "" || hasPlaceholder(pattern) || certmagic.MatchWildcard(host, pattern)
 }
 
 func hostsOf(route caddyhttp.Route) (hosts []string) {
@@ -73,13 +64,3 @@ func hostsOf(route caddyhttp.Route) (hosts []string) {
 	}
 	return hosts
 }
-
-// refusesSome reports whether a route that is still JSON is "respond @some 403".
-func refusesSome(route caddyhttp.Route) bool {
-	return len(route.MatcherSets) > 0 && slices.ContainsFunc(route.HandlersRaw, func(config json.RawMessage) bool {
-		var response caddyhttp.StaticResponse
-		return json.Unmarshal(config, &response) == nil && denial(response.StatusCode)
-	})
-}
-
-func denial(status caddyhttp.WeakString) bool { return status == "401" || status == "403" }

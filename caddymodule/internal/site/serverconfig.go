@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"reflect"
+	"regexp"
 	"slices"
 
 	"github.com/caddyserver/caddy/v2"
@@ -47,60 +48,40 @@ func (c *serverConfig) otherWrappers() (others []object) {
 }
 
 type routeConfig struct {
-	Group    string          `json:"group,omitempty"`
-	Match    []matcherSet    `json:"match,omitempty"`
+	Group    string          `json:"group"`
+	Match    []object        `json:"match"`
 	Handle   []handlerConfig `json:"handle"`
-	Terminal bool            `json:"terminal,omitempty"`
+	Terminal bool            `json:"terminal"`
+
+	// matchers is what Caddy made of Match.
+	matchers caddyhttp.MatcherSets
 }
 
-// A handlerConfig is either a list of routes that run in its place, as a subroute
-// or an invoke is, or a module of which only the JSON is known.
 type handlerConfig struct {
-	Name string
-	// Fields is the module's JSON. It is nil for a list of routes.
-	Fields object
-	// Routes is the list, or the named routes that the module invokes from within.
-	Routes []routeConfig
-
-	// module is what Caddy made of one of the plugin's own handlers. It is nil for
-	// one that is hidden in another module's Fields.
-	module caddy.Module
+	name string
+	// fields is the module's JSON, less the routes of a subroute.
+	fields object
+	// routes are those of a subroute, or the named routes that the module invokes.
+	routes []routeConfig
 	// recurses is whether it invokes a named route that it is inside of.
 	recurses bool
+	// module is what Caddy made of it.
+	module caddyhttp.MiddlewareHandler
 }
 
 func (h *handlerConfig) UnmarshalJSON(text []byte) error {
-	if err := decode(text, &h.Fields); err != nil {
+	if err := decode(text, &h.fields); err != nil {
 		return err
 	}
-	h.Name, _ = h.Fields["handler"].(string)
-	// A subroute with error routes of its own is more than a list.
-	if h.Name != "subroute" || h.Fields["routes"] == nil || len(h.Fields) > 2 {
+	h.name, _ = h.fields["handler"].(string)
+	if h.name != "subroute" {
 		return nil
 	}
 	var subroute struct{ Routes []routeConfig }
 	err := decode(text, &subroute)
-	h.Fields, h.Routes = nil, subroute.Routes
+	h.routes = subroute.Routes
+	delete(h.fields, "routes")
 	return err
-}
-
-func (h handlerConfig) isList() bool { return h.Fields == nil }
-
-// has reports whether test holds for h, or for any handler inside it.
-func (h handlerConfig) has(test func(handlerConfig) bool) bool {
-	found := !h.isList() && test(h)
-	for _, field := range h.Fields {
-		eachObject(field, func(fields object) {
-			if name, ok := fields["handler"].(string); ok {
-				found = found || test(handlerConfig{Name: name, Fields: fields})
-			}
-		})
-	}
-	return found || slices.ContainsFunc(h.Routes, func(r routeConfig) bool { return r.has(test) })
-}
-
-func (r routeConfig) has(test func(handlerConfig) bool) bool {
-	return slices.ContainsFunc(r.Handle, func(h handlerConfig) bool { return h.has(test) })
 }
 
 // httpAppJSON returns the JSON of the HTTP app that ctx is provisioning, or nil.
@@ -118,6 +99,8 @@ func httpAppJSON(ctx caddy.Context) []byte {
 	return app.Bytes()
 }
 
+var errUnknownCaddy = errors.New("this build of Caddy does not show its servers' routes as the etcd plugin expects; build with the Caddy version in the plugin's go.mod")
+
 // readServerConfig finds a provisioned server in its app's JSON.
 func readServerConfig(appJSON []byte, server *caddyhttp.Server) (*serverConfig, error) {
 	var app struct {
@@ -125,47 +108,52 @@ func readServerConfig(appJSON []byte, server *caddyhttp.Server) (*serverConfig, 
 		HTTPPort int `json:"http_port"`
 	}
 	if json.Unmarshal(appJSON, &app) != nil || app.Servers[server.Name()] == nil {
-		return nil, errors.New("this build of Caddy does not show the server's config")
+		return nil, errUnknownCaddy
 	}
 	c, text := &serverConfig{server: server, httpPort: app.HTTPPort}, app.Servers[server.Name()]
 	if err := errors.Join(decode(text, c), decode(text, &c.fields)); err != nil {
 		return nil, fmt.Errorf("decoding the server's config: %w", err)
 	}
-	linkModules(c.Routes, server.Routes)
+	linked := link(c.Routes, server.Routes)
 	if server.Errors != nil {
-		linkModules(c.Errors.Routes, server.Errors.Routes)
+		linked = linked && link(c.Errors.Routes, server.Errors.Routes)
 	}
 	for name, route := range server.NamedRoutes {
-		if route != nil {
-			linkModules([]routeConfig{c.NamedRoutes[name]}, caddyhttp.RouteList{*route})
-		}
+		named := []routeConfig{c.NamedRoutes[name]}
+		linked = linked && link(named, caddyhttp.RouteList{*route})
+		c.NamedRoutes[name] = named[0]
+	}
+	if !linked {
+		return nil, errUnknownCaddy
 	}
 	c.Routes, c.Errors.Routes = c.inline(c.Routes, nil), c.inline(c.Errors.Routes, nil)
 	return c, nil
 }
 
-// linkModules sets the module of the plugin's handlers. It pairs handlers and not
-// routes, because automatic HTTPS inserts routes that are not in the JSON.
-func linkModules(configs []routeConfig, routes caddyhttp.RouteList) {
-	linked := func(name string) bool { return name == "subroute" || isOwnHandler(name) }
-	var modules []caddyhttp.MiddlewareHandler
-	for _, route := range routes {
-		modules = append(modules, route.Handlers...)
+// link pairs configs with what Caddy made of them, and reports whether the two have the same shape.
+func link(configs []routeConfig, routes caddyhttp.RouteList) bool {
+	// Automatic HTTPS inserts redirects. A handler that was loaded from JSON is always a pointer.
+	routes = slices.DeleteFunc(slices.Clone(routes), func(route caddyhttp.Route) bool {
+		return len(route.Handlers) > 0 && reflect.TypeOf(route.Handlers[0]).Kind() != reflect.Pointer
+	})
+	if len(routes) != len(configs) {
+		return false
 	}
-	modules = slices.DeleteFunc(modules, func(m caddyhttp.MiddlewareHandler) bool { return !linked(caddy.GetModuleName(m)) })
-	for _, route := range configs {
-		for i, h := range route.Handle {
-			if !linked(h.Name) || len(modules) == 0 {
-				continue
+	for i, route := range routes {
+		if len(route.Handlers) != len(configs[i].Handle) {
+			return false
+		}
+		configs[i].matchers = route.MatcherSets
+		for j, module := range route.Handlers {
+			h := &configs[i].Handle[j]
+			h.module = module
+			subroute, ok := module.(*caddyhttp.Subroute)
+			if ok && !link(h.routes, subroute.Routes) {
+				return false
 			}
-			if subroute, ok := modules[0].(*caddyhttp.Subroute); ok {
-				linkModules(h.Routes, subroute.Routes)
-			} else {
-				route.Handle[i].module, _ = modules[0].(caddy.Module)
-			}
-			modules = modules[1:]
 		}
 	}
+	return true
 }
 
 // inline returns a copy of routes with each named route where it is invoked. The
@@ -176,8 +164,8 @@ func (c *serverConfig) inline(routes []routeConfig, callers []string) []routeCon
 		routes[i].Handle = slices.Clone(routes[i].Handle)
 		for j := range routes[i].Handle {
 			h := &routes[i].Handle[j]
-			h.Routes = c.inline(h.Routes, callers)
-			eachObject(h.Fields, func(fields object) {
+			h.routes = c.inline(h.routes, callers)
+			eachObject(h.fields, func(fields object) {
 				name, _ := fields["name"].(string)
 				named, ok := c.NamedRoutes[name]
 				switch {
@@ -185,12 +173,9 @@ func (c *serverConfig) inline(routes []routeConfig, callers []string) []routeCon
 				case slices.Contains(callers, name):
 					h.recurses = true
 				default:
-					h.Routes = append(h.Routes, c.inline([]routeConfig{named}, append(slices.Clip(callers), name))...)
+					h.routes = append(h.routes, c.inline([]routeConfig{named}, append(slices.Clip(callers), name))...)
 				}
 			})
-			if h.Name == "invoke" && len(h.Routes) > 0 {
-				h.Fields = nil
-			}
 		}
 	}
 	return routes
@@ -227,4 +212,10 @@ func stringsIn(value any) (texts []string) {
 		}
 	}
 	return texts
+}
+
+// mentions reports whether pattern is found in the JSON of value.
+func mentions(value any, pattern *regexp.Regexp) bool {
+	text, err := json.Marshal(value)
+	return err != nil || pattern.Match(text)
 }

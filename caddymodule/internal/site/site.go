@@ -7,15 +7,12 @@ import (
 	"errors"
 	"net"
 	"net/http"
-	"slices"
 	"strconv"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
-	"github.com/caddyserver/caddy/v2/modules/caddyevents"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"go.uber.org/zap"
 	"google.golang.org/grpc/codes"
@@ -54,6 +51,7 @@ type usageKey struct{ policy, listen, host, matchers string }
 // A Site is where in Caddy's config a handler stands.
 type Site struct {
 	server *caddyhttp.Server
+	loaded *loadedServer
 	listen []caddy.NetworkAddress
 	// placement's hosts are just "" if the site has none.
 	placement
@@ -62,15 +60,13 @@ type Site struct {
 
 	counts   *Usage
 	usageKey usageKey
-	// join returns the handler's tenures, and joins them the first time. Guards can
-	// be read only once the whole server is provisioned, for which Caddy has no hook.
-	// So that is at the first request or when the config has started, whichever is
-	// sooner. Both are before the old config leaves its tenures.
-	join   func() joined
-	closed atomic.Bool
-	// onStart and limits are set while the handler is provisioned.
-	onStart []func()
-	limits  *account.Rules
+	// joined and clientAuths are set when the config is committed, which is before the old config
+	// leaves its tenures. Joined stays empty if the guards could not be read.
+	joined      joined
+	clientAuths *clientAuths
+	closed      atomic.Bool
+	// limits is set while the handler is provisioned.
+	limits *account.Rules
 }
 
 // New returns the site of a handler that is being provisioned. The policy is
@@ -81,17 +77,11 @@ func New(ctx caddy.Context, policy string, variants ...string) (*Site, error) {
 	if !ok {
 		return nil, errors.New("the handler is not in an HTTP server")
 	}
-	events, err := ctx.App("events")
+	loaded, err := loadServer(ctx, server)
 	if err != nil {
 		return nil, err
 	}
-	s := &Site{server: server, placement: place(ctx, server), log: ctx.Logger().With(zap.Strings("listen", server.Listen))}
-	if err := events.(*caddyevents.App).On("started", s); err != nil {
-		return nil, err
-	}
-	if s.lateRefusal {
-		s.log.Warn(`a "respond" with a matcher and status 401 or 403 comes after this handler, and does not guard it; use "error" or "abort" for that`)
-	}
+	s := &Site{server: server, loaded: loaded, placement: place(ctx, server), log: ctx.Logger().With(zap.Strings("listen", server.Listen))}
 	listen := server.Listen
 	if len(listen) == 0 {
 		listen = []string{""}
@@ -100,44 +90,79 @@ func New(ctx caddy.Context, policy string, variants ...string) (*Site, error) {
 	s.usageKey = usageKey{policy, listen[0], s.hosts[0], strings.Join(s.matchers, "\n")}
 	counts, _ := usages.LoadOrStore(s.usageKey, new(Usage))
 	s.counts = counts.(*Usage)
-	read, first := shareConfig(ctx, server)
-	if first {
+	if !loaded.hasSite {
+		loaded.hasSite = true
 		trackConnections(server)
 	}
-	s.join = sync.OnceValue(func() joined {
-		if s.closed.Load() {
-			return joined{tenures: []*tenure{endedTenure()}} // The config never started.
-		}
-		j := joinTenures(read, ctx.Module(), policy, listen)
-		j.joinVariants(variants)
-		return j
-	})
+	handler := ctx.Module() // Caddy reuses the context's list of modules.
+	s.OnStart(func() { s.start(handler, policy, listen, variants) })
 	hookExit(server)
 	return s, nil
 }
 
-// Handle receives Caddy's event for a config that has started.
-func (s *Site) Handle(context.Context, caddy.Event) error {
-	if err := s.join().err; err != nil {
-		s.log.Warn("every reload will end this handler's streams, because its guards cannot be compared", zap.Error(err))
+// start reads the handler's guards, and joins the tenures that they lead to.
+func (s *Site) start(handler caddy.Module, policy string, listen, variants []string) {
+	config, err := s.loaded.config()
+	if err == nil {
+		s.clientAuths, err = s.loaded.clientAuths()
 	}
-	for _, f := range s.onStart {
-		f()
+	if err != nil {
+		s.log.Error("this handler will refuse every request, because its guards cannot be read", zap.Error(err))
+		return
 	}
-	return nil
+	s.joined = joinTenures(config, handler, policy, listen)
+	s.joined.joinVariants(variants)
+	if s.joined.incomparable != nil {
+		s.log.Warn("every reload will end this handler's streams, because its guards cannot be compared", zap.Error(s.joined.incomparable))
+	}
 }
 
-// OnStart has f called once the handler's config has started, which one that fails never does.
-func (s *Site) OnStart(f func()) { s.onStart = append(s.onStart, f) }
+// join returns the handler's tenures, once its config is committed.
+func (s *Site) join() *joined { return &s.joined }
+
+// OnStart has f called when the handler's config is committed, which a rejected one never is.
+func (s *Site) OnStart(f func()) { s.loaded.load.onCommit = append(s.loaded.load.onCommit, f) }
+
+var (
+	notCommitted     = answer(http.StatusServiceUnavailable, "this request reached a config that Caddy has not put into effect; connect again")
+	unreadableGuards = answer(http.StatusInternalServerError, "this handler's guards cannot be read; see Caddy's log")
+)
+
+func answer(status int, text string) caddyhttp.Handler {
+	return caddyhttp.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) error {
+		http.Error(w, text, status)
+		return nil
+	})
+}
+
+// Refusal returns what must answer r in the handler's place, or nil. A handler calls it for each
+// request that it would serve, before anything else of the site's.
+func (s *Site) Refusal(r *http.Request) caddyhttp.Handler {
+	if !s.loaded.load.await(r.Context()) {
+		return notCommitted
+	}
+	if len(s.joined.guards) == 0 {
+		return unreadableGuards
+	}
+	i := s.hostIndex(r)
+	guards := &s.joined.guards[i]
+	refusal := s.clientAuths.refusalOf(r, s.joined.hosts[i], guards.otherHosts)
+	for _, guard := range guards.late {
+		if refusal == nil {
+			refusal = guard.refusalOf(r)
+		}
+	}
+	return refusal
+}
 
 // Close may be called on a nil site, and more than once.
 func (s *Site) Close() error {
 	if s == nil || s.closed.Swap(true) {
 		return nil
 	}
+	s.loaded.load.retire() // Another module may have aborted Caddy's event.
 	_, usageErr := usages.Delete(s.usageKey)
-	_, configErr := serverConfigs.Delete(s.server)
-	errs := []error{usageErr, configErr}
+	errs := []error{usageErr}
 	for _, key := range s.join().keys {
 		_, err := tenures.Delete(key)
 		errs = append(errs, err)
@@ -155,18 +180,12 @@ func (s *Site) Usage() *Usage { return s.counts }
 // Secure reports whether the server has TLS.
 func (s *Site) Secure() bool { return len(s.server.TLSConnPolicies) > 0 }
 
-// RedactsLogs reports whether the server has an access log that leaves out credentials.
-func (s *Site) RedactsLogs() bool {
-	return s.server.Logs != nil && !s.server.Logs.ShouldLogCredentials
-}
-
-// hostOf returns the index of the pattern that r's host matches, or -1.
-func hostOf(r *http.Request, patterns []string) int {
-	host, _, err := net.SplitHostPort(r.Host)
-	if err != nil {
-		host = strings.Trim(r.Host, "[]")
+// hostIndex returns which of the handler's host patterns r is for.
+func (s *Site) hostIndex(r *http.Request) int {
+	if len(s.joined.hosts) == 1 {
+		return 0
 	}
-	return slices.IndexFunc(patterns, func(pattern string) bool { return matchesHost(pattern, host) })
+	return max(0, matchHost(s.joined.hosts, withoutPort(r.Host)))
 }
 
 // tenureIndex returns which of the handler's tenures r belongs to.
@@ -176,7 +195,7 @@ func (s *Site) tenureIndex(r *http.Request) int {
 		return 0
 	}
 	local, _ := r.Context().Value(http.LocalAddrContextKey).(net.Addr)
-	return listenIndex(s.listen, local)*len(j.hosts) + max(0, hostOf(r, j.hosts))
+	return listenIndex(s.listen, local)*len(j.hosts) + s.hostIndex(r)
 }
 
 func (s *Site) tenureOf(r *http.Request, variant int) *tenure {

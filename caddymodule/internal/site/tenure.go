@@ -6,10 +6,8 @@ import (
 	"crypto/sha256"
 	"crypto/x509"
 	"slices"
-	"sync"
 
 	"github.com/caddyserver/caddy/v2"
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddyetcd/caddy-etcd/internal/account"
 )
@@ -19,9 +17,6 @@ var (
 	tenures = caddy.NewUsagePool()
 	// variantTenures holds a *tenure by its variantKey.
 	variantTenures = caddy.NewUsagePool()
-	// serverConfigs holds a configReader by its *caddyhttp.Server, so that the
-	// handlers of a server decode its config once between them.
-	serverConfigs = caddy.NewUsagePool()
 )
 
 // A tenure lasts while consecutive configs offer the same access at the same
@@ -36,12 +31,6 @@ type tenure struct {
 func newTenure(within context.Context) *tenure {
 	t := new(tenure)
 	t.ctx, t.end = context.WithCancelCause(within)
-	return t
-}
-
-func endedTenure() *tenure {
-	t := newTenure(exiting)
-	t.end(errHandlerGone)
 	return t
 }
 
@@ -63,14 +52,16 @@ type joined struct {
 	// hosts are the patterns by which it is reached. For a handler in a named route,
 	// they are those of the sites that invoke it.
 	hosts []string
+	// guards has an entry for each of hosts.
+	guards []guards
 	// keys and tenures have an entry for each listen address and host, in order.
 	keys    []tenureKey
 	tenures []*tenure
 	// variants has, for each of tenures, a shorter one for each of the handler's variants.
 	variants    [][]*tenure
 	variantKeys []variantKey
-	// err is why the guards cannot be compared.
-	err error
+	// incomparable is why the guards cannot be compared, if they cannot.
+	incomparable error
 }
 
 type variantKey struct {
@@ -95,18 +86,18 @@ func (j *joined) joinVariants(descriptions []string) {
 
 // joinTenures joins or starts the tenures of a handler. The caller deletes their
 // keys from tenures when done.
-func joinTenures(read configReader, handler caddy.Module, policy string, listen []string) (j joined) {
-	var all []guards
-	config, err := read()
-	if err == nil {
-		j.hosts, all, err = config.guardsOf(handler)
-	}
-	if err != nil {
-		j.hosts, all, j.err = []string{""}, []guards{incomparableGuards()}, err
+func joinTenures(config *serverConfig, handler caddy.Module, policy string, listen []string) (j joined) {
+	j.hosts = config.hostsOf(handler)
+	for _, host := range j.hosts {
+		g, err := config.guardsOf(handler, host)
+		if err != nil {
+			g.digest, j.incomparable = sha256.Sum256([]byte(rand.Text())), err
+		}
+		j.guards = append(j.guards, g)
 	}
 	for _, address := range listen {
 		for i, host := range j.hosts {
-			key, t := joinTenure(policy, address, host, all[i])
+			key, t := joinTenure(policy, address, host, j.guards[i])
 			j.keys, j.tenures = append(j.keys, key), append(j.tenures, t)
 		}
 	}
@@ -129,22 +120,4 @@ func joinTenure(policy, listen, host string, g guards) (tenureKey, *tenure) {
 	}
 	value, _, _ := tenures.LoadOrNew(key, func() (caddy.Destructor, error) { return newTenure(exiting), nil })
 	return key, value.(*tenure)
-}
-
-// incomparableGuards returns guards that equal no others.
-func incomparableGuards() guards {
-	return guards{digest: sha256.Sum256([]byte(rand.Text()))}
-}
-
-// A configReader may be called only once Caddy has finished provisioning.
-type configReader func() (*serverConfig, error)
-
-// shareConfig returns the reader for a server that ctx is provisioning, and whether
-// nobody has asked before. The caller deletes the server from serverConfigs when done.
-func shareConfig(ctx caddy.Context, server *caddyhttp.Server) (_ configReader, first bool) {
-	appJSON := httpAppJSON(ctx)
-	reader, shared := serverConfigs.LoadOrStore(server, configReader(sync.OnceValues(func() (*serverConfig, error) {
-		return readServerConfig(appJSON, server)
-	})))
-	return reader.(configReader), !shared
 }

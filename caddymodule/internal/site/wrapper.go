@@ -54,7 +54,9 @@ func NewWrapper(ctx caddy.Context, maxConnections, maxHandshakes int) (*Wrapper,
 	w.terms = sync.OnceValues(func() (terms, error) { return readTerms(appJSON, server) })
 	beforeServing(server, func(s *http.Server) { w.http = s })
 	hookExit(server)
-	return w, nil
+	// The open connections must not be served by a config that Caddy then rejects.
+	_, err := loadServer(ctx, server)
+	return w, err
 }
 
 // checkLast refuses wrappers after ours. They would never see an HTTP/2 connection, and if
