@@ -28,24 +28,23 @@ type inquiries struct {
 
 type inquiry struct {
 	create  wire.Create
-	arrived time.Time
 	verdict chan error
 }
 
 // inquire starts to ask whether the caller may watch req's range, and reports whether there is
-// room for more.
-func (c *watchCall) inquire(req wire.Create) (room bool) {
+// room for more. The question is newer than the request, so its answer is final.
+func (c *watchCall) inquire(req wire.Create, arrived time.Time) (room bool) {
 	if c.inquiries == nil {
 		c.inquiries = new(inquiries)
 		c.inquiries.ctx, c.inquiries.cancel = context.WithCancel(context.Background())
 	}
 	all := c.inquiries
 	req.Key, req.End = bytes.Clone(req.Key), bytes.Clone(req.End)
-	arrived, verdict := time.Now(), make(chan error, 1)
+	verdict := make(chan error, 1)
 	contain.Warm(func() {
-		verdict <- contain.Do(func() error { return c.auth.Check(all.ctx, c.who, req.Key, req.End) })
+		verdict <- contain.Do(func() error { return c.auth.Check(all.ctx, c.who, req.Key, req.End, arrived) })
 	})
-	all.waiting, all.size = append(all.waiting, inquiry{req, arrived, verdict}), all.size+len(req.Key)+len(req.End)
+	all.waiting, all.size = append(all.waiting, inquiry{req, verdict}), all.size+len(req.Key)+len(req.End)
 	return len(all.waiting) < maxInquiries && all.size < maxInquiryBytes
 }
 
@@ -67,8 +66,7 @@ func (c *watchCall) settleInquiries() error {
 		if upstream.Denied(err) {
 			err = c.refuse(err)
 		} else if err == nil {
-			// The answer may be to another caller's question, which was on its way already.
-			err = c.admit(&q.create, c.auth.KnownSince(c.who, q.create.Key, q.create.End, q.arrived))
+			_, _, err = c.stream.Create(ctx, &q.create)
 		}
 		if err != nil {
 			return err

@@ -149,7 +149,7 @@ func (c *watchCall) Send(entries []wire.Entry, othersWait bool) {
 
 // create makes etcd's checks, in etcd's order.
 func (c *watchCall) create(req *wire.Create) error {
-	ctx, s := c.call.Context(), c.stream
+	ctx, s, arrived := c.call.Context(), c.stream, time.Now()
 	if len(req.Key) == 0 {
 		req.Key = []byte(keyspace.Lowest)
 	}
@@ -159,7 +159,7 @@ func (c *watchCall) create(req *wire.Create) error {
 		return err
 	}
 	known := req.Start < 0 || c.auth.Known(c.who, req.Key, req.End)
-	if !known && c.inquire(*req) {
+	if !known && c.inquire(*req, arrived) {
 		return nil
 	}
 	switch err := c.settleInquiries(); {
@@ -168,13 +168,9 @@ func (c *watchCall) create(req *wire.Create) error {
 	case req.Start < 0:
 		return s.Refuse(ctx, rpctypes.ErrCompacted.Error(), hub.ReasonInvalid)
 	}
-	return c.admit(req, false)
-}
-
-// admit creates a watch that has been allowed. final says that etcd was asked after the request came.
-func (c *watchCall) admit(req *wire.Create, final bool) error {
-	id, created, err := c.stream.Create(c.call.Context(), req)
-	if created && !final {
+	id, created, err := s.Create(ctx, req)
+	// The observer may have asked etcd about this very request.
+	if created && !c.auth.KnownSince(c.who, req.Key, req.End, arrived) {
 		c.rechecks.add(provisional{c, id})
 	}
 	return err

@@ -82,10 +82,10 @@ func (a *Authorizer) KnownSince(who upstream.Credential, key, end []byte, since 
 
 // Check returns nil if who may read the range, and otherwise an error for which
 // upstream.Denied holds. While etcd cannot be asked it waits until ctx ends, because
-// clients take a refusal as final.
-func (a *Authorizer) Check(ctx context.Context, who upstream.Credential, key, end []byte) error {
+// clients take a refusal as final. It goes by a question that is sent at since, or later.
+func (a *Authorizer) Check(ctx context.Context, who upstream.Credential, key, end []byte, since time.Time) error {
 	for retry := wake.NewBackoff(minRetry, maxRetry); ; {
-		err := a.Try(ctx, who, key, end)
+		err := a.TrySince(ctx, who, key, end, since)
 		if err == nil || upstream.Denied(err) {
 			return err
 		}
@@ -99,12 +99,12 @@ func (a *Authorizer) Check(ctx context.Context, who upstream.Credential, key, en
 	}
 }
 
-// Try is Check with one attempt.
+// Try is Check with one attempt, by any answer that is still in use.
 func (a *Authorizer) Try(ctx context.Context, who upstream.Credential, key, end []byte) error {
 	return a.TrySince(ctx, who, key, end, time.Time{})
 }
 
-// TrySince is Try by a question that is sent at since, or later.
+// TrySince is Check with one attempt.
 func (a *Authorizer) TrySince(ctx context.Context, who upstream.Credential, key, end []byte, since time.Time) error {
 	// etcd does not count an inverted range as a part of any other.
 	if keyspace.Inverted(key, end) {

@@ -20,6 +20,9 @@ import (
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
 
+// anyAge lets a check go by any answer that is still in use.
+var anyAge time.Time
+
 // A fixture is an etcd with auth on, in which ann may read the key "hers".
 type fixture struct {
 	*Authorizer
@@ -65,7 +68,7 @@ func TestConcurrentCallersGetTheirOwnVerdicts(t *testing.T) {
 			{upstream.Credential{}, "hers", rpctypes.ErrGRPCUserEmpty}, {upstream.ByToken("stale.1"), "hers", rpctypes.ErrGRPCInvalidAuthToken},
 		} {
 			asking.Go(func() {
-				err := f.Check(t.Context(), c.who, []byte(c.key), nil)
+				err := f.Check(t.Context(), c.who, []byte(c.key), nil, anyAge)
 				if err != nil {
 					err = Refusal(err)
 				}
@@ -91,22 +94,22 @@ func TestQuestionsFollowGrantsAndNotKeys(t *testing.T) {
 			began, before := time.Now(), f.questions()
 			var asking sync.WaitGroup
 			for i := range 500 {
-				asking.Go(func() { assert.NoError(t, f.Check(t.Context(), who, fmt.Append(nil, prefix, i), nil)) })
+				asking.Go(func() { assert.NoError(t, f.Check(t.Context(), who, fmt.Append(nil, prefix, i), nil, anyAge)) })
 			}
 			asking.Wait()
 			const search = searchAfter + 8
 			require.LessOrEqual(t, f.questions()-before, float64(search+time.Since(began)/lifetime), prefix)
 		}
 	}
-	require.Error(t, f.Check(t.Context(), f.ann, []byte("/a"), nil))
-	require.Error(t, f.Check(t.Context(), f.ann, []byte("/a/"), []byte("/a1")))
+	require.Error(t, f.Check(t.Context(), f.ann, []byte("/a"), nil, anyAge))
+	require.Error(t, f.Check(t.Context(), f.ann, []byte("/a/"), []byte("/a1"), anyAge))
 }
 
 func TestACallerWithOneWatchCostsOneQuestion(t *testing.T) {
 	t.Parallel()
 	f := start(t)
 	before := f.questions()
-	require.NoError(t, f.Check(t.Context(), f.ann, []byte("hers"), nil))
+	require.NoError(t, f.Check(t.Context(), f.ann, []byte("hers"), nil, anyAge))
 	require.Equal(t, before+1, f.questions())
 }
 
@@ -129,7 +132,7 @@ func FuzzSharedPrefix(f *testing.F) {
 func TestAGrantAppliesAtOnceAndARevocationWhenTheAnswerIsOld(t *testing.T) {
 	t.Parallel()
 	f := start(t)
-	check := func() error { return f.Check(t.Context(), f.ann, []byte("new"), nil) }
+	check := func() error { return f.Check(t.Context(), f.ann, []byte("new"), nil, anyAge) }
 	require.Error(t, check())
 	_, err := f.admin.RoleGrantPermission(t.Context(), "ann", "new", "", clientv3.PermissionType(clientv3.PermRead))
 	require.NoError(t, err)
@@ -148,9 +151,9 @@ func TestACallerWhoLeavesDoesNotTakeTheAnswerFromOthers(t *testing.T) {
 	impatient, leave := context.WithCancel(t.Context())
 	calls := f.relay.Calls(pb.KV_Range_FullMethodName)
 	var asking sync.WaitGroup
-	asking.Go(func() { assert.ErrorIs(t, f.Check(impatient, f.root, []byte("k"), nil), context.Canceled) })
+	asking.Go(func() { assert.ErrorIs(t, f.Check(impatient, f.root, []byte("k"), nil, anyAge), context.Canceled) })
 	rig.Eventually(t, "the question to be sent", func() bool { return f.relay.Calls(pb.KV_Range_FullMethodName) > calls })
-	asking.Go(func() { assert.NoError(t, f.Check(t.Context(), f.root, []byte("k"), nil)) })
+	asking.Go(func() { assert.NoError(t, f.Check(t.Context(), f.root, []byte("k"), nil, anyAge)) })
 	leave()
 	rig.Eventually(t, "the proxy to find etcd silent", func() bool { return f.up.Fault() != nil })
 	f.etcd.Thaw()

@@ -70,7 +70,7 @@ func TestAWildcardReachesNeitherTheProxysUserNorTheRootRole(t *testing.T) {
 	// The proxy is not root, and so cannot look at other users.
 	for user, cluster := range map[string]string{
 		"proxy":  tlsBlock(n.inner.File, n.inner.Issue("proxy"), ""),
-		"mirror": tlsBlock(n.inner.File, n.inner.Issue(""), "") + credential("mirror"),
+		"mirror": tlsBlock(n.inner.File, n.inner.Issue("no-user"), "") + credential("mirror"),
 	} {
 		n.proxy.Change(func(o *rig.ProxyOptions) { o.Cluster = cluster })
 		n.proxy.WaitReady()
@@ -107,4 +107,21 @@ func TestAWildcardReachesNeitherTheProxysUserNorTheRootRole(t *testing.T) {
 	rig.Eventually(t, "the tenant to be itself again", func() bool { return readVerdict(ctx, conn, "tenant-b/key", "") == allowed })
 	rig.Must(t)(n.root.UserGrantRole(ctx, "tenant-b", "root"))
 	rig.Eventually(t, "reads alone to show the role", func() bool { return readVerdict(ctx, conn, "tenant-b/key", "") == anonymous })
+}
+
+func TestAWildcardWorksBehindAnUpperTierWithANamespace(t *testing.T) {
+	t.Parallel()
+	ctx := rig.Bounded(t)
+	n := startTenancy(t, func(n *tenancy) string { return n.byIssuer("root tenant-a tenant-b") + "namespace tenant-a/" })
+	rig.Must(t)(n.root.UserGrantRole(ctx, "tenant-b", "root"))
+	lower := &tenancy{t: t, inner: n.outer, outer: rig.NewAuthority(t), addr: rig.Addr(t)}
+	lower.server = lower.outer.Issue("proxy")
+	rig.StartProxy(t, rig.ProxyOptions{
+		Endpoints: []string{n.addr},
+		Cluster:   tlsBlock(n.outer.File, n.outer.Issue("root"), "") + "mirror_prefix k",
+		Global:    "servers {\nstrict_sni_host insecure_off\n}",
+		Sites:     lower.site("require_and_verify", lower.byIssuer("*")),
+	})
+	require.Equal(t, allowed, readVerdict(ctx, lower.conn("tenant-a"), "key", ""))
+	require.Equal(t, anonymous, readVerdict(ctx, lower.conn("tenant-b"), "key", ""))
 }

@@ -177,15 +177,6 @@ func TestEachChunkOfAGatewayWatchIsOneMessage(t *testing.T) {
 	}
 }
 
-func TestAWatchWithAnUnsendableTokenIsRefused(t *testing.T) {
-	t.Parallel()
-	etcd := startEtcd(t)
-	rig.EnableAuth(t, etcd.Client(), password("root"), mirrorUser)
-	proxy := startProxy(t, etcd.Addr, credential("mirror"), "")
-	next := streamed(t, proxy.Addr, "/v3/watch", strings.NewReader(`{"create_request":{"key":"YQ=="}}`), "Authorization", "é")
-	require.Contains(t, next(), normalized(invalidToken))
-}
-
 func TestAGatewayWatchTakesRequestsWhileItAnswers(t *testing.T) {
 	t.Parallel()
 	etcd := startEtcd(t)

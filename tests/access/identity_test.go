@@ -156,7 +156,7 @@ func TestTenantsKnownByCertificateKeepToTheirOwnKeys(t *testing.T) {
 				require.NotContains(t, n.post("tenant-a", "/v3/watch", `{"create_request":{`+key+"}}"), "canceled")
 				require.Contains(t, n.post("tenant-b", "/v3/watch", `{"create_request":{`+key+"}}"), "permission denied")
 				require.Contains(t, n.post("tenant-a", "/v3/lease/keepalive", fmt.Sprintf(`{"ID":"%d"}`, lease)), `"TTL":"600"`)
-				require.Contains(t, n.post("tenant-a", "/v3/kv/range", "{"+key+"}", "Sec-Fetch-Site", "cross-site"), "user name is empty")
+				require.Contains(t, n.post("tenant-a", "/v3/kv/range", "{"+key+"}", "Sec-Fetch-Site", "cross-site"), "another site's page")
 				require.NotContains(t, n.proxy.Log(), password("tenant-a"))
 			})
 		}

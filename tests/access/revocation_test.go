@@ -83,7 +83,7 @@ func TestAWatchOpenedJustAfterItsRightIsWithdrawnDoesNotLast(t *testing.T) {
 				resp, err := atUpper.Recv()
 				require.NoError(t, err)
 				require.Equal(t, earlier.WatchId, resp.WatchId)
-				require.Len(t, resp.Events, 1)
+				require.Len(t, resp.Events, 1, "%s: %v", name, resp)
 			}
 		})
 	}
@@ -118,19 +118,36 @@ func TestWatchesAreCheckedAgainTogetherAndOnlyOnce(t *testing.T) {
 	conn := rig.Conn(t, startProxy(t, etcd.Addr, credential("mirror"), "").Addr)
 	stream, err := pb.NewWatchClient(conn).Watch(as(ctx, login(t, conn, "alice")))
 	require.NoError(t, err)
-	questions := func() float64 {
-		return etcd.Metric(`grpc_server_handled_total{grpc_method="Range",grpc_code="OutOfRange"}`)
-	}
 
-	began, before := time.Now(), questions()
+	began, before := time.Now(), questionsTo(etcd)
 	for i := range 1000 {
 		require.False(t, longStream{t, stream}.create(fmt.Sprint("a", i), 0).Canceled)
 	}
 	took := time.Since(began).Seconds()
 	time.Sleep(2 * time.Second)
-	settled := questions()
+	settled := questionsTo(etcd)
 	const search = 12
 	require.LessOrEqual(t, settled-before, search+2*(took+1))
 	time.Sleep(1500 * time.Millisecond)
-	require.Equal(t, settled, questions())
+	require.Equal(t, settled, questionsTo(etcd))
+}
+
+func TestAFirstWatchWithAJWTFromElsewhereCostsOneQuestion(t *testing.T) {
+	t.Parallel()
+	etcd := startEtcd(t, tokenKinds["jwt"](t, 600)...)
+	addUser(t, etcd.Client(), "alice", rig.Read("a"))
+	rig.EnableAuth(t, etcd.Client(), password("root"), mirrorUser)
+	conn := rig.Conn(t, startProxy(t, etcd.Addr, credential("mirror"), "").Addr)
+	stream, err := pb.NewWatchClient(conn).Watch(as(rig.Bounded(t), login(t, rig.Conn(t, etcd.Addr), "alice")))
+	require.NoError(t, err)
+
+	before := questionsTo(etcd)
+	require.False(t, longStream{t, stream}.create("a", 0).Canceled)
+	time.Sleep(1500 * time.Millisecond)
+	require.Equal(t, before+1, questionsTo(etcd))
+}
+
+// questionsTo counts the questions about permissions to which etcd has said yes.
+func questionsTo(etcd *rig.Etcd) float64 {
+	return etcd.Metric(`grpc_server_handled_total{grpc_method="Range",grpc_code="OutOfRange"}`)
 }

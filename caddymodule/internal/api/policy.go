@@ -77,7 +77,7 @@ func (h *Handler) permit(op *operation) (err error) {
 	switch method := op.call.Method(); {
 	case h.opts.Namespace != "" && method == pb.Maintenance_Snapshot_FullMethodName:
 		return watchproxy.ErrNamespaced
-	case h.opts.Namespace != "" && rules[method]&confined == 0:
+	case h.opts.Namespace != "" && rules[method]&confined == 0 && !asksOnlyPermission(op.message):
 		return errUnconfined
 	case h.opts.ReadOnly && (rules[method]&reads == 0 || op.writes):
 		return errReadOnly
