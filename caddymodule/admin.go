@@ -40,6 +40,7 @@ func (*adminAPI) Routes() []caddy.AdminRoute {
 	return append(clientRoutes(),
 		adminRoute(http.MethodGet, "/etcd/status", serveStatus),
 		adminRoute(http.MethodPost, "/etcd/promote", servePromote),
+		adminRoute(http.MethodPost, "/etcd/console", serveConsoleLinks),
 	)
 }
 

@@ -26,7 +26,7 @@ func init() {
 			status.Flags().Bool("check", false, "Exit with 1 unless every cluster that is shown is ready")
 			promote := adminCommand("promote [--replace <member>]", "Makes this standby a voter, and waits until it is one", runPromote)
 			promote.Flags().String("replace", "", "The name or ID of a dead member to remove first")
-			cmd.AddCommand(status, promote, topCommand(), versionCommand(), grpcProxyCommand())
+			cmd.AddCommand(status, promote, topCommand(), consoleCommand(), versionCommand(), grpcProxyCommand())
 			cmd.AddCommand(clientCommands()...)
 		},
 	})

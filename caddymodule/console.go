@@ -4,8 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"slices"
-	"strings"
 	"sync"
 
 	"github.com/caddyserver/caddy/v2"
@@ -13,7 +11,6 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"go.uber.org/zap"
 
-	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cluster"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/console"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/site"
 )
@@ -27,8 +24,8 @@ func init() {
 var consoles = caddy.NewUsagePool()
 
 // Console is a web page that shows a cluster's health, clients and keys. It is read-only but for
-// disconnecting a client. With etcd's auth on, it asks for an etcd login. With auth off, it serves
-// only requests that Caddy has authenticated, or that are from loopback and for a loopback host.
+// disconnecting a client. With etcd's auth on, it asks for an etcd login. With auth off, it lets in
+// whoever has a link from "caddy etcd console", and users that Caddy has authenticated.
 //
 // It stands at the root, or under the path of a matcher around it. A request for any other path
 // goes to the next handler.
@@ -38,10 +35,10 @@ type Console struct {
 
 	site    *site.Site
 	log     *zap.Logger
-	cluster *cluster.Cluster
+	cluster *sharedCluster
 	console *console.Console
-	// prefixes can be found only once the whole server is provisioned.
-	prefixes func() []string
+	// mounts can be found only once the whole server is provisioned.
+	mounts func() []consoleMount
 }
 
 // CaddyModule returns the Caddy module information.
@@ -61,75 +58,50 @@ func (h *Console) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 
 // Provision sets the handler up.
 func (h *Console) Provision(ctx caddy.Context) error {
-	shared, err := clusterOf(ctx, h.Cluster)
+	config, err := configOf(ctx, h.Cluster)
 	if err != nil {
 		return err
 	}
-	if h.site, err = site.New(ctx, fmt.Sprintf("etcd_console %q", shared.name)); err != nil {
-		return err
-	}
-	pooled, _, err := consoles.LoadOrNew(shared.Cluster, func() (caddy.Destructor, error) { return console.New(shared.name, shared.Cluster), nil })
+	shared := config.shared
+	h.site, err = site.New(ctx, fmt.Sprintf("etcd_console %q", shared.name))
 	if err != nil {
 		return err
 	}
-	h.cluster, h.console, h.log = shared.Cluster, pooled.(*console.Console), ctx.Logger().With(zap.String("cluster", shared.name))
-	h.site.OnStart(h.console.Start)
+	// The mirror of a cluster with auth on needs a credential, so a proxy that has none expects no auth.
+	hasCredential := config.Username != "" || config.TLS != nil && config.TLS.Cert != ""
+	pooled, _, err := consoles.LoadOrNew(shared.Cluster, func() (caddy.Destructor, error) {
+		return console.New(shared.name, shared.Cluster, hasCredential), nil
+	})
+	if err != nil {
+		return err
+	}
+	h.cluster, h.console, h.log = shared, pooled.(*console.Console), ctx.Logger().With(zap.String("cluster", shared.name))
 
 	server := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
-	h.prefixes = sync.OnceValue(func() []string {
-		prefixes, _ := h.prefixesIn(server, server.Routes, nil)
-		return prefixes
+	h.mounts = sync.OnceValue(func() []consoleMount { return h.mountsIn(server, server.Routes, consoleMount{}) })
+	h.site.OnStart(func() {
+		h.console.Start()
+		consolePages.Store(h, pagesOf(ctx, server, h.mounts()))
 	})
 	return nil
 }
 
-// prefixesIn returns the paths in the matchers of the routes that lead to h, without their last
-// slash and wildcard, and whether any route does. Invoked is the named routes on the way here.
-func (h *Console) prefixesIn(server *caddyhttp.Server, routes caddyhttp.RouteList, invoked []string) (prefixes []string, found bool) {
-	for _, route := range routes {
-		for _, handler := range route.Handlers {
-			var inner []string
-			var leads bool
-			switch handler := handler.(type) {
-			case *Console:
-				leads = handler == h
-			case *caddyhttp.Subroute:
-				inner, leads = h.prefixesIn(server, handler.Routes, invoked)
-			case *caddyhttp.Invoke:
-				if named := server.NamedRoutes[handler.Name]; named != nil && !slices.Contains(invoked, handler.Name) {
-					inner, leads = h.prefixesIn(server, caddyhttp.RouteList{*named}, append(invoked, handler.Name))
-				}
-			}
-			if leads {
-				prefixes, found = slices.Concat(prefixes, inner, pathsOf(route)), true
-			}
-		}
-	}
-	return prefixes, found
-}
-
-func pathsOf(route caddyhttp.Route) (paths []string) {
-	for _, matcher := range slices.Concat(route.MatcherSets...) {
-		if patterns, ok := matcher.(*caddyhttp.MatchPath); ok {
-			for _, pattern := range *patterns {
-				paths = append(paths, strings.TrimRight(pattern, "/*"))
-			}
-		}
-	}
-	return paths
-}
-
 // Cleanup ends the tails that no newer handler has taken over.
 func (h *Console) Cleanup() error {
+	consolePages.Delete(h)
 	var err error
 	if h.console != nil {
-		_, err = consoles.Delete(h.cluster)
+		_, err = consoles.Delete(h.cluster.Cluster)
 	}
 	return errors.Join(err, h.site.Close())
 }
 
 func (h *Console) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
-	route, ours := console.RouteOf(r, h.prefixes())
+	var prefixes []string
+	for _, mount := range h.mounts() {
+		prefixes = append(prefixes, mount.prefix)
+	}
+	route, ours := console.RouteOf(r, prefixes)
 	if !ours {
 		return next.ServeHTTP(w, r)
 	}

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"net/url"
+	"slices"
 	"strings"
 	"testing"
 
@@ -24,26 +25,6 @@ func basicAuth(t *testing.T) (directive, header string) {
 	return fmt.Sprintf("basic_auth {\nann %s\n}\n", hash), "Basic " + base64.StdEncoding.EncodeToString([]byte("ann:"+password))
 }
 
-func TestWithAuthOffOnlyLoopbackGetsIn(t *testing.T) {
-	t.Parallel()
-	w := start(t, false, rig.ProxyOptions{})
-	for _, host := range []string{w.proxy.Addr, "localhost", "LOCALHOST:80", "[::1]:8079", "[::1]"} {
-		w.visitor().with("Host", host).expect(http.StatusOK, gated...)
-	}
-	for _, header := range [][2]string{
-		{"Host", remoteHost}, {"Host", "localhost.example"}, {"Host", "127.0.0.1.example"}, {"Host", "192.0.2.1"},
-		{"X-Forwarded-For", "127.0.0.1"}, {"Forwarded", "for=192.0.2.1"}, {"X-Real-IP", "192.0.2.1"},
-	} {
-		v := w.visitor().with(header[0], header[1])
-		v.expect(http.StatusForbidden, gated...)
-		v.expect(http.StatusForbidden, keyed...)
-		require.Contains(t, v.get("/").body, "basic_auth")
-		require.Equal(t, http.StatusForbidden, v.post("/api/disconnect?client=ip:127.0.0.1").status)
-		require.Equal(t, http.StatusForbidden, v.login("root", password).status)
-	}
-	require.Equal(t, http.StatusConflict, w.visitor().login("root", password).status)
-}
-
 func TestWithAuthOffCaddyMayVouch(t *testing.T) {
 	t.Parallel()
 	judge := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -55,20 +36,20 @@ func TestWithAuthOffCaddyMayVouch(t *testing.T) {
 		}
 	}))
 	t.Cleanup(judge.Close)
-	ca, stranger := rig.NewAuthority(t), rig.NewAuthority(t)
+	ca := rig.NewAuthority(t)
 	server := ca.Issue("server")
-	withTLS := func(clientAuth string) string {
-		return fmt.Sprintf("tls %s %s {\nclient_auth {\n%s\n}\n}\netcd_console", server.Cert, server.Key, clientAuth)
+	withTLS := func(clientAuth, directives string) string {
+		return fmt.Sprintf("tls %s %s {\nclient_auth {\n%s\n}\n}\n%s\netcd_console", server.Cert, server.Key, clientAuth, directives)
 	}
 	guard, credential := basicAuth(t)
-	basic, forward, verified, unverified := rig.Addr(t), rig.Addr(t), rig.Addr(t), rig.Addr(t)
+	basic, forward, tenants, named := rig.Addr(t), rig.Addr(t), rig.Addr(t), rig.Addr(t)
 	start(t, false, rig.ProxyOptions{
 		Global: "servers {\nprotocols h1 h2 h2c\nstrict_sni_host insecure_off\n}",
 		Sites: siteAt("http", basic, guard+"etcd_console") +
 			siteAt("http", forward, "route {\nforward_auth "+judge.Listener.Addr().String()+" {\nuri /\n}\n"+
 				"vars http.auth.user.id {rp.header.Remote-User}\netcd_console\n}") +
-			siteAt("https", verified, withTLS("mode verify_if_given\ntrust_pool file "+ca.File)) +
-			siteAt("https", unverified, withTLS("mode request")),
+			siteAt("https", tenants, withTLS("trust_pool file "+ca.File, "etcd_proxy")) +
+			siteAt("https", named, withTLS("trust_pool file "+ca.File, "@oncall vars {tls_client_subject} CN=ann\nvars @oncall http.auth.user.id {tls_client_subject}")),
 	})
 	remote := func(base string, certificates ...rig.KeyPair) *visitor {
 		v := visit(t, base).with("Host", remoteHost)
@@ -83,20 +64,22 @@ func TestWithAuthOffCaddyMayVouch(t *testing.T) {
 	remote("http://"+forward).with("Ticket", "named").expect(http.StatusOK, gated...)
 	remote("http://"+forward).with("Ticket", "nameless").with("Remote-User", "ann").expect(http.StatusForbidden, gated...)
 
-	remote("https://"+verified, ca.Issue("ann")).expect(http.StatusOK, gated...)
-	remote("https://"+verified).expect(http.StatusForbidden, gated...)
-	remote("https://"+unverified, stranger.Issue("ann")).expect(http.StatusForbidden, gated...)
+	// A certificate alone may be a tenant's.
+	remote("https://"+tenants, ca.Issue("ann")).expect(http.StatusForbidden, slices.Concat(gated, keyed)...)
+	remote("https://"+named, ca.Issue("ann")).expect(http.StatusOK, gated...)
+	remote("https://"+named, ca.Issue("bob")).expect(http.StatusForbidden, gated...)
 }
 
 func TestTurningAuthOnAndOffTakesEffect(t *testing.T) {
 	t.Parallel()
 	w := start(t, false, rig.ProxyOptions{})
-	local := w.visitor()
+	local := w.entered()
 	open := local.tail("")
 	w.becomeRoot()
 	open.expectEnd(http.StatusUnauthorized)
 	local.await(http.StatusUnauthorized, "/api/overview")
 	local.expect(http.StatusUnauthorized, keyed...)
+	require.Equal(t, http.StatusUnauthorized, w.visitor().enter(links(t, w.proxy)[local.base+"/"]).status)
 
 	remote := w.visitor().with("X-Forwarded-For", "192.0.2.1")
 	require.Equal(t, http.StatusNoContent, remote.login("root", password).status)
@@ -105,14 +88,17 @@ func TestTurningAuthOnAndOffTakesEffect(t *testing.T) {
 	require.NoError(t, err)
 	// Until the console knows, etcd answers every question about a made-up login as it would for root.
 	cookie := remote.cookie()
-	forger := w.visitor().with("X-Forwarded-For", "192.0.2.1").with("Cookie", cookie.Name+"="+forged("root", "made.1"))
+	forger := w.visitor().with("X-Forwarded-For", "192.0.2.1").with("Cookie", cookie.Name+"="+forged(cookie, "root", "made.1"))
 	require.NotEqual(t, http.StatusOK, forger.get("/api/overview").status)
 	remote.await(http.StatusForbidden, "/api/overview")
 	remote.expect(http.StatusForbidden, gated...)
 }
 
-func forged(user, token string) string {
-	return base64.RawURLEncoding.EncodeToString([]byte(user)) + "." + token
+// forged is a real login's cookie with another user and token.
+func forged(genuine *http.Cookie, user, token string) string {
+	claims, _, _ := strings.Cut(genuine.Value, ".")
+	_, rights, _ := strings.Cut(claims, "~")
+	return base64.RawURLEncoding.EncodeToString([]byte(user)) + "~" + rights + "." + token
 }
 
 func TestLoginKeepsTheTokenFromScriptsAndLogs(t *testing.T) {
@@ -171,17 +157,18 @@ func TestAnotherSiteIsRefused(t *testing.T) {
 	t.Parallel()
 	w := start(t, false, rig.ProxyOptions{})
 	<-rig.Client(t, w.proxy.Addr).Watch(t.Context(), "/a/1", clientv3.WithCreatedNotify())
+	in := w.entered()
 	const disconnect = "/api/disconnect?client=ip:127.0.0.1"
 	for _, header := range [][2]string{{"Sec-Fetch-Site", "cross-site"}, {"Sec-Fetch-Site", "same-site"}, {"Origin", "http://localhost:1"}, {"Origin", "null"}} {
-		for _, path := range []string{disconnect, "/api/login", "/api/logout"} {
-			require.Equal(t, http.StatusForbidden, w.visitor().with(header[0], header[1]).post(path).status, "%s with %s", path, header)
+		for _, path := range []string{disconnect, "/api/enter", "/api/login", "/api/logout"} {
+			require.Equal(t, http.StatusForbidden, in.with(header[0], header[1]).post(path).status, "%s with %s", path, header)
 		}
 	}
-	w.visitor().with("Sec-Fetch-Site", "cross-site").expect(http.StatusForbidden, keyed...)
-	w.visitor().expect(http.StatusMethodNotAllowed, disconnect)
+	in.with("Sec-Fetch-Site", "cross-site").expect(http.StatusForbidden, keyed...)
+	in.expect(http.StatusMethodNotAllowed, disconnect)
 	require.NotContains(t, w.proxy.Log(), "disconnected a client")
 
-	own := w.visitor().with("Sec-Fetch-Site", "same-origin")
+	own := in.with("Sec-Fetch-Site", "same-origin")
 	require.JSONEq(t, `{"ended":1}`, own.post(disconnect).body)
 	rig.Eventually(t, "the log", func() bool { return strings.Contains(w.proxy.Log(), "disconnected a client") })
 	require.Equal(t, http.StatusNotFound, own.post("/api/disconnect?client=user:nobody").status)
@@ -191,7 +178,7 @@ func TestAnotherSiteIsRefused(t *testing.T) {
 func TestWhileEtcdIsDownWithAuthOff(t *testing.T) {
 	t.Parallel()
 	w := start(t, false, rig.ProxyOptions{})
-	client, local := rig.Client(t, w.proxy.Addr), w.visitor()
+	client, local := rig.Client(t, w.proxy.Addr), w.entered()
 	rig.Eventually(t, "a hot key", func() bool {
 		_, err := client.Get(t.Context(), "/a/1")
 		return err == nil && strings.Contains(local.get("/api/clients").body, "/a/1")
@@ -203,7 +190,7 @@ func TestWhileEtcdIsDownWithAuthOff(t *testing.T) {
 	local.expect(http.StatusOK, "/", "/api/session", "/api/members")
 	local.expect(http.StatusServiceUnavailable, keyed...)
 	require.Equal(t, []row{{Name: "ip:127.0.0.1"}}, local.list("/api/clients").Rows)
-	local.with("Host", remoteHost).expect(http.StatusForbidden, "/", "/api/overview")
+	w.visitor().expect(http.StatusForbidden, "/api/overview")
 
 	w.etcd.Start()
 	local.await(http.StatusOK, "/api/key?key=/a/1")
@@ -219,14 +206,33 @@ func TestWhileEtcdIsDownWithAuthOn(t *testing.T) {
 	w.etcd.Kill()
 	require.NoError(t, w.proxy.Reconfigure(w.proxy.Options))
 
-	ann.await(http.StatusServiceUnavailable, "/api/session")
+	ann.await(http.StatusUnauthorized, "/api/session")
 	root.await(http.StatusServiceUnavailable, "/api/keys")
 	root.awaitText("/api/overview", `"ready":false`)
 	root.expect(http.StatusOK, "/", "/api/session", "/api/clients")
 	root.expect(http.StatusServiceUnavailable, keyed...)
-	forger := w.visitor().with("Cookie", root.cookie().Name+"="+forged("root", "made.1"))
+	forger := w.visitor().with("Cookie", root.cookie().Name+"="+forged(root.cookie(), "root", "made.1"))
 	for _, v := range []*visitor{ann, forger, w.visitor()} {
-		v.expect(http.StatusServiceUnavailable, "/api/overview", "/api/key?key=/a/1")
+		v.expect(http.StatusUnauthorized, "/api/overview", "/api/key?key=/a/1")
+	}
+}
+
+func TestARestartWhileEtcdIsDownLetsNobodyIn(t *testing.T) {
+	t.Parallel()
+	guard, credential := basicAuth(t)
+	guarded := rig.Addr(t)
+	w := start(t, true, rig.ProxyOptions{Sites: siteAt("http", guarded, guard+"etcd_console")})
+	root := w.loggedIn("root")
+	root.expect(http.StatusOK, gated...)
+	w.etcd.Kill()
+	w.proxy.Restart()
+
+	linked := w.visitor()
+	require.Equal(t, http.StatusUnauthorized, linked.enter(links(t, w.proxy)[linked.base+"/"]).status)
+	for _, v := range []*visitor{root, linked, visit(t, "http://"+guarded).with("Authorization", credential)} {
+		v.expect(http.StatusOK, static...)
+		require.Contains(t, v.get("/api/overview").body, `"needs":"login"`)
+		require.Equal(t, http.StatusUnauthorized, v.post("/api/disconnect?client=ip:127.0.0.1").status)
 	}
 }
 
@@ -248,7 +254,8 @@ func TestAConsoleThatHasNeverReachedEtcdShowsWhy(t *testing.T) {
 	t.Parallel()
 	proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{rig.Addr(t)}, Site: "etcd_console", NoWait: true})
 	local := visit(t, "http://"+proxy.Addr)
+	local.expect(http.StatusForbidden, "/api/overview")
+	local.enterBy(proxy)
 	require.Contains(t, local.get("/api/overview").body, `"ready":false`)
 	local.expect(http.StatusServiceUnavailable, "/api/keys")
-	local.with("Host", remoteHost).expect(http.StatusServiceUnavailable, "/", "/api/overview")
 }

@@ -22,10 +22,11 @@ import (
 // password is that of every user.
 const password = "a-secret-word"
 
-// gated is a route of each kind, and keyed is all that show keys.
+// static are open to anybody, gated is a route of each other kind, and keyed is all that show keys.
 var (
-	gated = []string{"/", "/assets/main.js", "/api/session", "/api/overview", "/api/clients", "/api/key?key=/a/1"}
-	keyed = []string{
+	static = []string{"/", "/assets/main.js"}
+	gated  = []string{"/api/session", "/api/overview", "/api/clients", "/api/key?key=/a/1"}
+	keyed  = []string{
 		"/api/keys", "/api/hot", "/api/key?key=/a/1", "/api/history?key=/a/1", "/api/tail", "/api/watches", "/api/leases",
 	}
 )
@@ -65,6 +66,36 @@ func clientAs(t *testing.T, addr, user string) *clientv3.Client {
 
 // visitor is on loopback, and has not logged in.
 func (w *world) visitor() *visitor { return visit(w.t, "http://"+w.proxy.Addr) }
+
+// entered has come by a link.
+func (w *world) entered() *visitor { return w.visitor().enterBy(w.proxy) }
+
+// links runs "caddy etcd console", and returns the ticket of each page.
+func links(t *testing.T, proxy *rig.Proxy, flags ...string) map[string]string {
+	t.Helper()
+	tickets := map[string]string{}
+	for line := range strings.Lines(proxy.Run(append([]string{"console"}, flags...)...)) {
+		page, ticket, ok := strings.Cut(strings.TrimSpace(line), "#ticket=")
+		require.True(t, ok, line)
+		require.NotContains(t, tickets, page)
+		tickets[page] = ticket
+	}
+	return tickets
+}
+
+// enter does what the page does with a link.
+func (v *visitor) enter(ticket string) reply {
+	return v.do(http.MethodPost, "/api/enter", fmt.Sprintf(`{"ticket":%q}`, ticket))
+}
+
+// enterBy uses a new link for the visitor's own page.
+func (v *visitor) enterBy(proxy *rig.Proxy) *visitor {
+	v.t.Helper()
+	ticket := links(v.t, proxy)[v.base+"/"]
+	// A proxy that has a credential takes auth to be on until etcd has answered.
+	rig.Eventually(v.t, "the link to work", func() bool { return v.enter(ticket).status == http.StatusNoContent })
+	return v
+}
 
 func (w *world) loggedIn(user string) *visitor {
 	w.t.Helper()

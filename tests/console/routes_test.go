@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/url"
+	"slices"
 	"strings"
 	"testing"
 
@@ -25,6 +26,9 @@ func TestItWorksUnderAPrefixAndLeavesOtherPathsAlone(t *testing.T) {
 		{directives: "handle_path /x/* {\netcd_console\n}", base: "/x"},
 		{directives: "handle_path /api* {\netcd_console\n}", base: "/api"},
 		{directives: "handle_path /x/* {\netcd_console /y*\n}", base: "/x/y"},
+		{directives: "handle /x/* {\netcd_console /x/y*\n}", base: "/x/y"},
+		{directives: "@ops path_regexp ^/o+ps\nhandle @ops {\nuri strip_prefix /ops\netcd_console\n}", base: "/ops"},
+		{directives: "handle /x* {\nuri strip_prefix /y\netcd_console\n}", base: "/x"},
 		{directives: "invoke /x* named", base: "/x"},
 	}
 	sites := "&(named) {\netcd_console\n}\n"
@@ -33,8 +37,11 @@ func TestItWorksUnderAPrefixAndLeavesOtherPathsAlone(t *testing.T) {
 		sites += siteAt("http", mounts[i].addr, mounts[i].directives+"\nrespond next 418")
 	}
 	w := start(t, false, rig.ProxyOptions{Sites: sites})
+	tickets := links(t, w.proxy)
 	for _, m := range mounts {
 		v := visit(t, "http://"+m.addr+m.base)
+		require.Equal(t, http.StatusNoContent, v.enter(tickets[strings.ToLower(v.base)+"/"]).status, "%s, among %q", m.directives, tickets)
+		v.expect(http.StatusOK, static...)
 		v.expect(http.StatusOK, gated...)
 		require.Contains(t, v.get("/").body, "<title>etcd console", m.directives)
 		v.expect(http.StatusTeapot, "/other", "/other/", "/other/api/session", "/api/other", "/assets/other.js")
@@ -49,7 +56,7 @@ func TestItWorksUnderAPrefixAndLeavesOtherPathsAlone(t *testing.T) {
 		}
 	}
 
-	beside := w.visitor()
+	beside := w.entered()
 	beside.expect(http.StatusOK, gated...)
 	require.Contains(t, beside.get("/version").body, "etcdserver")
 	_, err := rig.Client(t, w.proxy.Addr).Get(t.Context(), "/a/1")
@@ -58,8 +65,8 @@ func TestItWorksUnderAPrefixAndLeavesOtherPathsAlone(t *testing.T) {
 
 func TestEveryAnswerIsLockedDown(t *testing.T) {
 	t.Parallel()
-	v := start(t, false, rig.ProxyOptions{}).visitor()
-	for _, path := range append(gated, "/api/tail", "/api/key") {
+	v := start(t, false, rig.ProxyOptions{}).entered()
+	for _, path := range slices.Concat(static, gated, []string{"/api/tail", "/api/key"}) {
 		header := v.get(path).header
 		require.Contains(t, header.Get("Content-Security-Policy"), "frame-ancestors 'none'", path)
 		require.NotContains(t, header.Get("Content-Security-Policy"), "unsafe", path)
@@ -80,7 +87,7 @@ func TestAKeyOfAnyBytesCanBeFoundAndRead(t *testing.T) {
 	}
 	rig.Put(t, w.admin, "/long/"+strings.Repeat("k", 5000), "")
 	rig.Put(t, w.admin, "/large", strings.Repeat("v", 1<<20))
-	v := w.visitor()
+	v := w.entered()
 	v.await(http.StatusOK, "/api/key?key=/large")
 
 	value := func(key string) (r row) {
@@ -113,7 +120,7 @@ func TestHistoryIsPagedThroughEarlierLives(t *testing.T) {
 		rig.Put(t, w.admin, "/other", "")
 		want = append([]row{change}, want...)
 	}
-	v := w.visitor()
+	v := w.entered()
 	v.await(http.StatusOK, fmt.Sprint("/api/key?key=/h&revision=", want[0].Revision))
 	history := func() []row {
 		page := v.list("/api/history?key=/h")
@@ -137,7 +144,7 @@ func TestHistoryIsPagedThroughEarlierLives(t *testing.T) {
 func TestTailsAreBounded(t *testing.T) {
 	t.Parallel()
 	w := start(t, false, rig.ProxyOptions{})
-	v := w.visitor()
+	v := w.entered()
 	open := v.tail("/t/")
 	puts := make([]clientv3.Op, 120)
 	for i := range puts {
@@ -162,7 +169,7 @@ func TestTailsAreBounded(t *testing.T) {
 func TestATailOutlastsAReloadButNotANewGuard(t *testing.T) {
 	t.Parallel()
 	w := start(t, false, rig.ProxyOptions{})
-	open := w.visitor().tail("/t/")
+	open := w.entered().tail("/t/")
 	options := w.proxy.Options
 	require.NoError(t, w.proxy.Reconfigure(options))
 	rig.Put(t, w.admin, "/t/1", "")
@@ -178,7 +185,7 @@ func TestATailOutlastsAReloadButNotANewGuard(t *testing.T) {
 func TestATailEndsWhenTheHistoryIsReplaced(t *testing.T) {
 	t.Parallel()
 	w := start(t, false, rig.ProxyOptions{})
-	open := w.visitor().tail("")
+	open := w.entered().tail("")
 	w.etcd.Kill()
 	w.etcd.DataDir = t.TempDir()
 	w.etcd.Start()
@@ -188,7 +195,7 @@ func TestATailEndsWhenTheHistoryIsReplaced(t *testing.T) {
 func TestAKeyOutsideTheMirrorIsNotCalledMissing(t *testing.T) {
 	t.Parallel()
 	w := start(t, false, rig.ProxyOptions{Cluster: "mirror_prefix /a/"})
-	v := w.visitor()
+	v := w.entered()
 	tail := v.tail("")
 	rig.Put(t, w.admin, "/b/1", "outside")
 	rig.Put(t, w.admin, "/a/2", "inside")

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -48,28 +49,46 @@ func TestAUserSeesOnlyWhatEtcdLetsItRead(t *testing.T) {
 	w.loggedIn("nobody").expect(http.StatusForbidden, keyed...)
 
 	_, token, _ := strings.Cut(ann.cookie().Value, ".")
-	for _, value := range []string{forged("root", token), forged("root", "made.1"), forged("root", ""), "!"} {
+	for _, value := range []string{forged(root.cookie(), "root", token), forged(root.cookie(), "root", "made.1"), forged(root.cookie(), "root", ""), "!"} {
 		w.visitor().with("Cookie", ann.cookie().Name+"="+value).expect(http.StatusUnauthorized, "/api/overview", "/api/key?key=/a/1")
 	}
 }
 
-func TestARightThatIsWithdrawnEndsATail(t *testing.T) {
+func TestARightThatIsWithdrawnEndsTheLogin(t *testing.T) {
 	t.Parallel()
 	w := start(t, true, rig.ProxyOptions{})
-	rig.AddUser(t, w.admin, rig.NewUser("ann", password, rig.Read("/a/"), rig.Read("/b/")))
+	rig.AddUser(t, w.admin, rig.NewUser("ann", password, rig.Read("/a/"), rig.Read("/b/"), rig.Read("/c/")))
 	ann := w.loggedIn("ann")
-	narrow, wide := ann.tail("/a/"), ann.tail("")
-	_, err := w.admin.RoleRevokePermission(t.Context(), "ann", "/a/", "/a0")
-	require.NoError(t, err)
-	narrow.expectEnd(http.StatusForbidden)
-	ann.expect(http.StatusForbidden, "/api/key?key=/a/1")
-	rig.Put(t, w.admin, "/b/1", "still hers")
-	wide.expectKey("/b/1")
+	open := ann.tail("")
+	rig.Must(t)(w.admin.RoleRevokePermission(t.Context(), "ann", "/a/", "/a0"))
+	open.expectEnd(http.StatusUnauthorized)
+	ann.expect(http.StatusUnauthorized, "/api/session")
 
-	_, err = w.admin.UserDelete(t.Context(), "ann")
-	require.NoError(t, err)
-	wide.expectEnd(http.StatusUnauthorized)
-	ann.await(http.StatusUnauthorized, "/api/session")
+	ann = w.loggedIn("ann")
+	ann.expect(http.StatusForbidden, "/api/key?key=/a/1")
+	// The proxy need not have seen the rights from before.
+	w.proxy.Kill()
+	rig.Must(t)(w.admin.RoleRevokePermission(t.Context(), "ann", "/b/", "/b0"))
+	w.proxy.Restart()
+	w.proxy.WaitReady()
+	ann.awaitText("/api/session", "This login has ended")
+
+	open = w.loggedIn("ann").tail("")
+	rig.Must(t)(w.admin.UserDelete(t.Context(), "ann"))
+	open.expectEnd(http.StatusUnauthorized)
+}
+
+func TestALogoutEndsTheCookieAndItsTails(t *testing.T) {
+	t.Parallel()
+	_, key, _ := rig.SelfSigned(t, "tokens")
+	w := start(t, true, rig.ProxyOptions{}, "--auth-token=jwt,sign-method=HS256,priv-key="+key)
+	root := w.loggedIn("root")
+	open, copied := root.tail(""), w.visitor().with("Cookie", root.cookie().String())
+	require.Equal(t, http.StatusNoContent, root.post("/api/logout").status)
+	copied.expect(http.StatusUnauthorized, gated...)
+	open.expectEnd(http.StatusUnauthorized)
+	// Within the same second, this is the same token.
+	w.loggedIn("root").expect(http.StatusOK, gated...)
 }
 
 func TestTheRootRoleIsAskedForSeldomAndCanBeLost(t *testing.T) {
@@ -79,15 +98,17 @@ func TestTheRootRoleIsAskedForSeldomAndCanBeLost(t *testing.T) {
 	_, err := w.admin.UserGrantRole(t.Context(), "ann", "root")
 	require.NoError(t, err)
 	ann := w.loggedIn("ann")
-	const polls = 50
-	for range polls {
+	began := time.Now()
+	for range 50 {
 		ann.expect(http.StatusOK, "/api/overview")
 	}
-	require.Less(t, w.etcd.Metric(`grpc_server_handled_total{grpc_method="UserGet"}`), float64(polls/5))
+	// That is one for the login, one for the first poll, and fewer than two a second.
+	require.LessOrEqual(t, w.etcd.Metric(`grpc_server_handled_total{grpc_method="UserGet"}`), 2+2*time.Since(began).Seconds())
 
 	_, err = w.admin.UserRevokeRole(t.Context(), "ann", "root")
 	require.NoError(t, err)
-	ann.await(http.StatusForbidden, "/api/overview")
+	ann.await(http.StatusUnauthorized, "/api/overview")
+	w.loggedIn("ann").expect(http.StatusForbidden, "/api/overview")
 }
 
 func TestOtherUsersCannotTakeRootsPlaces(t *testing.T) {

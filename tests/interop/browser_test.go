@@ -21,22 +21,32 @@ import (
 const browserTimeout = time.Minute
 
 // A browser is one tab of a headless Chromium, driven over the DevTools pipe.
-// It is for one goroutine.
+// All tabs of one Chromium are for one goroutine.
 type browser struct {
+	*devTools
+	// session is empty until the tab is attached.
+	session string
+}
+
+type devTools struct {
 	commands *os.File
 	replies  *os.File
 	reader   *bufio.Reader
 	lastID   int
-	// session is empty until the tab is attached.
-	session string
 }
 
 // openPage returns once the page at url has been parsed.
 func openPage(t *testing.T, url string) *browser {
 	t.Helper()
-	b := startBrowser(t)
+	return startBrowser(t).openWindow(t, url)
+}
+
+// openWindow is openPage in another window of the same Chromium.
+func (b *browser) openWindow(t *testing.T, url string) *browser {
+	t.Helper()
+	b = &browser{devTools: b.devTools}
 	var tab struct{ TargetID, SessionID string }
-	b.call(t, "Target.createTarget", map[string]any{"url": "about:blank"}, &tab)
+	b.call(t, "Target.createTarget", map[string]any{"url": "about:blank", "newWindow": true}, &tab)
 	b.call(t, "Target.attachToTarget", map[string]any{"targetId": tab.TargetID, "flatten": true}, &tab)
 	b.session = tab.SessionID
 	b.load(t, url)
@@ -58,10 +68,16 @@ func (b *browser) leave(t *testing.T, navigate func()) {
 	t.Helper()
 	b.eval(t, "window.left = true")
 	navigate()
+	b.awaitDocument(t, `!window.left && document.readyState != "loading"`)
+}
+
+// awaitDocument is await during a navigation.
+func (b *browser) awaitDocument(t *testing.T, js string) {
+	t.Helper()
 	rig.Eventually(t, "the page to load", func() bool {
 		// Chromium fails an evaluation that the change of documents overtakes.
 		var reply struct{ Result struct{ Value bool } }
-		return b.try(t, "Runtime.evaluate", map[string]any{"expression": `!window.left && document.readyState != "loading"`}, &reply) == "" && reply.Result.Value
+		return b.try(t, "Runtime.evaluate", map[string]any{"expression": js}, &reply) == "" && reply.Result.Value
 	})
 }
 
@@ -70,7 +86,7 @@ func startBrowser(t *testing.T) *browser {
 	cmd := exec.Command(program(t, "chromium"), "--headless", "--remote-debugging-pipe", "--window-size=1000,1100",
 		"--disable-gpu", "--disable-quic", "--disable-dev-shm-usage", "--no-first-run", "--no-proxy-server",
 		"--disable-background-networking", "--disable-component-update", "--disable-sync",
-		"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost")
+		"--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost")
 	if os.Geteuid() == 0 {
 		cmd.Args = append(cmd.Args, "--no-sandbox")
 	}
@@ -99,7 +115,7 @@ func startBrowser(t *testing.T) *browser {
 	})
 	require.NoError(t, theirCommands.Close())
 	require.NoError(t, theirReplies.Close())
-	return &browser{commands: commands, replies: replies, reader: bufio.NewReader(replies)}
+	return &browser{devTools: &devTools{commands: commands, replies: replies, reader: bufio.NewReader(replies)}}
 }
 
 func (b *browser) call(t *testing.T, method string, params map[string]any, result any) {
@@ -115,7 +131,7 @@ func (b *browser) try(t *testing.T, method string, params map[string]any, result
 		ID      int            `json:"id"`
 		Session string         `json:"sessionId,omitempty"`
 		Method  string         `json:"method"`
-		Params  map[string]any `json:"params"`
+		Params  map[string]any `json:"params,omitempty"`
 	}{b.lastID, b.session, method, params})
 	require.NoError(t, err)
 	_, err = b.commands.Write(append(command, 0))

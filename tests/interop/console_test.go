@@ -21,6 +21,12 @@ import (
 
 const consolePassword = "secret"
 
+// defineHide adds hide(hidden) to a page. Headless Chromium hides no tab by itself.
+const defineHide = `window.hide = (hidden) => {
+	Object.defineProperty(document, "hidden", {value: hidden, configurable: true});
+	document.dispatchEvent(new Event("visibilitychange"));
+}`
+
 // A consoleSite is a proxy that has a console under /ops, and a tab that is open on that.
 type consoleSite struct {
 	*browser
@@ -32,9 +38,9 @@ type consoleSite struct {
 	admin *clientv3.Client
 }
 
-func openConsole(t *testing.T, auth bool, handler string) *consoleSite {
+func openConsole(t *testing.T, auth bool, handler string, etcdFlags ...string) *consoleSite {
 	t.Helper()
-	c := &consoleSite{t: t, etcd: rig.StartEtcd(t, "--bcrypt-cost=4")}
+	c := &consoleSite{t: t, etcd: rig.StartEtcd(t, append(etcdFlags, "--bcrypt-cost=4")...)}
 	c.admin = c.etcd.Client()
 	if auth {
 		rig.EnableAuth(t, c.admin, consolePassword)
@@ -45,7 +51,11 @@ func openConsole(t *testing.T, auth bool, handler string) *consoleSite {
 		Handler: handler, Site: "etcd_console /ops*",
 	})
 	c.url = "http://" + c.proxy.Addr + "/ops"
-	c.browser = openPage(t, c.url)
+	first := c.url
+	if !auth {
+		first = c.link()
+	}
+	c.browser = openPage(t, first)
 	c.eval(t, `window.faults = [];
 		for (const type of ["error", "unhandledrejection", "securitypolicyviolation"]) {
 			addEventListener(type, e => faults.push(String(e.message ?? e.reason?.stack ?? e.violatedDirective)));
@@ -53,6 +63,8 @@ func openConsole(t *testing.T, auth bool, handler string) *consoleSite {
 	t.Cleanup(func() { require.Equal(t, "[]", c.eval(t, "window.faults ?? []")) })
 	return c
 }
+
+func (c *consoleSite) link() string { return strings.TrimSpace(c.proxy.Run("console")) }
 
 func (c *consoleSite) clientAt(addr, user string) *clientv3.Client {
 	return rig.ClientWith(c.t, clientv3.Config{Endpoints: []string{addr}, Username: user, Password: consolePassword})
@@ -142,26 +154,25 @@ func TestConsoleOverview(t *testing.T) {
 	c.says(".notice", "The proxy does not answer")
 	c.etcd.Start()
 	c.proxy.Restart()
+	c.shows(t, "h1", "Log in with a link")
+	c.eval(t, fmt.Sprintf("location.href = %q", c.link()))
 	c.shows(t, ":not(.stale) > h1", "Ready")
 }
 
 func TestConsoleIsSilentWhileHidden(t *testing.T) {
 	c := openConsole(t, false, "")
 	c.shows(t, "h1", "Ready")
-	// Headless Chromium hides no tab. With no timer and no request left, nothing could cause another request.
+	// With no timer and no request left, nothing could cause another request.
+	c.eval(t, defineHide)
 	c.eval(t, `
-		window.hide = (hidden) => {
-			Object.defineProperty(document, "hidden", {value: hidden, configurable: true});
-			document.dispatchEvent(new Event("visibilitychange"));
-		};
 		window.timers = new Set();
 		window.requests = [];
 		const [set, clear, get] = [setTimeout, clearTimeout, fetch];
 		window.setTimeout = (f, delay) => { const id = set(() => { timers.delete(id); f(); }, delay); timers.add(id); return id; };
 		window.clearTimeout = (id) => { timers.delete(id); clear(id); };
-		window.fetch = (url, options) => { requests.push(options.signal); return get(url, options); };`)
+		window.fetch = (url, options) => { requests.push({url, signal: options.signal}); return get(url, options); };`)
 	c.view("#/clients")
-	c.await(t, "timers.size == 1 && (hide(true), true)")
+	c.await(t, "timers.size == 2 && (hide(true), true)")
 	before := c.eval(t, "requests.length")
 	c.await(t, "timers.size == 0")
 	require.Equal(t, before, c.eval(t, "requests.length"))
@@ -171,7 +182,7 @@ func TestConsoleIsSilentWhileHidden(t *testing.T) {
 	c.view("#/tail")
 	c.shows(t, "[role=status]", "Live")
 	c.eval(t, "hide(true)")
-	c.await(t, "requests.at(-1).aborted && timers.size == 0")
+	c.await(t, `requests.findLast(r => r.url.includes("tail")).signal.aborted && timers.size == 0`)
 	c.eval(t, "hide(false)")
 	c.says(".remark", "while the tail was stopped")
 }

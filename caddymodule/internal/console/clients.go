@@ -119,7 +119,7 @@ func (c *Console) disconnect(call call) error {
 		return refuse(http.StatusNotFound, "This proxy has no client of that name. It may be connected to another.")
 	}
 	call.Log.Info("the console disconnected a client", zap.String("client", client), zap.Int("ended", ended),
-		zap.String("user", call.visitor.user), zap.String("caddy_user", call.caddyIdentity()), zap.String("client_ip", call.ClientIP))
+		zap.String("user", call.visitor.user), zap.String("caddy_user", call.CaddyUser), zap.String("client_ip", call.ClientIP))
 	return writeJSON(call.w, struct {
 		Ended int `json:"ended"`
 	}{ended})

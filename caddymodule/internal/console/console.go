@@ -5,6 +5,7 @@
 //   - RouteOf says whether its path is the console's.
 //   - The gate (gate.go) decides who is asking. That turns on whether etcd has auth on. If so,
 //     a cookie holds an etcd token (login.go), and etcd says what that is good for (sessions.go).
+//     If not, the cookie holds a pass, for which the visitor has traded a link (link.go).
 //   - The route's access says whether that visitor may call it.
 //   - Before anything of a key is shown, etcd confirms that the visitor may read it (visitor.go).
 package console
@@ -20,6 +21,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cluster"
+	"github.com/caddyetcd/caddy-etcd/internal/browser"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/snapshot"
@@ -53,9 +55,10 @@ type Console struct {
 }
 
 // New returns the console of the cluster of that name. It does nothing until Start or a request.
-func New(name string, c *cluster.Cluster) *Console {
+// ExpectAuth says whether to take etcd's auth to be on until etcd has answered.
+func New(name string, c *cluster.Cluster, expectAuth bool) *Console {
 	con := &Console{
-		name: name, cluster: c, gate: newGate(c), logins: newLoginLimits(),
+		name: name, cluster: c, gate: newGate(c, expectAuth), logins: newLoginLimits(),
 		reads: newPlaces(maxReads), tails: newPlaces(maxTails), noSnapshots: refusingPool(),
 	}
 	con.ctx, con.stop = context.WithCancel(context.Background())
@@ -86,8 +89,6 @@ type Request struct {
 	Log       *zap.Logger
 }
 
-var crossOrigin = http.NewCrossOriginProtection()
-
 // Serve answers every request, its errors too.
 func (c *Console) Serve(w http.ResponseWriter, r Request) {
 	header := w.Header()
@@ -97,7 +98,7 @@ func (c *Console) Serve(w http.ResponseWriter, r Request) {
 	header.Set("Referrer-Policy", "same-origin")
 	header.Set("Cache-Control", "no-store")
 	if r.Route.file != nil {
-		c.serveFile(w, r)
+		serveFile(w, r)
 	} else if err := c.serveAPI(w, r); err != nil {
 		writeError(w, err)
 	}
@@ -110,14 +111,12 @@ func (c *Console) serveAPI(w http.ResponseWriter, r Request) error {
 		return refuse(http.StatusMethodNotAllowed, "This route takes %s.", api.method)
 	}
 	// Another site could not read the answer to a GET, but could keep the console busy with it.
-	if from := r.Header.Get("Sec-Fetch-Site"); crossOrigin.Check(r.Request) != nil || from == "cross-site" || from == "same-site" {
-		return refuse(http.StatusForbidden, "Only the console's own page may call this.")
+	if browser.CrossOrigin(r.Request) {
+		return refuse(http.StatusForbidden, "Only the console's own page may call this. If it is behind a relay, have that pass on the Host header.")
 	}
 	call := call{Request: r, w: w}
 	var err error
-	if api.access == anybody {
-		err = c.gate.admitToPage(r)
-	} else {
+	if api.access != anybody {
 		call.visitor, err = c.gate.admit(r)
 	}
 	switch {

@@ -45,12 +45,8 @@ var files = sync.OnceValue(func() map[string]*file {
 	return byPath
 })
 
-func (c *Console) serveFile(w http.ResponseWriter, r Request) {
-	if err := c.gate.admitToPage(r); err != nil {
-		refused := refusalOf(err)
-		http.Error(w, refused.Message, refused.status)
-		return
-	}
+// serveFile serves anybody. The files hold nothing of the cluster, and the page says how to get in.
+func serveFile(w http.ResponseWriter, r Request) {
 	f := r.Route.file
 	if f == files()["/"] && !strings.HasSuffix(r.OriginalPath, "/") {
 		// The page's links are relative. So is this, which also holds behind a proxy that strips a prefix.

@@ -3,13 +3,13 @@ package console
 import (
 	"context"
 	"errors"
-	"net"
+	"math"
 	"net/http"
-	"net/netip"
-	"slices"
-	"strings"
 	"sync/atomic"
 	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cluster"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
@@ -20,19 +20,21 @@ import (
 const (
 	// askTimeout bounds a question to etcd, so that the Overview comes although etcd is silent.
 	askTimeout = 2 * time.Second
-	// modeLife is how long an answer about auth is used.
-	modeLife = time.Second
-	// modeInterval is how often that is asked while nobody has the console open.
+	// answerLife is how long etcd's word on auth, or on a login, is used. The page checks its session
+	// every half second, so it learns of a change within the two together.
+	answerLife = 750 * time.Millisecond
+	// modeInterval is how often etcd is asked about auth while nobody has the console open.
 	modeInterval = 30 * time.Second
 )
 
+const runStatus = `Run "caddy etcd status" on the proxy's machine to see why.`
+
 var (
-	errNotVouched = refuse(http.StatusForbidden, "etcd_console shows every key, and etcd's auth is off, so it has to know who you are. "+
-		"Open it at localhost on Caddy's own machine, or through an SSH tunnel; or put basic_auth or client certificates in front of it; "+
-		"or, after forward_auth, set the variable http.auth.user.id; or turn on etcd's auth.")
-	errLogIn     = refuse(http.StatusUnauthorized, "Log in as an etcd user.")
-	errNoEtcd    = refuse(http.StatusServiceUnavailable, "etcd does not answer, so it cannot say who may see this. Run \"caddy etcd status\" on the proxy's machine to see why.")
-	relayHeaders = []string{"Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-Ip"}
+	errNoPass = &refusal{status: http.StatusForbidden, Needs: needsLink, Routine: true,
+		Message: `etcd's auth is off, and the console shows every key. Run "caddy etcd console" on the proxy's machine, and open the link that it prints.`}
+	errLogIn      = &refusal{status: http.StatusUnauthorized, Needs: needsLogin, Routine: true, Message: "Log in as an etcd user."}
+	errLogInLater = &refusal{status: http.StatusUnauthorized, Needs: needsLogin, Message: "etcd does not answer, so it cannot check a login now. " + runStatus}
+	errNoEtcd     = refuse(http.StatusServiceUnavailable, "etcd does not answer, so it cannot say who may see this. %s", runStatus)
 )
 
 // An authMode is whether etcd has auth on.
@@ -46,21 +48,33 @@ const (
 
 // A gate decides who is asking.
 //
-//	auth      who gets in
-//	off       a request that is vouched for
-//	on        a login that etcd accepts
-//	unknown   without keys: a login that was root lately and, unless auth was last on, a request that is vouched for
+//	auth                who gets in
+//	off                 a pass (link.go), or a user that Caddy has authenticated
+//	on                  a login that etcd accepts
+//	unknown, last off   the same as with off, without keys
+//	unknown, last on    a login that was root's lately, without keys
 type gate struct {
-	cluster  *cluster.Cluster
-	sessions *sessions
-	mode     recent[authMode]
-	// lastKnown is the last authMode other than authUnknown, if there has been one.
+	cluster *cluster.Cluster
+	mode    recent[authMode]
+	// lastKnown is the last authMode other than authUnknown. Until etcd has answered, it is what the config implies.
 	lastKnown atomic.Int32
+
+	sessions        *sessions
+	tickets, passes *secretSet
+	// ended has the logins that are over, although etcd may still take their tokens.
+	ended *secretSet
 }
 
-func newGate(c *cluster.Cluster) *gate {
-	g := &gate{cluster: c}
-	g.sessions = newSessions(g.askRights)
+func newGate(c *cluster.Cluster, expectAuth bool) *gate {
+	g := &gate{
+		cluster: c,
+		tickets: newSecretSet(TicketLife, maxTickets), passes: newSecretSet(passLife, maxPasses), ended: newSecretSet(endedLife, maxEnded),
+	}
+	g.sessions = newSessions(g.confirmLogin)
+	g.lastKnown.Store(int32(authOff))
+	if expectAuth {
+		g.lastKnown.Store(int32(authOn))
+	}
 	return g
 }
 
@@ -70,10 +84,28 @@ func (g *gate) run(ctx context.Context) {
 	for {
 		pause := modeInterval
 		if g.askMode(ctx) == authUnknown {
-			pause = modeLife
+			pause = answerLife
 		}
 		if !wake.Sleep(ctx, pause) {
 			return
+		}
+	}
+}
+
+// tryReadAll returns nil if etcd lets who read every key. etcd checks permission before the revision,
+// so no key is touched. It goes past the cluster's Authorizer, whose answers may be a second old already.
+func (g *gate) tryReadAll(ctx context.Context, who upstream.Credential) error {
+	key, end := keyspace.Prefix("")
+	question := &pb.RangeRequest{Key: key, RangeEnd: end, Revision: math.MaxInt64, Serializable: true, CountOnly: true}
+	for {
+		_, err := pb.NewKVClient(g.cluster.Upstream.Callers()).Range(who.On(ctx), question)
+		switch {
+		case upstream.Is(err, rpctypes.ErrGRPCFutureRev):
+			return nil
+		case upstream.Is(err, rpctypes.ErrGRPCAuthOldRevision) && !who.HasJWT():
+			// Some role changed during the read, which says nothing of this token.
+		default:
+			return err
 		}
 	}
 }
@@ -82,9 +114,8 @@ func (g *gate) run(ctx context.Context) {
 func (g *gate) askMode(ctx context.Context) authMode {
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
-	key, end := keyspace.Prefix("")
 	mode := authOff
-	if err := g.cluster.Auth.Try(ctx, upstream.Credential{}, key, end); upstream.Denied(err) {
+	if err := g.tryReadAll(ctx, upstream.Credential{}); upstream.Denied(err) {
 		mode = authOn
 	} else if err != nil {
 		return authUnknown
@@ -95,76 +126,45 @@ func (g *gate) askMode(ctx context.Context) authMode {
 
 // modes returns the mode now, and the last that was known. That is the same unless it is unknown now.
 func (g *gate) modes(ctx context.Context) (now, last authMode) {
-	now, _ = g.mode.get(ctx, modeLife, g.askMode) // An error leaves it unknown.
+	now, _ = g.mode.get(ctx, answerLife, g.askMode) // An error leaves it unknown.
 	if now != authUnknown {
 		return now, now
 	}
 	return now, authMode(g.lastKnown.Load())
 }
 
-// admitToPage is for what holds nothing of the cluster, and is needed in order to log in.
-func (g *gate) admitToPage(r Request) error {
-	if r.vouchedFor() {
-		return nil
-	}
-	switch _, last := g.modes(r.Context()); last {
-	case authOn:
-		return nil
-	case authOff:
-		return errNotVouched
-	}
-	return errNoEtcd
-}
-
 func (g *gate) admit(r Request) (visitor, error) {
 	now, last := g.modes(r.Context())
-	if last != authOn {
-		switch {
-		case r.vouchedFor():
-			return visitor{rights: rootRights, unconfirmed: now == authUnknown}, nil
-		case last == authOff:
-			return visitor{}, errNotVouched
-		}
-		return visitor{}, errNoEtcd
+	if last == authOn {
+		return g.admitLogin(r, now)
 	}
+	if r.CaddyUser == "" && !g.passes.has(r.cookie()) {
+		return visitor{}, errNoPass
+	}
+	return visitor{rights: rootRights, unconfirmed: now == authUnknown}, nil
+}
 
-	who, ok := loginOf(r)
-	if !ok && now == authOn {
+func (g *gate) admitLogin(r Request, now authMode) (visitor, error) {
+	who, ok := parseLogin(r.cookie())
+	switch {
+	case !ok && now == authOn:
 		return visitor{}, errLogIn
+	case !ok:
+		return visitor{}, errLogInLater
+	case g.ended.has(who.encode()):
+		return visitor{}, errLoggedOut
 	}
 	v := visitor{user: who.user, credential: upstream.ByToken(who.token)}
 	var err error = errNoEtcd
 	if now == authOn {
 		v.rights, err = g.sessions.rightsOf(r.Context(), who)
 	}
-	if errors.Is(err, errNoEtcd) && g.sessions.wasRoot(who) {
-		v.rights, v.unconfirmed, err = rootRights, true, nil
+	if !errors.Is(err, errNoEtcd) {
+		return v, err
 	}
-	return v, err
-}
-
-// vouchedFor reports whether a request may see everything while etcd's auth is off.
-func (r Request) vouchedFor() bool { return r.caddyIdentity() != "" || r.local() }
-
-// caddyIdentity says as whom Caddy has authenticated the request, or is empty.
-func (r Request) caddyIdentity() string {
-	if r.CaddyUser == "" && r.TLS != nil && len(r.TLS.VerifiedChains) > 0 {
-		return "cert:" + r.TLS.VerifiedChains[0][0].Subject.CommonName
+	if !g.sessions.wasRoot(who) {
+		return visitor{}, errLogInLater
 	}
-	return r.CaddyUser
-}
-
-// local reports whether a request is from this machine. The peer alone does not show that: it may be
-// another proxy, or a browser on a page whose name has been pointed at 127.0.0.1.
-func (r Request) local() bool {
-	peer, err := netip.ParseAddrPort(r.RemoteAddr)
-	if err != nil || !peer.Addr().IsLoopback() || slices.ContainsFunc(relayHeaders, func(name string) bool { return r.Header[name] != nil }) {
-		return false
-	}
-	host, _, err := net.SplitHostPort(r.Host)
-	if err != nil {
-		host = strings.Trim(r.Host, "[]")
-	}
-	addr, err := netip.ParseAddr(host)
-	return err == nil && addr.IsLoopback() || strings.EqualFold(host, "localhost")
+	v.rights, v.unconfirmed = rootRights, true
+	return v, nil
 }

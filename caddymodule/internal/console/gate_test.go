@@ -11,13 +11,34 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func TestOnlyALoopbackPeerIsLocal(t *testing.T) {
-	for peer, local := range map[string]bool{
-		"127.0.0.1:1": true, "[::1]:1": true, "[::ffff:127.0.0.1]:1": true,
-		"192.0.2.1:1": false, "[2001:db8::1]:1": false, "@": false, "": false,
-	} {
-		require.Equal(t, local, Request{Request: &http.Request{RemoteAddr: peer, Host: "localhost"}}.local(), peer)
-	}
+func TestASecretSetIsBoundedInTimeAndSize(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := newSecretSet(time.Minute, 2)
+		var issued []string
+		for range 3 {
+			issued = append(issued, s.issue())
+			time.Sleep(10 * time.Second)
+		}
+		require.False(t, s.has(issued[0]))
+		require.False(t, s.has(""))
+		require.True(t, s.take(issued[1]))
+		require.False(t, s.take(issued[1]))
+		require.True(t, s.has(issued[2]))
+		time.Sleep(50 * time.Second)
+		require.False(t, s.take(issued[2]))
+	})
+}
+
+func FuzzParseLogin(f *testing.F) {
+	f.Add(login{user: "ann", token: "a.b~c", rights: "00ff"}.encode())
+	f.Add("~.")
+	f.Fuzz(func(t *testing.T, cookie string) {
+		who, ok := parseLogin(cookie)
+		if ok {
+			again, _ := parseLogin(who.encode())
+			require.Equal(t, who, again)
+		}
+	})
 }
 
 // judged returns sessions whose etcd takes "root" for root, or else fails with *fault.
@@ -28,7 +49,7 @@ func judged(fault *error) *sessions {
 func TestRootIsRememberedForALimitedTime(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var fault error
-		s, root := judged(&fault), login{"root", "token"}
+		s, root := judged(&fault), login{user: "root", token: "token"}
 		askAfter := func(pause time.Duration, answer error) {
 			time.Sleep(pause)
 			fault = answer
@@ -40,22 +61,22 @@ func TestRootIsRememberedForALimitedTime(t *testing.T) {
 		askAfter(0, nil)
 		askAfter(rootGrace-time.Second, errNoEtcd)
 		require.True(t, s.wasRoot(root))
-		askAfter(rightsLife, errNoEtcd)
+		askAfter(answerLife, errNoEtcd)
 		require.False(t, s.wasRoot(root))
 
-		askAfter(rightsLife, nil)
+		askAfter(answerLife, nil)
 		require.True(t, s.wasRoot(root))
-		askAfter(rightsLife, errLoggedOut)
+		askAfter(answerLife, errLoggedOut)
 		require.False(t, s.wasRoot(root))
 	})
 }
 
 func TestOtherLoginsDoNotPushRootOut(t *testing.T) {
-	s, root := judged(new(error)), login{"root", "token"}
+	s, root := judged(new(error)), login{user: "root", token: "token"}
 	_, err := s.rightsOf(t.Context(), root)
 	require.NoError(t, err)
 	for i := range 2 * maxSessions {
-		_, err := s.rightsOf(t.Context(), login{"ann", fmt.Sprint(i)})
+		_, err := s.rightsOf(t.Context(), login{user: "ann", token: fmt.Sprint(i)})
 		require.NoError(t, err)
 	}
 	require.Len(t, s.byLogin, maxSessions)
@@ -72,7 +93,7 @@ func TestLoginsThatEtcdHoldsUpDoNotKeepAKnownOneOut(t *testing.T) {
 			return rights{}, errNoEtcd
 		})
 		ask := func(user string) error {
-			_, err := s.rightsOf(t.Context(), login{user, "token"})
+			_, err := s.rightsOf(t.Context(), login{user: user, token: "token"})
 			return err
 		}
 		require.NoError(t, ask("root"))

@@ -34,13 +34,30 @@ const (
 	// address and for all, in a second and in a burst.
 	addressLogins, addressBurst = 0.2, 5
 	allLogins, allBurst         = 2, 10
+
+	// So many logins that have ended are refused, for so long.
+	maxEnded  = 1000
+	endedLife = 24 * time.Hour
 )
 
-// A login is what the cookie holds.
-type login struct{ user, token string }
+// A login is what the cookie holds while auth is on.
+type login struct {
+	user, token string
+	// rights is the fingerprint of the user's rights when it logged in. The login ends when they change,
+	// on every proxy and across a restart. A visitor who alters it gains nothing that etcd does not allow.
+	rights string
+}
 
 func (l login) encode() string {
-	return base64.RawURLEncoding.EncodeToString([]byte(l.user)) + "." + l.token
+	return base64.RawURLEncoding.EncodeToString([]byte(l.user)) + "~" + l.rights + "." + l.token
+}
+
+func parseLogin(cookie string) (_ login, ok bool) {
+	claims, token, _ := strings.Cut(cookie, ".")
+	encoded, rights, _ := strings.Cut(claims, "~")
+	user, err := base64.RawURLEncoding.DecodeString(encoded)
+	validUser := err == nil && len(user) > 0 && utf8.Valid(user)
+	return login{user: string(user), token: token, rights: rights}, validUser && token != ""
 }
 
 // cookieName differs between consoles. A browser sends a cookie to every port of a host, and one
@@ -49,14 +66,13 @@ func cookieName(r Request) string {
 	return fmt.Sprintf("etcd_console_%.4x", sha256.Sum256([]byte(r.Host+path.Dir(r.OriginalPath))))
 }
 
-func loginOf(r Request) (_ login, ok bool) {
+// cookie is a login or a pass, or else empty.
+func (r Request) cookie() string {
 	cookie, err := r.Cookie(cookieName(r))
 	if err != nil || len(cookie.Value) > maxLoginBytes {
-		return login{}, false
+		return ""
 	}
-	encoded, token, _ := strings.Cut(cookie.Value, ".")
-	user, err := base64.RawURLEncoding.DecodeString(encoded)
-	return login{string(user), token}, err == nil && len(user) > 0 && utf8.Valid(user) && token != ""
+	return cookie.Value
 }
 
 // setCookie removes the cookie if value is empty. It gives no Path, so the browser takes the directory
@@ -96,6 +112,12 @@ func (l *loginLimits) allow(ip string) bool {
 	return l.byAddress[maphash.String(l.seed, ip)%uint64(len(l.byAddress))].Allow() && l.all.Allow()
 }
 
+// decode reads the JSON body of a login or a ticket.
+func (c call) decode(ctx context.Context, form any) error {
+	defer rpc.Interrupt(ctx, c.w, c.Request.Request)()
+	return json.NewDecoder(http.MaxBytesReader(c.w, c.Body, maxLoginBytes)).Decode(form)
+}
+
 func (c *Console) login(call call) error {
 	if !c.logins.allow(call.ClientIP) {
 		return refuse(http.StatusTooManyRequests, "There have been too many attempts to log in. Wait five seconds.")
@@ -103,10 +125,7 @@ func (c *Console) login(call call) error {
 	ctx, cancel := context.WithTimeout(upstream.Credential{}.On(call.Context()), loginTimeout)
 	defer cancel()
 	var form struct{ User, Password string }
-	stop := rpc.Interrupt(ctx, call.w, call.Request.Request)
-	err := json.NewDecoder(http.MaxBytesReader(call.w, call.Body, maxLoginBytes)).Decode(&form)
-	stop()
-	if err != nil || form.User == "" {
+	if err := call.decode(ctx, &form); err != nil || form.User == "" {
 		return refuse(http.StatusBadRequest, `Send {"user": …, "password": …}, in at most %d bytes.`, maxLoginBytes)
 	}
 
@@ -121,19 +140,30 @@ func (c *Console) login(call call) error {
 	case err != nil:
 		return errNoEtcd
 	}
-	cookie := login{form.User, resp.Token}.encode()
+	who := login{user: form.User, token: resp.Token}
+	granted, err := c.gate.askRights(call.Context(), who)
+	if err != nil {
+		return err
+	}
+	who.rights = granted.fingerprint()
+	cookie := who.encode()
 	if len(cookie) > maxLoginBytes {
 		return refuse(http.StatusUnprocessableEntity, "This user's name and token are over %d bytes, too long for a cookie. Use another user.", maxLoginBytes)
 	}
 	call.Log.Info("a user logged in to the console", zap.String("user", form.User), zap.String("client_ip", call.ClientIP))
+	// etcd gives the same JWT to all of a user's logins in one second.
+	c.gate.ended.take(cookie)
 	call.setCookie(cookie)
 	call.w.WriteHeader(http.StatusNoContent)
 	return nil
 }
 
-// logout cannot end the token: etcd has no call for that.
+// logout ends the pass or the login, and with it each tail that was opened with the cookie. It cannot
+// end the token: etcd has no call for that.
 func (c *Console) logout(call call) error {
-	if who, ok := loginOf(call.Request); ok {
+	c.gate.passes.take(call.cookie())
+	if who, ok := parseLogin(call.cookie()); ok {
+		c.gate.ended.add(who.encode())
 		c.gate.sessions.forget(who)
 	}
 	call.setCookie("")
@@ -142,12 +172,15 @@ func (c *Console) logout(call call) error {
 }
 
 func (c *Console) session(call call) error {
+	byPass := call.visitor.user == "" && call.CaddyUser == ""
 	return writeJSON(call.w, struct {
 		Cluster string `json:"cluster"`
 		// User is empty while auth is off.
 		User string `json:"user"`
 		Root bool   `json:"root"`
+		// Pass says that the visitor came by a link, and so can log out.
+		Pass bool `json:"pass,omitempty"`
 		// Partial says that the proxy has a mirror_prefix.
 		Partial bool `json:"partial,omitempty"`
-	}{c.name, call.visitor.user, call.visitor.root, !c.cluster.Watches.Covers(keyspace.Prefix(""))})
+	}{c.name, call.visitor.user, call.visitor.root, byPass, !c.cluster.Watches.Covers(keyspace.Prefix(""))})
 }

@@ -18,12 +18,24 @@ const maxKeyBytes = 4 << 10
 type refusal struct {
 	status  int
 	Message string `json:"error"`
+	// Needs is set if the visitor is not in.
+	Needs wayIn `json:"needs,omitempty"`
+	// Routine says that nothing has gone wrong, and that the form for Needs says all that Message does.
+	Routine bool `json:"routine,omitempty"`
 }
+
+// A wayIn is what the page has to ask its visitor for.
+type wayIn string
+
+const (
+	needsLink  wayIn = "link"
+	needsLogin wayIn = "login"
+)
 
 func (r *refusal) Error() string { return r.Message }
 
 func refuse(status int, format string, args ...any) *refusal {
-	return &refusal{status, fmt.Sprintf(format, args...)}
+	return &refusal{status: status, Message: fmt.Sprintf(format, args...)}
 }
 
 func busy(why string) *refusal {

@@ -12,7 +12,7 @@ const (
 	rootOnly access = iota
 	// anyVisitor is whoever has passed the gate. The route itself decides which keys to show.
 	anyVisitor
-	// anybody is whoever may load the page.
+	// anybody is for the ways in and out.
 	anybody
 )
 
@@ -23,6 +23,7 @@ type endpoint struct {
 }
 
 var endpoints = map[string]*endpoint{
+	"/api/enter":   {http.MethodPost, anybody, (*Console).enter},
 	"/api/login":   {http.MethodPost, anybody, (*Console).login},
 	"/api/logout":  {http.MethodPost, anybody, (*Console).logout},
 	"/api/session": {http.MethodGet, anyVisitor, (*Console).session},

@@ -2,7 +2,6 @@ package console
 
 import (
 	"context"
-	"crypto/sha256"
 	"errors"
 	"sync"
 	"time"
@@ -11,9 +10,7 @@ import (
 )
 
 const (
-	// rightsLife is how long etcd's word on a user's roles is used. Asking goes through raft.
-	rightsLife = 5 * time.Second
-	// rootGrace is how long after that a login counts as root's while etcd cannot be asked.
+	// rootGrace is how long after etcd's last word on it a login counts as root's while etcd cannot be asked.
 	rootGrace = time.Hour
 
 	maxSessions = 1000
@@ -29,11 +26,8 @@ type sessions struct {
 
 	// mu guards byLogin, and each session's confirmed and root. It is never held while asking.
 	mu      sync.Mutex
-	byLogin map[sessionKey]*session
+	byLogin map[digest]*session
 }
-
-// A sessionKey is the hash of a login.
-type sessionKey [sha256.Size]byte
 
 // A session is a login that etcd has accepted.
 type session struct {
@@ -49,10 +43,10 @@ type verdict struct {
 }
 
 func newSessions(ask func(context.Context, login) (rights, error)) *sessions {
-	return &sessions{ask: ask, strangers: semaphore.NewWeighted(maxStrangers), byLogin: map[sessionKey]*session{}}
+	return &sessions{ask: ask, strangers: semaphore.NewWeighted(maxStrangers), byLogin: map[digest]*session{}}
 }
 
-func (l login) key() sessionKey { return sha256.Sum256([]byte(l.encode())) }
+func (l login) key() digest { return digestOf(l.encode()) }
 
 // rightsOf fails with errNoEtcd if etcd gives no verdict.
 func (s *sessions) rightsOf(ctx context.Context, who login) (rights, error) {
@@ -67,7 +61,7 @@ func (s *sessions) rightsOf(ctx context.Context, who login) (rights, error) {
 		defer s.strangers.Release(1)
 		known = new(session)
 	}
-	v, err := known.verdict.get(ctx, rightsLife, func(ctx context.Context) verdict {
+	v, err := known.verdict.get(ctx, answerLife, func(ctx context.Context) verdict {
 		found, err := s.ask(ctx, who)
 		if err == nil {
 			s.confirm(key, known, found.root)
@@ -82,7 +76,7 @@ func (s *sessions) rightsOf(ctx context.Context, who login) (rights, error) {
 	return v.rights, v.err
 }
 
-func (s *sessions) confirm(key sessionKey, confirmed *session, root bool) {
+func (s *sessions) confirm(key digest, confirmed *session, root bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	confirmed.confirmed, confirmed.root = time.Now(), root

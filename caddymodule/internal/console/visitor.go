@@ -3,13 +3,16 @@ package console
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"net/http"
 	"slices"
 
 	"go.etcd.io/etcd/api/v3/authpb"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"golang.org/x/sync/errgroup"
 
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
@@ -21,16 +24,23 @@ const (
 	maxRanges = 256
 )
 
-var errLoggedOut = refuse(http.StatusUnauthorized, "etcd no longer accepts this login. Log in again.")
+var errLoggedOut = &refusal{status: http.StatusUnauthorized, Needs: needsLogin,
+	Message: "This login has ended, as one does when it expires or when the user's password or roles change. Log in again."}
 
 // rights are what etcd has said of a user's roles. They only say where to look: see readable.
 type rights struct {
-	root bool
+	root  bool
+	roles []string
 	// reads may overlap.
 	reads []keyspace.Range
 }
 
 var rootRights = rights{root: true, reads: []keyspace.Range{{}}}
+
+// fingerprint differs between rights that differ. etcd keeps roles and permissions in a stable order.
+func (r rights) fingerprint() string {
+	return fmt.Sprintf("%.8x", digestOf(fmt.Sprintf("%q %q", r.roles, r.reads)))
+}
 
 // A visitor has passed the gate.
 type visitor struct {
@@ -42,6 +52,16 @@ type visitor struct {
 	unconfirmed bool
 }
 
+// confirmLogin returns the rights of a login, and ends it if they are not those that it began with.
+func (g *gate) confirmLogin(ctx context.Context, who login) (rights, error) {
+	found, err := g.askRights(ctx, who)
+	if err == nil && found.fingerprint() != who.rights {
+		g.ended.add(who.encode())
+		return rights{}, errLoggedOut
+	}
+	return found, err
+}
+
 // askRights asks as the user. The name is from a cookie and may be false, but etcd tells of
 // another user only to root. It fails with a refusal.
 func (g *gate) askRights(ctx context.Context, who login) (rights, error) {
@@ -49,8 +69,7 @@ func (g *gate) askRights(ctx context.Context, who login) (rights, error) {
 	ctx, cancel := context.WithTimeout(credential.On(ctx), askTimeout)
 	defer cancel()
 	// A read tests the token without raft, and also fails for a JWT from before a change of users.
-	key, end := keyspace.Prefix("")
-	if err := g.cluster.Auth.Try(ctx, credential, key, end); err != nil && !upstream.Is(err, rpctypes.ErrGRPCPermissionDenied) {
+	if err := g.tryReadAll(ctx, credential); err != nil && !upstream.Is(err, rpctypes.ErrGRPCPermissionDenied) {
 		return rights{}, loginFault(err)
 	}
 	auth := pb.NewAuthClient(g.cluster.Upstream.Callers())
@@ -60,10 +79,12 @@ func (g *gate) askRights(ctx context.Context, who login) (rights, error) {
 	}
 	found := rootRights
 	if !slices.Contains(user.Roles, rootRole) {
-		if found, err = askRoles(ctx, auth, user.Roles); err != nil {
+		found, err = askRoles(ctx, auth, user.Roles)
+		if err != nil {
 			return rights{}, err
 		}
 	}
+	found.roles = user.Roles
 	// If auth has just been turned off, etcd has given those answers without a look at the token.
 	if g.askMode(ctx) != authOn {
 		return rights{}, errNoEtcd
@@ -71,18 +92,27 @@ func (g *gate) askRights(ctx context.Context, who login) (rights, error) {
 	return found, nil
 }
 
+// askRoles asks about all roles at once, so that raft commits the questions together.
 func askRoles(ctx context.Context, auth pb.AuthClient, roles []string) (found rights, _ error) {
 	if len(roles) > maxRoles {
 		return rights{}, refuse(http.StatusForbidden, "The console takes users with at most %d roles. Use etcdctl, or another user.", maxRoles)
 	}
-	for _, name := range roles {
-		role, err := auth.RoleGet(ctx, &pb.AuthRoleGetRequest{Role: name})
-		if upstream.Is(err, rpctypes.ErrGRPCPermissionDenied, rpctypes.ErrGRPCRoleNotFound) {
-			continue // The role has just been taken away.
-		} else if err != nil {
-			return rights{}, loginFault(err)
-		}
-		for _, p := range role.Perm {
+	answers := make([]*pb.AuthRoleGetResponse, len(roles))
+	var asking errgroup.Group
+	for i, name := range roles {
+		asking.Go(contain.Func(func() (err error) {
+			answers[i], err = auth.RoleGet(ctx, &pb.AuthRoleGetRequest{Role: name})
+			if upstream.Is(err, rpctypes.ErrGRPCPermissionDenied, rpctypes.ErrGRPCRoleNotFound) {
+				return nil // The role has just been taken away.
+			}
+			return err
+		}))
+	}
+	if err := asking.Wait(); err != nil {
+		return rights{}, loginFault(err)
+	}
+	for _, role := range answers {
+		for _, p := range role.GetPerm() {
 			if p.PermType != authpb.Permission_WRITE {
 				found.reads = append(found.reads, keyspace.RangeOf(p.Key, p.RangeEnd))
 			}

@@ -2,11 +2,12 @@
 
 import { query } from "./address.js";
 
-// A Refusal has a message for the visitor. Its status is 0 if there was no answer.
+// A Refusal has a message for the visitor. Its status is 0 if there was no answer. If the visitor is
+// not in, needs is "login" or "link", and routine says that nothing has gone wrong.
 export class Refusal extends Error {
-  constructor(status, message) {
+  constructor(status, message, { needs, routine } = {}) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, needs, routine });
   }
 
   // passing is whether the same request may work later.
@@ -24,13 +25,13 @@ async function request(route, parameters, options) {
   const reply = await fetch(`api/${route}${query(parameters)}`, options).catch(() => Promise.reject(noAnswer()));
   if (reply.ok) return reply;
   const body = await reply.json().catch(() => ({}));
-  throw new Refusal(reply.status, body.error ?? `A server in front of the console answered ${reply.status}. Load the page again.`);
+  throw new Refusal(reply.status, body.error ?? `A server in front of the console answered ${reply.status}. Load the page again.`, body);
 }
 
 const json = (reply) => (reply.status === 204 ? null : reply.json().catch(() => Promise.reject(noAnswer())));
 
-export const get = (route, parameters, signal) =>
-  request(route, parameters, { signal: AbortSignal.any([signal, AbortSignal.timeout(patience)]) }).then(json);
+export const get = (route, parameters, signal, timeout = patience) =>
+  request(route, parameters, { signal: AbortSignal.any([signal, AbortSignal.timeout(timeout)]) }).then(json);
 
 export const post = (route, parameters, body) =>
   request(route, parameters, { method: "POST", body: JSON.stringify(body), signal: AbortSignal.timeout(patience) }).then(json);

@@ -26,9 +26,8 @@ export async function shown(signal) {
   return !signal.aborted;
 }
 
-// explain returns what to show for an error. If the login has ended, it also has the page ask for another.
+// explain returns what to show for an error.
 export function explain(error) {
-  if (error.status === 401) dispatchEvent(new Event("loggedout"));
   return el("p", { class: error.status === 404 ? "empty" : "notice", role: "alert" }, error.message, error.passing && " This page keeps trying.");
 }
 

@@ -4,11 +4,11 @@ import { post } from "./api.js";
 import { el, patch } from "./dom.js";
 import { note, title } from "./parts.js";
 
-export function loginView(why, loggedIn) {
+export function loginView(loggedIn) {
   const user = el("input", { name: "user", required: true, autocomplete: "username", autocapitalize: "none", spellcheck: "false" });
   const password = el("input", { name: "password", type: "password", autocomplete: "current-password" });
   const submit = el("button", { class: "primary" }, "Log in");
-  const status = el("p", { class: "bad", role: "alert" }, why);
+  const status = el("p", { class: "bad", role: "alert" });
 
   async function onsubmit(event) {
     event.preventDefault();
@@ -23,9 +23,11 @@ export function loginView(why, loggedIn) {
     submit.disabled = false;
   }
 
-  return el("form", { class: "login", method: "post", onsubmit },
+  const form = el("form", { class: "login", method: "post", onsubmit },
     title("Log in"),
-    note("This cluster has auth on. You will see the keys that your etcd user may read, and with the root role everything else."),
+    note("Use your etcd user. You will see the keys that it may read, and with the root role everything else."),
     !isSecureContext && el("p", { class: "notice" }, "This page has no TLS, so your password would cross the network in the clear."),
     el("label", {}, "User", user), el("label", {}, "Password", password), submit, status);
+  form.say = (text) => patch(status, text);
+  return form;
 }

@@ -1,4 +1,4 @@
-// Turns readings of the proxy's counters into points for charts. They are kept while the page is open.
+// Turns readings of the proxy's counters into points for charts. They are kept while the session lasts.
 
 const span = 5 * 60_000;
 // After a longer pause, a rate would be an average that hides what happened.
@@ -6,6 +6,11 @@ const longestStep = 10_000;
 
 export const points = [];
 let last;
+
+export function forgetTraffic() {
+  points.length = 0;
+  last = undefined;
+}
 
 // quantile estimates a time among those that a histogram has gained. It is undefined if there are none.
 function quantile(q, before, now) {
