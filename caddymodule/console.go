@@ -105,6 +105,10 @@ func (h *Console) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 	if !ours {
 		return next.ServeHTTP(w, r)
 	}
+	refusal := h.site.Refusal(r)
+	if refusal != nil {
+		return refusal.ServeHTTP(w, r)
+	}
 	r, done := h.site.Admit(r, route.Lasting())
 	defer done()
 	ctx := r.Context()
