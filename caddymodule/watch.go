@@ -127,6 +127,10 @@ func (h *Watch) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 	if r.Method != http.MethodGet {
 		return next.ServeHTTP(w, r)
 	}
+	refusal := h.site.Refusal(r)
+	if refusal != nil {
+		return refusal.ServeHTTP(w, r)
+	}
 	if site.RefuseOtherSites(w, r) {
 		return nil
 	}
