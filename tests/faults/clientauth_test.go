@@ -70,6 +70,13 @@ func TestAClientCannotGoRoundASitesClientAuth(t *testing.T) {
 	expect(http.StatusOK, greeting("etcd.test", own, member), addr, ranges)
 	expect(misdirected, greeting("other.test", own, stranger), addr, ranges)
 
+	// A reload that is rejected changes nobody's identity.
+	holdAReload(t, proxy, strings.NewReplacer(`"names":["app"]`, `"names":["nobody"]`), func() {
+		for range 8 {
+			expect(http.StatusOK, greeting("", own, member), addr, ranges)
+		}
+	})
+
 	// Sites that ask the same need no greeting.
 	load(site("etcd.test", own, asRoot) + site("", own, "respond open"))
 	expect(http.StatusOK, greeting("", own, member), "etcd.test", ranges)

@@ -93,6 +93,7 @@ func holdAReload(t *testing.T, proxy *rig.Proxy, changes *strings.Replacer, duri
 	}))
 	defer source.Close()
 	_, running := proxy.Get("/config/")
+	require.NotEqual(t, running, changes.Replace(running))
 	var config map[string]map[string]any
 	require.NoError(t, json.Unmarshal([]byte(changes.Replace(running)), &config))
 	config["admin"]["config"] = map[string]any{"load": map[string]any{"module": "http", "url": source.URL}}

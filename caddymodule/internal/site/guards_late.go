@@ -46,7 +46,7 @@ func lateGuardsOf(w way) (guards []lateGuard) {
 	return guards
 }
 
-// refusalsIn returns the routes that have a matcher, and begin with a refusal. The handler is
+// refusalsIn returns the routes that have a matcher, and answer with a refusal. The handler is
 // selective if a matcher chooses its requests.
 func refusalsIn(steps, around []step, selective bool) (guards []lateGuard) {
 	for _, s := range steps {
@@ -57,13 +57,22 @@ func refusalsIn(steps, around []step, selective bool) (guards []lateGuard) {
 		if len(s.Match) > 0 {
 			conditions = append(slices.Clip(around), step{Match: s.Match, matchers: s.matchers})
 		}
-		first := s.Steps[0]
-		if len(s.Match) > 0 && refuses(first.Handler, s.Match, selective) {
-			guards = append(guards, lateGuard{Conditions: conditions, refusal: first.module})
+		first := slices.IndexFunc(s.Steps, mayAnswer)
+		if len(s.Match) > 0 && first >= 0 && refuses(s.Steps[first].Handler, s.Match, selective) {
+			guards = append(guards, lateGuard{Conditions: conditions, refusal: s.Steps[first].module})
 		}
 		guards = append(guards, refusalsIn(s.Steps, conditions, selective)...)
 	}
 	return guards
+}
+
+// mayAnswer is false of a step that can come before a refusal without making it a fallback.
+func mayAnswer(s step) bool {
+	if s.Handler == nil {
+		return slices.ContainsFunc(s.Steps, mayAnswer)
+	}
+	name, _ := s.Handler["handler"].(string)
+	return !slices.Contains(ownHandlers, name) && !slices.Contains([]string{"headers", "map", "rewrite", "vars"}, name)
 }
 
 // refuses tells a handler that turns away the requests of match from one that is a fallback for them.
