@@ -5,7 +5,10 @@ import (
 	"maps"
 	"net/http"
 	"net/http/httptest"
+	"os"
+	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -50,12 +53,34 @@ func TestWithAuthOffOnlyALinkLetsAVisitorIn(t *testing.T) {
 	v.await(http.StatusForbidden, "/api/session")
 }
 
+// These are the README's first steps, on free ports.
+func TestTheExampleLeadsIntoItsConsole(t *testing.T) {
+	t.Parallel()
+	example, err := os.ReadFile(filepath.Join(rig.Root(t), "Caddyfile.example"))
+	require.NoError(t, err)
+	config := regexp.MustCompile(`(?m)^http://:\d+`).ReplaceAllFunc(example, func([]byte) []byte { return []byte("http://:" + rig.Port(rig.Addr(t))) })
+	home, caddy := t.TempDir(), rig.Binary(t, "caddy")
+	path := filepath.Join(home, "Caddyfile")
+	require.NoError(t, os.WriteFile(path, config, 0o600))
+	env := []string{"CADDY_ADMIN=" + rig.Addr(t), "XDG_DATA_HOME=" + home, "XDG_CONFIG_HOME=" + home}
+	rig.Start(t, "caddy", env, caddy, "run", "--config", path)
+
+	var link []byte
+	rig.Eventually(t, "a link", func() bool {
+		cmd := exec.CommandContext(t.Context(), caddy, "etcd", "console")
+		cmd.Env = env
+		link, err = cmd.Output()
+		return err == nil
+	})
+	page, ticket, _ := strings.Cut(strings.TrimSpace(string(link)), "/#ticket=")
+	v := visit(t, page)
+	require.Equal(t, http.StatusNoContent, v.enter(ticket).status)
+	v.awaitText("/api/overview", `"ready":true`)
+}
+
 func TestTheCommandFindsEveryConsole(t *testing.T) {
 	t.Parallel()
-	port := func() string {
-		_, port, _ := strings.Cut(rig.Addr(t), ":")
-		return port
-	}
+	port := func() string { return rig.Port(rig.Addr(t)) }
 	named, secure, wild, other := port(), port(), port(), port()
 	server, socket := rig.NewAuthority(t).Issue("server"), filepath.Join(t.TempDir(), "s")
 	away := rig.Addr(t)

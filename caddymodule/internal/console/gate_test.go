@@ -59,7 +59,7 @@ func TestRootIsRememberedForALimitedTime(t *testing.T) {
 		askAfter(0, errNoEtcd)
 		require.False(t, s.wasRoot(root))
 		askAfter(0, nil)
-		askAfter(rootGrace-time.Second, errNoEtcd)
+		askAfter(rootGrace-answerLife, errNoEtcd)
 		require.True(t, s.wasRoot(root))
 		askAfter(answerLife, errNoEtcd)
 		require.False(t, s.wasRoot(root))
