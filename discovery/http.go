@@ -7,6 +7,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/caddyetcd/caddy-etcd/internal/browser"
 )
 
 const defaultSize = 3
@@ -83,6 +85,10 @@ func (x *exchange) serveNew() error {
 	if m := x.r.Method; m != http.MethodGet && m != http.MethodPut && m != http.MethodPost {
 		x.w.Header().Set("Allow", "GET, PUT, POST")
 		return errMethod
+	}
+	// A GET mints too, and any page can make a browser send one.
+	if err := browser.CheckOrigin(x.w.Header(), x.r); err != nil {
+		return fmt.Errorf("%w: %w", errOrigin, err)
 	}
 	size, err := x.requestedSize()
 	if err == nil {

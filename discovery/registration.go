@@ -85,7 +85,8 @@ type token struct {
 	Members  []member
 	Refusals []refusal
 
-	Rev, mintedAt int64
+	// storedAt is the revision that wrote the size, which for a token that was moved is after mintedAt.
+	Rev, mintedAt, storedAt int64
 }
 
 // A refusal is a registration that was turned away, kept for the token's page.

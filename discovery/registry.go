@@ -25,9 +25,10 @@ import (
 // KeyPrefix is that of all the keys in which the service keeps its tokens.
 const KeyPrefix = "/_etcd/"
 
-// The stored format. A token's keys are under registryPrefix and its ID; size and
-// members are as etcd's v3 protocol has them. Each token also has an empty key
-// under expiryPrefix, which orders tokens by the end of their life.
+// The stored format. Whoever reads the keyspace must not learn a token, so a token's keys are
+// under registryPrefix and its digest. Below that, size and members are as etcd's v3 protocol
+// has them. Each token also has an empty key under expiryPrefix, which orders tokens by the end
+// of their life.
 const (
 	registryPrefix = "/_etcd/registry/"
 	sizeKey        = "/_config/size"
@@ -36,13 +37,20 @@ const (
 	membersKey     = "/members"
 	expiryPrefix   = "/_etcd/discovery/expiry/"
 
-	tokenFormat = 1
+	digestPrefix = "sha256-"
+	// tokenMark stands for the token in a stored value. No registration has a control character.
+	tokenMark = "\x1a"
+
+	tokenFormat = 2
 )
 
 // meta holds the expiry as a time, as a lease would start over with each leader.
 type meta struct {
 	Format  int       `json:"format"`
 	Expires time.Time `json:"expires"`
+	// Created has the revisions that the size and the members had before the token was moved
+	// from format 1. They give the members' order, and waiting clients resume by them.
+	Created map[string]int64 `json:"created,omitempty"`
 }
 
 const (
@@ -58,11 +66,29 @@ type registry struct {
 	census *census
 }
 
-func expiryKey(at time.Time, id string) string {
-	return fmt.Sprintf("%s%012d/%s", expiryPrefix, at.Unix(), id)
+func expiryKey(at time.Time, digest string) string {
+	return fmt.Sprintf("%s%012d/%s", expiryPrefix, at.Unix(), digest)
 }
 
+// memberKey is a registration's key in the protocol, which is not where it is stored.
 func memberKey(token, id string) string { return registryPrefix + token + membersKey + "/" + id }
+
+// digest needs no salt, as a token is 128 random bits.
+func (t *token) digest() string {
+	return fmt.Sprintf("%s%x", digestPrefix, sha256.Sum256([]byte(t.ID)))
+}
+
+// key is where one of the token's keys is stored. name begins with a slash.
+func (t *token) key(name string) string { return registryPrefix + t.digest() + name }
+
+// seal takes the token out of a value, in case a member is named after it. unseal puts it back.
+func (t *token) seal(value string) string { return strings.ReplaceAll(value, t.ID, tokenMark) }
+func (t *token) unseal(value []byte) string {
+	return strings.ReplaceAll(string(value), tokenMark, t.ID)
+}
+
+// quote makes a caller's text fit for the store and the log.
+func (t *token) quote(text string) string { return clip(strings.ReplaceAll(text, t.ID, "<token>")) }
 
 func (r registry) mint(ctx context.Context, size int, ttl time.Duration, limit int64) (*token, error) {
 	ctx, cancel := context.WithTimeout(ctx, storeTimeout)
@@ -71,7 +97,7 @@ func (r registry) mint(ctx context.Context, size int, ttl time.Duration, limit i
 	_, _ = rand.Read(secret[:])
 	now := time.Now()
 	t := &token{ID: hex.EncodeToString(secret[:]), Size: size, Expires: now.Add(ttl + time.Second - 1).Truncate(time.Second).UTC()}
-	stored, err := json.Marshal(meta{tokenFormat, t.Expires})
+	stored, err := json.Marshal(meta{Format: tokenFormat, Expires: t.Expires})
 	if err != nil {
 		return nil, err
 	}
@@ -85,9 +111,9 @@ func (r registry) mint(ctx context.Context, size int, ttl time.Duration, limit i
 		return nil, full
 	}
 	resp, err := r.up.KV().Txn(ctx).Then(
-		clientv3.OpPut(registryPrefix+t.ID+sizeKey, strconv.Itoa(size)),
-		clientv3.OpPut(registryPrefix+t.ID+metaKey, string(stored)),
-		clientv3.OpPut(expiryKey(t.Expires, t.ID), ""),
+		clientv3.OpPut(t.key(sizeKey), strconv.Itoa(size)),
+		clientv3.OpPut(t.key(metaKey), string(stored)),
+		clientv3.OpPut(expiryKey(t.Expires, t.digest()), ""),
 	).Commit()
 	if err != nil {
 		return nil, err
@@ -97,11 +123,11 @@ func (r registry) mint(ctx context.Context, size int, ttl time.Duration, limit i
 		return t, nil
 	}
 	// Another request took the last place, or may have. If this fails, the token expires.
-	_, _ = r.up.KV().Txn(ctx).Then(erase(expiryKey(t.Expires, t.ID))...).Commit()
+	_, _ = r.up.KV().Txn(ctx).Then(erase(expiryKey(t.Expires, t.digest()))...).Commit()
 	return nil, cmp.Or(err, full)
 }
 
-// erase deletes the token that an expiry key names.
+// erase deletes the token that an expiry key names, in either format.
 func erase(expiry string) []clientv3.Op {
 	id := expiry[strings.LastIndexByte(expiry, '/')+1:]
 	return []clientv3.Op{clientv3.OpDelete(expiry), clientv3.OpDelete(registryPrefix+id+"/", clientv3.WithPrefix())}
@@ -126,34 +152,58 @@ func (r registry) sweep(ctx context.Context) (more bool, err error) {
 
 // load is linearizable. With errNoToken it still returns the revision.
 func (r registry) load(ctx context.Context, id string) (*token, error) {
-	t := &token{ID: id}
 	if !tokenPattern.MatchString(id) {
-		return t, errNoToken
+		return &token{ID: id}, errNoToken
 	}
 	ctx, cancel := context.WithTimeout(ctx, storeTimeout)
 	defer cancel()
-	key, end := keyspace.Prefix(registryPrefix + id + "/")
+	t, err := r.read(ctx, id)
+	if !errors.Is(err, errNoToken) {
+		return t, err
+	}
+	if err := r.upgrade(ctx, id); err != nil {
+		return t, err
+	}
+	// Another request may have moved it, even if this one found nothing to move.
+	return r.read(ctx, id)
+}
+
+func (r registry) read(ctx context.Context, id string) (*token, error) {
+	t := &token{ID: id}
+	key, end := keyspace.Prefix(t.key("/"))
 	resp, err := r.mirror.Read(ctx, &pb.RangeRequest{Key: key, RangeEnd: end})
 	if err != nil {
 		return t, err
 	}
 	t.Rev = resp.Header.GetRevision()
 	var stored meta
+	// The keys come in order: meta, the refusals, the size, and then the members.
 	for _, kv := range resp.Kvs {
+		name, value := string(kv.Key[len(key)-1:]), t.unseal(kv.Value)
+		if name == sizeKey {
+			t.storedAt = kv.CreateRevision
+		}
+		created := kv.CreateRevision
+		movedWithToken := created == t.storedAt && stored.Created[name] != 0
+		if movedWithToken {
+			created = min(created, stored.Created[name])
+		}
 		// A key that does not parse was not written here, and counts for nothing.
-		switch name := string(kv.Key[len(key)-1:]); {
+		switch {
 		case name == sizeKey:
-			t.Size, _ = strconv.Atoi(string(kv.Value))
-			t.mintedAt = kv.CreateRevision
+			t.Size, _ = strconv.Atoi(value)
+			t.mintedAt = created
 		case name == metaKey:
 			_ = json.Unmarshal(kv.Value, &stored)
 		case strings.HasPrefix(name, refusedPrefix):
-			if refused := (refusal{}); json.Unmarshal(kv.Value, &refused) == nil {
+			var refused refusal
+			if json.Unmarshal([]byte(value), &refused) == nil {
 				t.Refusals = append(t.Refusals, refused)
 			}
 		default:
-			if m, err := parseMember(strings.TrimPrefix(name, membersKey+"/"), string(kv.Value)); err == nil {
-				m.Rev = kv.CreateRevision
+			m, err := parseMember(strings.TrimPrefix(name, membersKey+"/"), value)
+			if err == nil {
+				m.Rev = created
 				t.Members = append(t.Members, m)
 			}
 		}
@@ -175,8 +225,8 @@ func (r registry) load(ctx context.Context, id string) (*token, error) {
 // been written since it was loaded. It returns the revision, or 0.
 func (r registry) write(ctx context.Context, t *token, prefix string, op clientv3.Op) (int64, error) {
 	resp, err := r.up.KV().Txn(ctx).If(
-		clientv3.Compare(clientv3.CreateRevision(registryPrefix+t.ID+sizeKey), "=", t.mintedAt),
-		clientv3.Compare(clientv3.ModRevision(registryPrefix+t.ID+prefix), "<", t.Rev+1).WithPrefix(),
+		clientv3.Compare(clientv3.CreateRevision(t.key(sizeKey)), "=", t.storedAt),
+		clientv3.Compare(clientv3.ModRevision(t.key(prefix)), "<", t.Rev+1).WithPrefix(),
 	).Then(op).Commit()
 	if err != nil || !resp.Succeeded {
 		return 0, err
@@ -202,7 +252,7 @@ func (r registry) register(ctx context.Context, tokenID, id, value string) (*tok
 			r.noteRefusal(ctx, t, value, refused)
 			return t, member{}, refused
 		}
-		if m.Rev, err = r.write(ctx, t, membersKey, clientv3.OpPut(memberKey(t.ID, id), value)); m.Rev != 0 || err != nil {
+		if m.Rev, err = r.write(ctx, t, membersKey, clientv3.OpPut(t.key(membersKey+"/"+id), t.seal(value))); m.Rev != 0 || err != nil {
 			t.Rev = max(t.Rev, m.Rev)
 			return t, m, err
 		}
@@ -211,9 +261,9 @@ func (r registry) register(ctx context.Context, tokenID, id, value string) (*tok
 
 // noteRefusal keeps the first few different refusals. A refused etcd retries.
 func (r registry) noteRefusal(ctx context.Context, t *token, value string, cause error) {
-	note := refusal{At: time.Now().UTC(), Value: clip(value), Cause: clip(cause.Error())}
+	note := refusal{At: time.Now().UTC(), Value: t.quote(value), Cause: t.quote(cause.Error())}
 	stored, err := json.Marshal(note)
-	name := fmt.Sprintf("%s%s%s%.8x", registryPrefix, t.ID, refusedPrefix, sha256.Sum256([]byte(note.Value+note.Cause)))
+	name := fmt.Sprintf("%s%.8x", t.key(refusedPrefix), sha256.Sum256([]byte(note.Value+note.Cause)))
 	for err == nil && len(t.Refusals) < maxRefusals &&
 		!slices.ContainsFunc(t.Refusals, func(r refusal) bool { return r.Value == note.Value && r.Cause == note.Cause }) {
 		if rev, err := r.write(ctx, t, refusedPrefix, clientv3.OpPut(name, string(stored))); rev != 0 || err != nil {
@@ -236,7 +286,7 @@ func (r registry) free(ctx context.Context, tokenID, id string) (*token, member,
 		if !ok {
 			return t, m, errNoMember
 		}
-		if rev, err := r.write(ctx, t, membersKey, clientv3.OpDelete(memberKey(t.ID, id))); rev != 0 || err != nil {
+		if rev, err := r.write(ctx, t, membersKey, clientv3.OpDelete(t.key(membersKey+"/"+id))); rev != 0 || err != nil {
 			t.Rev = max(t.Rev, rev)
 			return t, m, err
 		}
@@ -253,7 +303,7 @@ func (r registry) await(ctx context.Context, t *token, done func(*token) bool) e
 	ctx, cancel := context.WithDeadlineCause(ctx, t.Expires, errNoToken)
 	defer cancel()
 	errDone := errors.New("done")
-	key, end := keyspace.Prefix(registryPrefix + t.ID + "/")
+	key, end := keyspace.Prefix(t.key("/"))
 	err := r.mirror.FollowEach(ctx, watchproxy.Selection{Key: key, End: end, Resume: true, After: t.Rev}, func(u watchproxy.Update) (err error) {
 		if u.Revision <= t.Rev && !u.Snapshot {
 			return nil

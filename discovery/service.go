@@ -75,16 +75,24 @@ func NewService(up *upstream.Upstream, mirror Mirror, opts Options, log *zap.Log
 	}}
 }
 
-// Sweep erases expired tokens until ctx ends.
+// Sweep erases expired tokens, and moves those of an older format, until ctx ends.
 func (s *Service) Sweep(ctx context.Context) {
 	interval := min(sweepInterval, max(s.opts.TokenTTL, time.Second))
-	for wait := interval; wake.Sleep(ctx, wait); {
+	for wait := time.Duration(0); wake.Sleep(ctx, wait); {
 		more, err := s.registry.sweep(ctx)
-		if upstream.Denied(err) {
-			s.explain(err)
+		if err == nil && !more {
+			err = s.registry.upgradeAll(ctx)
 		}
-		if wait = interval; more {
-			wait /= 100
+		switch {
+		case upstream.Denied(err):
+			s.explain(err)
+			wait = interval
+		case err != nil:
+			wait = interval / 10
+		case more:
+			wait = interval / 100
+		default:
+			wait = interval
 		}
 	}
 }
@@ -126,9 +134,9 @@ func (s *Service) Serve(w http.ResponseWriter, r *http.Request, caller Caller) {
 func (s *Service) register(ctx context.Context, tokenID, id, value string) (*token, member, error) {
 	t, m, err := s.registry.register(ctx, tokenID, id, value)
 	if t.Size > 0 {
-		fields := []zap.Field{logToken(t), zap.String("value", clip(value))}
+		fields := []zap.Field{logToken(t), zap.String("value", t.quote(value))}
 		if err != nil {
-			s.log.Warn("refused a member", append(fields, zap.String("cause", clip(err.Error())))...)
+			s.log.Warn("refused a member", append(fields, zap.String("cause", t.quote(err.Error())))...)
 		} else {
 			s.log.Info("registered a member", fields...)
 		}
@@ -139,7 +147,7 @@ func (s *Service) register(ctx context.Context, tokenID, id, value string) (*tok
 func (s *Service) free(ctx context.Context, tokenID, id string) (*token, member, error) {
 	t, m, err := s.registry.free(ctx, tokenID, id)
 	if err == nil {
-		s.log.Info("freed a slot", logToken(t), zap.String("value", clip(m.Value)))
+		s.log.Info("freed a slot", logToken(t), zap.String("value", t.quote(m.Value)))
 	}
 	return t, m, err
 }
@@ -167,10 +175,12 @@ var (
 		{errFull, "full", codes.FailedPrecondition, http.StatusConflict, 107},
 		{errLimit, "limited", codes.ResourceExhausted, http.StatusTooManyRequests, 110},
 		{errOutside, "refused", codes.PermissionDenied, http.StatusForbidden, 110},
+		{errOrigin, "refused", codes.PermissionDenied, http.StatusForbidden, 110},
 		{errMethod, "refused", codes.PermissionDenied, http.StatusMethodNotAllowed, 110},
 	}
 	errOutside     = errors.New("the request is not part of the discovery protocol")
 	errMethod      = errors.New("the method is not part of the discovery protocol")
+	errOrigin      = errors.New("no token was created")
 	errEnded       = errors.New("the request was ended early; try again")
 	errUnavailable = errors.New("the discovery service cannot reach its store; try again")
 )

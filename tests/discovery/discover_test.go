@@ -64,7 +64,7 @@ func TestAProxyWaitsForItsClusterAndOutlivesTheToken(t *testing.T) {
 		memory(t, proxy, m.Addr)
 	}
 
-	_, err := store.Client().Put(rig.Bounded(t), "/_etcd/registry/"+token+"/_config/meta", `{"format":1,"expires":"2020-01-01T00:00:00Z"}`)
+	_, err := store.Client().Put(rig.Bounded(t), storedRoot(token)+"/_config/meta", `{"format":2,"expires":"2020-01-01T00:00:00Z"}`)
 	require.NoError(t, err)
 	waitExpired(t, d, token)
 	members[0].Kill()

@@ -28,22 +28,22 @@ func TestStoredFormatOfAToken(t *testing.T) {
 	}
 	require.NoError(t, json.Unmarshal([]byte(open(t, http.MethodGet, d.URL+"/new", "", "application/json").text(t, http.StatusOK)), &minted))
 	register(t, d, minted.Token, 10)
-	root := "/_etcd/registry/" + minted.Token
+	root := storedRoot(minted.Token)
 	require.Equal(t, map[string]string{
 		root + "/_config/size": "3",
-		root + "/_config/meta": `{"format":1,"expires":"` + minted.Expires.Format("2006-01-02T15:04:05Z") + `"}`,
+		root + "/_config/meta": `{"format":2,"expires":"` + minted.Expires.Format("2006-01-02T15:04:05Z") + `"}`,
 		root + "/members/a":    "m10=http://127.0.0.1:10",
-		fmt.Sprintf("/_etcd/discovery/expiry/%012d/%s", minted.Expires.Unix(), minted.Token): "",
+		fmt.Sprintf("/_etcd/discovery/expiry/%012d/%s", minted.Expires.Unix(), digest(minted.Token)): "",
 	}, dump(t, direct))
 
 	put := func(name, value string) {
-		_, err := direct.Put(rig.Bounded(t), "/_etcd/registry/"+unknownToken+name, value)
+		_, err := direct.Put(rig.Bounded(t), storedRoot(unknownToken)+name, value)
 		require.NoError(t, err)
 	}
 	link := d.URL + "/" + unknownToken
 	put("/_config/size", "5")
 	v2(t, http.StatusNotFound, http.MethodGet, link, "")
-	put("/_config/meta", `{"format":1,"expires":"2999-01-01T00:00:00Z"}`)
+	put("/_config/meta", `{"format":2,"expires":"2999-01-01T00:00:00Z"}`)
 	put("/members/1", registration(1))
 	put("/_config/refused/0011223344556677", `{"at":"2020-03-04T05:06:07Z","value":"a stored value","cause":"a stored cause"}`)
 	shown := page(t, link)
@@ -51,9 +51,9 @@ func TestStoredFormatOfAToken(t *testing.T) {
 		require.Contains(t, shown, text)
 	}
 
-	put("/_config/meta", `{"format":2,"expires":"2999-01-01T00:00:00Z"}`)
+	put("/_config/meta", `{"format":3,"expires":"2999-01-01T00:00:00Z"}`)
 	v2(t, http.StatusServiceUnavailable, http.MethodPut, link+"/2", form(registration(2)))
-	require.Contains(t, d.Log(), "format 2, which is from a later release")
+	require.Contains(t, d.Log(), "format 3, which is from a later release")
 }
 
 func TestStoredFormatOfRememberedMembers(t *testing.T) {

@@ -2,6 +2,7 @@ package discovery
 
 import (
 	"context"
+	"crypto/sha256"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -35,6 +36,11 @@ func startOn(t *testing.T, store *rig.Etcd, handler string) *rig.Discovery {
 func sizeKey(token string) string       { return "/_etcd/registry/" + token + "/_config/size" }
 func membersKey(token string) string    { return "/_etcd/registry/" + token + "/members" }
 func memberKey(token, id string) string { return membersKey(token) + "/" + id }
+
+// digest stands for a token in the store's keys.
+func digest(token string) string { return fmt.Sprintf("sha256-%x", sha256.Sum256([]byte(token))) }
+
+func storedRoot(token string) string { return "/_etcd/registry/" + digest(token) }
 
 // registration is the value of a member that no test starts or dials.
 func registration(n int) string { return fmt.Sprintf("m%d=http://127.0.0.1:%d", n, n) }

@@ -165,7 +165,7 @@ func TestProtocols(t *testing.T) {
 	t.Run("members written straight to etcd count up to the size", func(t *testing.T) {
 		token := d.Mint(1)
 		for _, n := range []int{2, 1} {
-			_, err := store.Client().Put(rig.Bounded(t), memberKey(token, strconv.Itoa(n)), registration(n))
+			_, err := store.Client().Put(rig.Bounded(t), storedRoot(token)+"/members/"+strconv.Itoa(n), registration(n))
 			require.NoError(t, err)
 		}
 		require.Equal(t, []string{registration(2)}, listV2(t, d, token))

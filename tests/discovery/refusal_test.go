@@ -185,7 +185,7 @@ func TestRequestsOutsideTheProtocolAreRefused(t *testing.T) {
 		maps.DeleteFunc(added, func(key, _ string) bool { _, old := before[key]; return old })
 		require.Len(t, added, 20)
 		for key, value := range added {
-			require.Contains(t, key, root+"/_config/refused/")
+			require.Contains(t, key, storedRoot(token)+"/_config/refused/")
 			require.Less(t, len(value), 512)
 		}
 	})

@@ -54,9 +54,8 @@ func TestTheServiceSharesASite(t *testing.T) {
 		token, client := d.Mint(1), rig.Client(t, d.Addr)
 		_, err := client.Put(rig.Bounded(t), "any key", "")
 		require.NoError(t, err)
-		_, err = client.Put(rig.Bounded(t), memberKey(token, "1"), registration(1))
-		require.NoError(t, err)
-		require.Equal(t, []string{registration(1)}, listV2(t, d, token))
+		register(t, d, token, 1)
+		require.Empty(t, listV3(t, client, token))
 	})
 
 	t.Run("until it is removed, which ends its waits", func(t *testing.T) {

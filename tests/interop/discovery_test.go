@@ -3,6 +3,7 @@
 package interop
 
 import (
+	"crypto/sha256"
 	"fmt"
 	"net/http"
 	"net/url"
@@ -154,7 +155,8 @@ func TestDiscoveryPageSaysWhenTheTokenHasExpired(t *testing.T) {
 	d := rig.StartDiscovery(t, rig.DiscoveryOptions{Cluster: "endpoints " + store.Addr})
 	token := d.Mint(3)
 	tab := openPage(t, d.URL+"/"+token)
-	_, err := store.Client().Put(t.Context(), "/_etcd/registry/"+token+"/_config/meta", `{"format":1,"expires":"2020-01-01T00:00:00Z"}`)
+	meta := fmt.Sprintf("/_etcd/registry/sha256-%x/_config/meta", sha256.Sum256([]byte(token)))
+	_, err := store.Client().Put(t.Context(), meta, `{"format":2,"expires":"2020-01-01T00:00:00Z"}`)
 	require.NoError(t, err)
 	rig.Eventually(t, "the notice", func() bool {
 		return tab.eval(t, `document.getElementById("notice").textContent`) == "This token has expired."
