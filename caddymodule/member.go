@@ -21,9 +21,9 @@ import (
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
-// Embedded is an etcd member inside Caddy. A reload does not restart it, so a
-// change to anything but its data directory waits for the member's next start. The
-// exception is an AuthToken that replaces one that was refused.
+// Embedded is an etcd member inside Caddy. A reload does not restart it, and is refused
+// if it changes what a running member cannot: its name, URLs, TLS, quota or tokens. The
+// exception is an AuthToken that follows the other members'.
 type Embedded struct {
 	// DataDir holds its data. Default: under Caddy's data directory.
 	DataDir string `json:"data_dir,omitempty"`
@@ -37,10 +37,11 @@ type Embedded struct {
 	ClientTLS *TLS `json:"client_tls,omitempty"`
 	PeerTLS   *TLS `json:"peer_tls,omitempty"`
 
-	// AutoCompaction is how much history the member keeps. Default: 1h. "off"
-	// leaves compaction to clients.
+	// AutoCompaction is how much history the member keeps. "off" leaves compaction
+	// to clients. Default: 1h, but a standby leaves it to a cluster that others run.
 	AutoCompaction Interval `json:"auto_compaction,omitempty"`
-	// Quota is the size of database at which etcd refuses writes. Default: 8GiB.
+	// Quota is the size of database at which etcd refuses writes. Default: 8GiB,
+	// or the quota of the cluster that it joins if that is larger.
 	Quota Size `json:"quota,omitempty"`
 
 	// AuthToken is as etcd's --auth-token, and must be what the other members
@@ -150,8 +151,6 @@ var hosts = caddy.NewUsagePool()
 type host struct {
 	dir *member.Dir
 	log *movableLog
-	// config is what the member was last told.
-	config member.Config
 	// embedded is nil if it failed to start. Nothing then answers at endpoint.
 	embedded *member.Embedded
 	endpoint upstream.Endpoint
@@ -179,7 +178,11 @@ func (c *Cluster) startHost() error {
 	if c.host.node != nil && c.host.cluster != c.name {
 		return fmt.Errorf("data_dir %s is the standby's of etcd %q, and cannot change names in a reload; restart Caddy", c.dataDir, c.host.cluster)
 	}
-	if c.config.Standby = c.host.node; c.Embedded != nil {
+	if err := c.host.checkReload(c.member); err != nil {
+		return err
+	}
+	c.config.Standby = c.host.node
+	if c.Embedded != nil {
 		c.config.Embedded, c.config.Upstream.MemberSync = true, 0
 		c.config.Upstream.Endpoints = []upstream.Endpoint{c.host.endpoint}
 	}
@@ -191,12 +194,12 @@ func (c *Cluster) newHost() (caddy.Destructor, error) {
 	if err != nil {
 		return nil, err
 	}
-	h := &host{dir: dir, config: c.member, log: newMovableLog(c.log)}
+	h := &host{dir: dir, log: newMovableLog(c.log)}
 	if c.Standby != nil {
 		h.node, h.cluster = standby.New(dir, h.log.Named("standby")), c.name
 		return h, nil
 	}
-	if err := c.member.Check(); err != nil {
+	if err := c.member.Check(site.Exiting()); err != nil {
 		return nil, errors.Join(fmt.Errorf("embedded: %w", err), dir.Close())
 	}
 	// What is left to fail is the data, which is no reason to stop other sites.
@@ -209,12 +212,19 @@ func (c *Cluster) newHost() (caddy.Destructor, error) {
 	return h, nil
 }
 
+func (h *host) checkReload(wanted member.Config) error {
+	switch {
+	case h.node != nil:
+		return h.node.CheckReload(wanted)
+	case h.embedded != nil:
+		return h.embedded.CheckReload(wanted)
+	}
+	return nil
+}
+
 // apply is called when c takes effect. Only then may a node join a cluster.
 func (h *host) apply(c *Cluster) {
-	if h.log.moveTo(c.log); h.config != c.member {
-		h.config = c.member
-		h.log.Warn("a reload does not restart a member; one that is running keeps its settings until its next start, or until its tokens are refused")
-	}
+	h.log.moveTo(c.log)
 	if h.embedded != nil {
 		h.embedded.Configure(c.member, c.reach())
 		if h.running == nil {

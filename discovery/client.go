@@ -37,7 +37,11 @@ type Client struct {
 }
 
 // A Registration is a member's ID in hex, and its "name=peerURL".
-type Registration struct{ ID, Value string }
+type Registration struct {
+	ID, Value string
+	// Before is called when the token has been seen with a slot free. Its error stops the registration.
+	Before func() error
+}
 
 // Await returns the cluster's members once all have registered. Unless self is
 // nil it first registers that, if a slot is free.
@@ -67,9 +71,7 @@ func (c Client) awaitAt(ctx context.Context, endpoint upstream.Endpoint, self *R
 			return firstMembers(list.Kvs, size)
 		}
 		if self != nil {
-			brief, cancel := context.WithTimeout(ctx, requestTimeout)
-			_, err = kv.Put(brief, &pb.PutRequest{Key: []byte(memberKey(c.Token, self.ID)), Value: []byte(self.Value)})
-			cancel()
+			err = c.register(ctx, kv, self)
 			self = nil
 		} else {
 			err = c.awaitChange(ctx, pb.NewWatchClient(conn), list.Header.GetRevision())
@@ -78,6 +80,16 @@ func (c Client) awaitAt(ctx context.Context, endpoint upstream.Endpoint, self *R
 			return nil, err
 		}
 	}
+}
+
+func (c Client) register(ctx context.Context, kv pb.KVClient, self *Registration) error {
+	if err := self.Before(); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	_, err := kv.Put(ctx, &pb.PutRequest{Key: []byte(memberKey(c.Token, self.ID)), Value: []byte(self.Value)})
+	return err
 }
 
 func (c Client) read(ctx context.Context, kv pb.KVClient) (size int, list *pb.RangeResponse, err error) {

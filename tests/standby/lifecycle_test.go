@@ -42,11 +42,11 @@ func TestFiveNodesOnATokenOfThree(t *testing.T) {
 		stream, err := pb.NewLeaseClient(rig.Conn(t, n.clientAddr)).LeaseKeepAlive(t.Context())
 		require.NoError(t, err)
 		n.reload(f.setup)
-		n.reload(setup{cluster: f.cluster + "\nmember_sync 5s", standby: f.standby + "\nquota 1GiB"})
+		n.reload(setup{cluster: f.cluster + "\nmember_sync 5s", standby: f.standby + "\nauto_compaction 2h"})
 		bad := n.options(f.setup)
 		bad.Handler = "cluster absent"
 		require.Error(t, n.Reconfigure(bad))
-		n.awaitLog("a reload does not restart a member")
+		require.ErrorContains(t, n.Reconfigure(n.options(setup{cluster: f.cluster, standby: "quota 1GiB"})), "this one changes quota")
 		n.promote("")
 
 		require.NoError(t, stream.Send(&pb.LeaseKeepAliveRequest{ID: 1}))
@@ -131,6 +131,30 @@ func TestAVoterThatLostItsDataKnowsItWhileEveryPeerIsDown(t *testing.T) {
 	keeper.Restart()
 	lost.awaitRole("proxy")
 	require.Equal(t, "by two", get(t, lost.client, "acknowledged"))
+}
+
+func TestTwoVotersThatLostCaddysWholeDirectoryFoundNoCluster(t *testing.T) {
+	t.Parallel()
+	f := startFleet(t, 3, setup{})
+	lost := f.voters[1:]
+	for _, n := range f.nodes {
+		n.Kill()
+	}
+	for _, n := range lost {
+		require.NoError(t, os.RemoveAll(n.dataDir))
+		require.NoError(t, os.RemoveAll(n.DataDir))
+		n.Restart()
+	}
+	for _, n := range lost {
+		n.awaitLog("data is gone")
+		n.Restart()
+	}
+	for _, n := range lost {
+		// This waits for some seconds, in which the two would have elected a leader.
+		n.refuses("", "no quorum")
+		require.False(t, n.Ready())
+		require.NoDirExists(t, filepath.Join(n.dataDir, "member"))
+	}
 }
 
 func TestAFirstMemberIsMarkedAsHostedBeforeItsNodeIsReady(t *testing.T) {

@@ -2,7 +2,6 @@ package standby
 
 import (
 	"context"
-	"errors"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -20,12 +19,7 @@ func TestAnEmbeddedMemberCompactsAndKeepsToItsQuota(t *testing.T) {
 	t.Parallel()
 	proxy := rig.StartProxy(t, rig.ProxyOptions{Cluster: "embedded {\nauto_compaction 1s\nquota 1MiB\n}"})
 	client := rig.Client(t, proxy.Addr)
-	old := putEventually(t, client, "key", "old")
-	putEventually(t, client, "key", "new")
-	eventually(t, "compaction", func() bool {
-		_, err := client.Get(t.Context(), "key", clientv3.WithRev(old))
-		return errors.Is(err, rpctypes.ErrCompacted)
-	})
+	awaitCompaction(t, client)
 	_, err := client.Put(t.Context(), "large", strings.Repeat("x", 1<<20))
 	require.ErrorIs(t, err, rpctypes.ErrNoSpace)
 }

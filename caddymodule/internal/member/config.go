@@ -2,12 +2,11 @@ package member
 
 import (
 	"cmp"
+	"context"
 	"errors"
-	"fmt"
 	"net"
-	"net/netip"
 	"net/url"
-	"strings"
+	"slices"
 	"time"
 
 	"go.etcd.io/etcd/client/pkg/v3/transport"
@@ -19,11 +18,8 @@ import (
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
-// etcd's own defaults keep all history until 2 GiB are full, and then refuse writes.
-const (
-	defaultCompaction = time.Hour
-	defaultQuota      = 8 << 30
-)
+// usualQuota is the largest that etcd advises. Its own default is 2 GiB.
+const usualQuota = 8 << 30
 
 // Config describes a member.
 type Config struct {
@@ -32,7 +28,8 @@ type Config struct {
 	ClientURL, PeerURL string
 	// With a CA, each of these also requires a certificate of whoever connects.
 	ClientTLS, PeerTLS upstream.TLS
-	// Compaction is how much history to keep, or negative for all of it.
+	// Compaction is how much history to keep, negative for all of it, or 0 if that is not
+	// configured. The member's owner decides what follows from it, and calls Retain.
 	Compaction time.Duration
 	// Quota bounds the database, in bytes.
 	Quota int64
@@ -68,14 +65,14 @@ func (c Config) CheckFiles() error {
 }
 
 // Check reports what would keep the member from starting now.
-func (c Config) Check() error {
+func (c Config) Check(ctx context.Context) error {
 	for _, address := range []string{c.ClientURL, c.PeerURL} {
-		listen, _, err := urlsOf(address)
+		listen, _, err := urlsOf(ctx, address)
 		if err != nil {
 			return err
 		}
-		if len(listen) > 0 && !strings.HasPrefix(address, "unix") {
-			l, err := net.Listen("tcp", listen[0].Host)
+		for _, u := range slices.DeleteFunc(listen, isSocket) {
+			l, err := net.Listen("tcp", u.Host)
 			if err != nil {
 				return err
 			}
@@ -86,46 +83,25 @@ func (c Config) Check() error {
 	return c.CheckFiles()
 }
 
-// urlsOf returns what to listen on for an address. etcd binds only to IP
-// addresses, so for a host name it is all of them.
-func urlsOf(address string) (listen, advertise []url.URL, err error) {
-	if address == "" {
-		return nil, nil, nil
-	}
-	u, err := url.Parse(address)
-	if err != nil {
-		return nil, nil, fmt.Errorf("the member's address: %w", err)
-	}
-	bind := *u
-	if _, err := netip.ParseAddr(u.Hostname()); err != nil && u.Hostname() != "localhost" && u.Port() != "" {
-		bind.Host = net.JoinHostPort("0.0.0.0", u.Port())
-	}
-	return []url.URL{bind}, []url.URL{*u}, nil
-}
-
 func tlsInfo(t upstream.TLS) transport.TLSInfo {
 	return transport.TLSInfo{CertFile: t.Cert, KeyFile: t.Key, TrustedCAFile: t.CA, ClientCertAuth: t.CA != "", ServerName: t.ServerName}
 }
 
-func (c Config) forEtcd(dir, socket string, how Bootstrap) (*embed.Config, error) {
+func (c Config) forEtcd(ctx context.Context, dir, socket string, how Bootstrap) (*embed.Config, error) {
 	ec := embed.NewConfig()
 	ec.Name, ec.Dir = c.Name, dir
 	ec.ClientTLSInfo, ec.PeerTLSInfo = tlsInfo(c.ClientTLS), tlsInfo(c.PeerTLS)
-	ec.QuotaBackendBytes = cmp.Or(c.Quota, defaultQuota)
-	ec.AuthToken = cmp.Or(string(c.AuthToken), ec.AuthToken)
-	if c.Compaction >= 0 {
-		ec.AutoCompactionMode, ec.AutoCompactionRetention = embed.CompactorModePeriodic, cmp.Or(c.Compaction, defaultCompaction).String()
-	}
+	ec.QuotaBackendBytes, ec.AuthToken = c.Quota, c.AuthToken.String()
 
 	own := []url.URL{{Scheme: "unix", Path: socket}}
-	listen, advertise, err := urlsOf(c.ClientURL)
+	listen, advertise, err := urlsOf(ctx, c.ClientURL)
 	if err != nil {
 		return nil, err
 	}
 	if ec.ListenClientUrls, ec.AdvertiseClientUrls = append(listen, own...), advertise; advertise == nil {
 		ec.AdvertiseClientUrls = own
 	}
-	if ec.ListenPeerUrls, advertise, err = urlsOf(c.PeerURL); advertise != nil {
+	if ec.ListenPeerUrls, advertise, err = urlsOf(ctx, c.PeerURL); advertise != nil {
 		ec.AdvertisePeerUrls = advertise
 	}
 

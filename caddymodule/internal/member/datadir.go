@@ -30,6 +30,9 @@ const (
 // State is what a data directory holds apart from etcd's data.
 type State struct {
 	Format int `json:"format"`
+	// Awaited is a digest of a token that the node has seen with a slot free, and so before its
+	// cluster had formed.
+	Awaited string `json:"awaited,omitempty"`
 	// Discovered is a digest of the token at whose slots the node has had its
 	// chance. InitialCluster is the members that it is to start with, until it has.
 	Discovered     string `json:"discovered,omitempty"`
@@ -37,6 +40,8 @@ type State struct {
 	// ClusterID and MemberID are those of the member that last started here.
 	ClusterID uint64 `json:"cluster_id,omitempty,string"`
 	MemberID  uint64 `json:"member_id,omitempty,string"`
+	// ClusterQuota is the quota of the cluster that the node last set out to join, negative for none.
+	ClusterQuota int64 `json:"cluster_quota,omitempty,string"`
 }
 
 // A Dir is a data directory that this process has to itself.
@@ -107,6 +112,14 @@ func (d *Dir) Save() error {
 		return err
 	}
 	return os.Rename(path+".new", path)
+}
+
+// defaultQuota is never below the cluster's, as the first member to reach its quota stops all writes.
+func (d *Dir) defaultQuota() int64 {
+	if d.State.ClusterQuota < 0 {
+		return d.State.ClusterQuota
+	}
+	return max(usualQuota, d.State.ClusterQuota)
 }
 
 // Socket is where a member that runs here listens, if the path is short enough.

@@ -34,16 +34,25 @@ const (
 // hold its files and ports.
 var ErrFailed = errors.New("the member has failed")
 
+// errStopped is the fault of a member that has stopped itself, as one that is removed does.
+var errStopped = errors.New("the member has stopped")
+
 // A Member is a running etcd server.
 type Member struct {
 	etcd *embed.Etcd
 	gate *tokens.Gate
+	log  *zap.Logger
+	// config and settings are as at the start. defaultQuota stands in for a quota that is not set.
+	config       Config
+	settings     fixedSettings
+	defaultQuota int64
 	// peers is nil without a peer URL.
 	peers  *peerPort
 	socket string
 	// tempDir holds the socket, if the data directory's path is too long for it.
 	tempDir string
-	// withdrawMetrics is set with etcd.
+	// compactor and withdrawMetrics are set with etcd.
+	compactor       *compactor
 	withdrawMetrics func()
 	// stopping is set by Close.
 	stopping atomic.Bool
@@ -61,7 +70,9 @@ func Start(ctx context.Context, dir *Dir, cfg Config, how Bootstrap, log *zap.Lo
 
 // start makes tempDir again, if an earlier run had its socket there.
 func start(ctx context.Context, dir *Dir, cfg Config, how Bootstrap, tempDir string, log *zap.Logger) (*Member, error) {
-	m := &Member{socket: dir.Socket().Address}
+	m := &Member{socket: dir.Socket().Address, log: log, defaultQuota: dir.defaultQuota()}
+	cfg.Quota = cmp.Or(cfg.Quota, m.defaultQuota)
+	m.config, m.settings = cfg, cfg.fixedSettings(m.defaultQuota)
 	m.failed, m.fail = context.WithCancelCause(context.Background())
 	if len(m.socket) > maxSocketPath {
 		var err error
@@ -75,11 +86,11 @@ func start(ctx context.Context, dir *Dir, cfg Config, how Bootstrap, tempDir str
 		}
 		m.tempDir, m.socket = tempDir, filepath.Join(tempDir, socketFile)
 	}
-	ec, err := cfg.forEtcd(dir.path, m.socket, how)
+	ec, err := cfg.forEtcd(ctx, dir.path, m.socket, how)
 	if err == nil {
 		log = log.WithOptions(
 			zap.IncreaseLevel(max(zap.WarnLevel, log.Level())),
-			zap.WrapCore(func(core zapcore.Core) zapcore.Core { return quietCore{core, &m.stopping} }),
+			zap.WrapCore(func(core zapcore.Core) zapcore.Core { return quietCore{redactingCore{core}, &m.stopping} }),
 			zap.WithFatalHook(stopHook{m}), zap.WithPanicHook(stopHook{m}),
 		)
 		ec.ZapLoggerBuilder = embed.NewZapLoggerBuilder(log)
@@ -104,7 +115,7 @@ func (m *Member) filterPorts(ec *embed.Config, options tokens.Options, log *zap.
 	m.gate = tokens.NewGate(signer)
 	ec.GRPCAdditionalServerOptions = m.gate.ServerOptions()
 	if len(ec.ListenPeerUrls) > 0 {
-		m.peers, err = listenToPeers(ec.ListenPeerUrls[0], ec.PeerTLSInfo, log)
+		m.peers, err = listenToPeers(ec.ListenPeerUrls, ec.PeerTLSInfo, log)
 		ec.ListenPeerUrls = nil
 	}
 	return err
@@ -123,6 +134,7 @@ func (m *Member) launch(ctx context.Context, ec *embed.Config) error {
 	select {
 	case m.etcd = <-started:
 		m.gate.Attach(m.etcd.Server)
+		m.compactor = &compactor{server: m.etcd.Server}
 		m.withdrawMetrics = publishMetrics(m.etcd.Server)
 		if m.peers != nil {
 			m.peers.serve(m.etcd)
@@ -190,11 +202,20 @@ func (m *Member) Votes() bool {
 // Leader is the ID of the leader that the member is in touch with, or 0.
 func (m *Member) Leader() uint64 { return uint64(m.etcd.Server.Leader()) }
 
+// Retain makes the member compact the cluster's history to this age whenever it leads. Unless
+// the age is positive it compacts nothing, which is how it starts.
+func (m *Member) Retain(age time.Duration) { m.compactor.retain(age) }
+
+// HandOver makes another voter the leader in this member's place.
+func (m *Member) HandOver(ctx context.Context, to uint64) error {
+	return m.etcd.Server.MoveLeader(ctx, uint64(m.etcd.Server.MemberID()), to)
+}
+
 // Fault says why the member is no longer running, or is nil.
 func (m *Member) Fault() error {
 	select {
-	case <-m.etcd.Server.StopNotify():
-		return cmp.Or(context.Cause(m.failed), errors.New("the member has stopped"))
+	case <-m.etcd.Server.StoppingNotify():
+		return cmp.Or(context.Cause(m.failed), errStopped)
 	default:
 		return context.Cause(m.failed)
 	}
@@ -205,6 +226,7 @@ func (m *Member) Close() {
 	m.stopping.Store(true)
 	if m.etcd != nil {
 		m.withdrawMetrics()
+		m.Retain(0)
 		m.await(stopTimeout, func() { stop(m.etcd) })
 	}
 	if m.peers != nil {

@@ -29,28 +29,35 @@ const (
 // A peerPort serves etcd's own peer handler. etcd would do that itself, but has
 // no place for a filter of tokens.
 type peerPort struct {
-	listener net.Listener
-	server   http.Server
-	serving  contain.Group
+	listeners []net.Listener
+	server    http.Server
+	serving   contain.Group
 }
 
-func listenToPeers(address url.URL, files transport.TLSInfo, logger *zap.Logger) (*peerPort, error) {
+func listenToPeers(addresses []url.URL, files transport.TLSInfo, logger *zap.Logger) (*peerPort, error) {
 	files.Logger = logger
 	files.HandshakeFailure = func(conn *tls.Conn, err error) {
 		logger.Warn("rejected connection on peer endpoint", zap.Stringer("remote-addr", conn.RemoteAddr()), zap.Error(err))
 	}
-	listener, err := transport.NewListenerWithOpts(address.Host, address.Scheme,
-		transport.WithTLSInfo(&files), transport.WithTimeout(rafthttp.ConnReadTimeout, rafthttp.ConnWriteTimeout))
-	if err != nil {
-		return nil, err
+	p := &peerPort{server: http.Server{ReadTimeout: peerReadTimeout, ErrorLog: log.New(io.Discard, "", 0)}}
+	for _, address := range addresses {
+		listener, err := transport.NewListenerWithOpts(address.Host, address.Scheme,
+			transport.WithTLSInfo(&files), transport.WithTimeout(rafthttp.ConnReadTimeout, rafthttp.ConnWriteTimeout))
+		if err != nil {
+			p.close()
+			return nil, err
+		}
+		p.listeners = append(p.listeners, listener)
 	}
-	return &peerPort{listener: listener, server: http.Server{ReadTimeout: peerReadTimeout, ErrorLog: log.New(io.Discard, "", 0)}}, nil
+	return p, nil
 }
 
 func (p *peerPort) serve(etcd *embed.Etcd) {
 	p.server.Handler = tokens.FilterPeers(etcdhttp.NewPeerHandler(etcd.GetLogger(), etcd.Server))
 	// Serve retries what can be retried, and otherwise returns when it is closed.
-	p.serving.Go(func() { _ = p.server.Serve(p.listener) })
+	for _, listener := range p.listeners {
+		p.serving.Go(func() { _ = p.server.Serve(listener) })
+	}
 }
 
 func (p *peerPort) close() {
@@ -59,7 +66,9 @@ func (p *peerPort) close() {
 	if p.server.Shutdown(ctx) != nil {
 		_ = p.server.Close()
 	}
-	// The server does not know the listener if the member never started.
-	_ = p.listener.Close()
+	// The server does not know the listeners if the member never started.
+	for _, listener := range p.listeners {
+		_ = listener.Close()
+	}
 	p.serving.Wait()
 }

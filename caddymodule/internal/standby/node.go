@@ -80,12 +80,23 @@ type Node struct {
 	// promotion is this node's own change of membership, if one is under way.
 	promotion *promotion
 	watchdog  watchdog
-	logged    string
+	// handOverAt is when the member is to stop leading, or zero.
+	handOverAt time.Time
+	logged     string
 }
 
 // New returns a Node that does nothing until Run.
 func New(dir *member.Dir, log *zap.Logger) *Node {
 	return &Node{dir: dir, log: log, tokens: tokens.NewGuard(tokens.Standby, log), requests: make(chan request), stopped: make(chan struct{})}
+}
+
+// CheckReload refuses a member's config that Configure could not put into effect.
+func (n *Node) CheckReload(wanted member.Config) error {
+	m := n.running.Load()
+	if m == nil || n.tokens.Curable(wanted.AuthToken) {
+		return nil
+	}
+	return m.CheckReload(wanted)
 }
 
 // Configure must come before Run. It restarts a member only to give it other
@@ -176,6 +187,7 @@ func (n *Node) step(ctx context.Context, asked *request) error {
 	if err != nil {
 		// Without a quorum nothing is known, and nothing is done.
 		n.watchdog.startOver()
+		n.retainAsConfigured()
 		if asked != nil {
 			asked.done <- asked.unanswered(err)
 		}
@@ -192,5 +204,5 @@ func (n *Node) step(ctx context.Context, asked *request) error {
 	}
 	local = errors.Join(local, n.announce(ctx, v))
 	n.founding.Store(false)
-	return errors.Join(local, n.advance(ctx, v))
+	return errors.Join(local, n.advance(ctx, v), n.keepHistory(ctx, v))
 }

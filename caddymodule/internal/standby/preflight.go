@@ -22,7 +22,7 @@ func (n *Node) preflight(ctx context.Context, v *view, down []*pb.Member) error 
 	case n.dir.HasData():
 		return errors.New("data_dir holds a member that is not of this cluster; stop Caddy and move it away first")
 	}
-	if err := n.Member.Check(); err != nil {
+	if err := n.Member.Check(ctx); err != nil {
 		return err
 	}
 	living := slices.DeleteFunc(v.voters(), func(m *pb.Member) bool { return slices.Contains(down, m) })
@@ -33,7 +33,7 @@ func (n *Node) preflight(ctx context.Context, v *view, down []*pb.Member) error 
 }
 
 // checkCluster checks the node's rights, the cluster's version, and the way to the
-// peer ports of its living voters.
+// peer ports of its living voters. It notes the cluster's quota.
 func (n *Node) checkCluster(ctx context.Context, living []*pb.Member) error {
 	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
 	defer cancel()
@@ -46,6 +46,10 @@ func (n *Node) checkCluster(ctx context.Context, living []*pb.Member) error {
 		return advise(err)
 	}
 	if err := checkSkew(version.Version, status.Version); err != nil {
+		return err
+	}
+	n.dir.State.ClusterQuota = status.DbSizeQuota
+	if err := n.dir.Save(); err != nil {
 		return err
 	}
 	for _, m := range living {

@@ -2,6 +2,7 @@ package standby
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"slices"
 
@@ -55,8 +56,13 @@ func (n *Node) announce(ctx context.Context, v *view) error {
 			ops = append(ops, clientv3.OpDelete(hostedPrefix+hex(other)))
 		}
 	}
-	if !v.hosted[id] {
-		ops = append(ops, clientv3.OpPut(hostedPrefix+hex(id), hostedValue))
+	own := mark{Format: markFormat, KnowsRetention: n.retention(v) != 0}
+	if !v.hosted[id] || v.knowsRetention[id] != own.KnowsRetention {
+		value, err := json.Marshal(own)
+		if err != nil {
+			return err
+		}
+		ops = append(ops, clientv3.OpPut(hostedPrefix+hex(id), string(value)))
 	}
 	var err error
 	switch {

@@ -18,6 +18,9 @@ import (
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
+const dataIsGone = "this node is one of its token's first members, and its data is gone; serving as a proxy. " +
+	"If the cluster has a quorum, promote the node with --replace and its own name. If not, recover from a voter or a snapshot"
+
 // tokenDigest tells tokens apart without giving one away.
 func (n *Node) tokenDigest() string {
 	if n.Discovery.Token == "" {
@@ -27,6 +30,11 @@ func (n *Node) tokenDigest() string {
 }
 
 // discover registers under the token, once.
+//
+// A registration outlives the disk of the node that made it, so it does not show that the node
+// is new. But a cluster forms only under a full token. A data directory that has seen a slot
+// free is therefore older than the cluster, and would hold the data of any member that had run.
+// Only such a node founds the cluster. Any other waits for a quorum to say what its seat is.
 func (n *Node) discover(ctx context.Context) error {
 	state := &n.dir.State
 	if n.Discovery.Token == "" || state.Discovered == n.tokenDigest() || n.dir.HasData() {
@@ -49,7 +57,13 @@ func (n *Node) discover(ctx context.Context) error {
 			return wanted.Member != n.Member || !reflect.DeepEqual(wanted.Discovery, n.Discovery)
 		})
 	})
-	members, err := n.Discovery.Await(ctx, &discovery.Registration{ID: self, Value: n.Member.Name + "=" + n.Member.PeerURL})
+	members, err := n.Discovery.Await(ctx, &discovery.Registration{
+		ID: self, Value: n.Member.Name + "=" + n.Member.PeerURL,
+		Before: func() error {
+			state.Awaited = n.tokenDigest()
+			return n.dir.Save()
+		},
+	})
 	if ctx.Err() != nil {
 		return nil
 	}
@@ -58,11 +72,16 @@ func (n *Node) discover(ctx context.Context) error {
 	if err != nil && n.Upstream.Fault() != nil {
 		return err
 	}
-	state.Discovered, state.InitialCluster = n.tokenDigest(), ""
-	if members[n.Member.Name].String() == n.Member.PeerURL {
+	olderThanCluster := state.Awaited == n.tokenDigest()
+	state.Awaited, state.Discovered, state.InitialCluster = "", n.tokenDigest(), ""
+	registered := members[n.Member.Name].String() == n.Member.PeerURL
+	n.log.Info("the cluster's first members are known", zap.Bool("among_them", registered))
+	switch {
+	case registered && olderThanCluster:
 		state.InitialCluster = members.String()
+	case registered:
+		n.log.Warn(dataIsGone)
 	}
-	n.log.Info("the cluster's first members are known", zap.Bool("among_them", state.InitialCluster != ""))
 	return n.dir.Save()
 }
 
@@ -77,6 +96,9 @@ func (n *Node) host(ctx context.Context) error {
 			n.stop()
 		case n.tokens.Curable(n.wanted.Load().Member.AuthToken):
 			n.log.Info("restarting the member with its new auth_token")
+			n.stop()
+		case n.promotion == nil && m.Outdated(n.wanted.Load().Member):
+			n.log.Info("restarting the member with the config that was loaded as it started")
 			n.stop()
 		case n.tokens.Spare():
 			n.log.Warn("stopping the member, and keeping its data; serving as a proxy", zap.Error(n.tokens.Refusal()))
@@ -98,7 +120,7 @@ func (n *Node) host(ctx context.Context) error {
 	case unknown != nil && !errors.Is(unknown, fs.ErrNotExist):
 		return fmt.Errorf("asking Caddy's storage whether this member has run before: %w", unknown)
 	case unknown == nil || n.seatIsSpent(ctx):
-		n.log.Warn("the cluster has formed, and this member's data is gone; serving as a proxy")
+		n.log.Warn(dataIsGone)
 		state.InitialCluster = ""
 		return n.dir.Save()
 	}

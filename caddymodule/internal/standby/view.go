@@ -25,9 +25,16 @@ const (
 	hostedPrefix  = keyPrefix + "hosted/"
 	presentPrefix = keyPrefix + "present/"
 
-	planFormat  = 1
-	hostedValue = `{"format":1}`
+	planFormat = 1
+	markFormat = 1
 )
+
+// A mark is the value of a key under hostedPrefix.
+type mark struct {
+	Format int `json:"format"`
+	// KnowsRetention is whether the member knows how much history to keep when it leads.
+	KnowsRetention bool `json:"knows_retention,omitempty"`
+}
 
 // A plan is the one change of membership that may be under way, and so also the
 // mutex on such changes. It has no lease, as it must outlive its author for
@@ -63,9 +70,10 @@ type view struct {
 	cluster uint64
 	members []*pb.Member
 	// planRev is 0 if there is no plan.
-	plan            plan
-	planRev         int64
-	hosted, present map[uint64]bool
+	plan    plan
+	planRev int64
+	// Of the hosted members, those in knowsRetention have that in their marks.
+	hosted, knowsRetention, present map[uint64]bool
 }
 
 func hex(id uint64) string { return strconv.FormatUint(id, 16) }
@@ -88,13 +96,17 @@ func (n *Node) look(ctx context.Context) (*view, error) {
 	if !slices.EqualFunc(list.Members, n.Upstream.Members(), func(a, b *pb.Member) bool { return proto.Equal(a, b) }) {
 		n.Upstream.Resync()
 	}
-	v := &view{cluster: list.Header.GetClusterId(), members: list.Members, hosted: map[uint64]bool{}, present: map[uint64]bool{}}
+	v := &view{cluster: list.Header.GetClusterId(), members: list.Members}
+	v.hosted, v.knowsRetention, v.present = map[uint64]bool{}, map[uint64]bool{}, map[uint64]bool{}
 	for _, kv := range keys.Kvs {
 		key := string(kv.Key)
 		id, _ := strconv.ParseUint(key[strings.LastIndexByte(key, '/')+1:], 16, 64)
 		switch {
 		case strings.HasPrefix(key, hostedPrefix):
-			v.hosted[id] = true
+			// A mark counts whatever its value.
+			var m mark
+			_ = json.Unmarshal(kv.Value, &m)
+			v.hosted[id], v.knowsRetention[id] = true, m.KnowsRetention
 		case strings.HasPrefix(key, presentPrefix):
 			v.present[id] = true
 		case key == planKey:

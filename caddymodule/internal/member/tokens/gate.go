@@ -33,6 +33,7 @@ var errNotCompared = errors.New("this member takes no login until it has compare
 // A Gate filters the requests to one run of a member.
 type Gate struct {
 	signer Signer
+	calls  *calls
 	// changed tells of a new server or verdict.
 	changed wake.Signal
 	// urgent asks the guard for a verdict now.
@@ -50,7 +51,7 @@ type Gate struct {
 
 // NewGate returns the gate for a member that makes its tokens with signer.
 func NewGate(signer Signer) *Gate {
-	g := &Gate{signer: signer, urgent: wake.NewBell()}
+	g := &Gate{signer: signer, calls: newCalls(), urgent: wake.NewBell()}
 	g.serving, g.refuse = context.WithCancelCause(context.Background())
 	return g
 }
@@ -58,8 +59,28 @@ func NewGate(signer Signer) *Gate {
 // Attach names the server that was started behind the gate.
 func (g *Gate) Attach(server *etcdserver.EtcdServer) {
 	g.mu.Lock()
-	defer g.mu.Unlock()
 	g.server = server
+	g.mu.Unlock()
+	server.GoAttach(func() {
+		<-server.StoppingNotify()
+		g.calls.drain()
+	})
+	select {
+	case <-server.StoppingNotify():
+		// GoAttach starts nothing on a server that is stopping already.
+		g.calls.shut()
+	default:
+	}
+}
+
+// Signs reports whether the member makes its tokens as signer does.
+func (g *Gate) Signs(signer Signer) bool { return g.signer.equal(signer) }
+
+// HasPeersToFollow reports whether the guard compares the member with other voters, and so
+// would notice if they changed their tokens.
+func (g *Gate) HasPeersToFollow() bool {
+	server := g.attached()
+	return server.AuthStore().IsAuthEnabled() && len(server.Cluster().Members()) > 1
 }
 
 // ServerOptions put the gate before the member's client ports. etcd's JSON gateway
@@ -99,39 +120,27 @@ func withoutGuess(ctx context.Context) context.Context {
 	return ctx
 }
 
-func (g *Gate) unary(ctx context.Context, req any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-	var err error
-	switch _, login := req.(*pb.AuthenticateRequest); {
-	case isProbe(req):
-		// A refused member answers these, so that all members judge by the same facts.
-		err = g.introduce(ctx)
-	case login && !g.signer.simple():
-		err = g.awaitAgreement(ctx)
-	default:
-		err = unavailable(g.current().refusal)
-	}
-	if err != nil {
-		return nil, err
-	}
-	var resp any
-	err = g.whileRunning(func() (err error) {
-		resp, err = handler(withoutGuess(ctx), req)
+func (g *Gate) unary(ctx context.Context, req any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (resp any, err error) {
+	err = g.calls.run(ctx, func(ctx context.Context) error {
+		err := g.admit(ctx, req)
+		if err == nil {
+			resp, err = handler(withoutGuess(ctx), req)
+		}
 		return err
 	})
 	return resp, err
 }
 
-// whileRunning keeps a call from ending the process. A member that has been removed
-// closes its database and leaves its ports open, and a serializable read then panics.
-func (g *Gate) whileRunning(call func() error) error {
-	if server := g.attached(); server != nil {
-		select {
-		case <-server.StoppingNotify():
-			return rpctypes.ErrGRPCStopped
-		default:
-		}
+func (g *Gate) admit(ctx context.Context, req any) error {
+	_, login := req.(*pb.AuthenticateRequest)
+	switch {
+	case isProbe(req):
+		// A refused member answers these, so that all members judge by the same facts.
+		return g.introduce(ctx)
+	case login && !g.signer.simple():
+		return g.awaitAgreement(ctx)
 	}
-	return contain.Do(call)
+	return unavailable(g.current().refusal)
 }
 
 // stream also ends the streams that are open when the member is refused.
@@ -145,7 +154,7 @@ func (g *Gate) stream(srv any, stream grpc.ServerStream, _ *grpc.StreamServerInf
 	ctx, cancel := context.WithCancel(stream.Context())
 	defer cancel()
 	defer contain.OnDone(serving, cancel)()
-	err := g.whileRunning(func() error {
+	err := g.calls.run(ctx, func(ctx context.Context) error {
 		return handler(srv, gatedStream{stream, streamContext{withoutGuess(ctx), stream.Context()}})
 	})
 	if serving.Err() != nil {

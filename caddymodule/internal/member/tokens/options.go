@@ -1,6 +1,7 @@
 package tokens
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -22,6 +23,9 @@ const (
 )
 
 var settingNames = []string{signMethod, privateKey, publicKey, lifetime}
+
+// String is the value that etcd is given.
+func (o Options) String() string { return cmp.Or(string(o), "simple") }
 
 // Check reports the mistakes that show without reading a file.
 func (o Options) Check() error {
