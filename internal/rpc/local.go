@@ -57,12 +57,17 @@ func (l Local) NewStream(ctx context.Context, _ *grpc.StreamDesc, method string,
 func checkMetadata(ctx context.Context) error {
 	md, _ := metadata.FromOutgoingContext(ctx)
 	for name, values := range md {
-		unprintable := strings.ContainsFunc(strings.Join(values, ""), func(r rune) bool { return r < ' ' || r > '~' })
-		if unprintable && !strings.HasSuffix(name, "-bin") {
+		if !Sendable(name, values) {
 			return status.Errorf(codes.Internal, "header key %q contains value with non-printable ASCII characters", name)
 		}
 	}
 	return nil
+}
+
+// Sendable reports whether gRPC's client would send these values under a name in lower case.
+func Sendable(name string, values []string) bool {
+	unprintable := func(r rune) bool { return r < ' ' || r > '~' }
+	return strings.HasSuffix(name, "-bin") || !strings.ContainsFunc(strings.Join(values, ""), unprintable)
 }
 
 func (l Local) start(ctx context.Context, method string) *localCall {

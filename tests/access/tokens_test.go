@@ -40,6 +40,8 @@ func jsonVerdict(t *testing.T, client *http.Client, url, body string, header htt
 	} else if resp.StatusCode == http.StatusOK && !strings.Contains(line, `"error"`) {
 		line = allowed
 	}
+	// etcd's gateway passes Authorization on under two names, and may blame either.
+	line = strings.ReplaceAll(line, "grpcgateway-", "")
 	// protojson varies its spaces from build to build.
 	return fmt.Sprint(resp.StatusCode, " ", strings.ReplaceAll(line, " ", ""))
 }
