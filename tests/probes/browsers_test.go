@@ -69,6 +69,7 @@ func TestAnotherSitesPageCanChangeNothing(t *testing.T) {
 		for _, call := range [][3]string{
 			{http.MethodPost, site + "/v3/kv/deleterange", deleteAll},
 			{http.MethodPost, site + "/v3beta/kv/deleterange", deleteAll},
+			{http.MethodGet, site + "/discovery/new", ""},
 			{http.MethodPost, site + "/discovery/new", ""},
 			{http.MethodPut, token + "/1", "value=a=http://127.0.0.1:1"},
 		} {
