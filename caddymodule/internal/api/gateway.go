@@ -76,6 +76,9 @@ func (h *Handler) newMux(d dialect) (*runtime.ServeMux, error) {
 		runtime.WithForwardResponseOption(keepChunks),
 		runtime.WithForwardResponseOption(claimStreamed),
 	)
+	if d.refusesOddMetadata {
+		runtime.WithMetadata(oddMetadata)(mux)
+	}
 	conn := gatewayConn{rpc.Local{Limit: h.opts.MaxRequestSize, Handler: h.serveLocal}, d.awaitsFirstMessage}
 	ctx := context.Background()
 	return mux, errors.Join(

@@ -24,6 +24,9 @@ type dialect struct {
 	// awaitsFirstMessage is whether a stream's reply waits for the first message
 	// of its request, and is an error if that is malformed.
 	awaitsFirstMessage bool
+	// refusesOddMetadata is whether a Grpc-Metadata header that is not ASCII fails the call, in
+	// place of being left out.
+	refusesOddMetadata bool
 }
 
 // dialectV2 is that of etcd 3.6 and later.

@@ -7,14 +7,18 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"strings"
 
 	"github.com/golang/protobuf/jsonpb" //nolint:staticcheck // It is deprecated for the very quirks that old clients rely on.
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
 	spb "google.golang.org/genproto/googleapis/rpc/status"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/protoadapt"
+
+	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 )
 
 // dialectV1 is that of etcd 3.4 and 3.5. It uses their JSON library, jsonpb,
@@ -26,6 +30,20 @@ var dialectV1 = dialect{
 	writeError:         writeErrorV1,
 	writeRoutingError:  writeRoutingErrorV1,
 	awaitsFirstMessage: true,
+	refusesOddMetadata: true,
+}
+
+// oddMetadata returns the values that version 2 of the gateway leaves out. With them, the call is
+// refused as version 1's would be.
+func oddMetadata(_ context.Context, r *http.Request) metadata.MD {
+	odd := metadata.MD{}
+	for header, values := range r.Header {
+		name, isMetadata := strings.CutPrefix(header, runtime.MetadataHeaderPrefix)
+		if isMetadata && !rpc.Sendable(strings.ToLower(name), values) {
+			odd.Append(name, values...)
+		}
+	}
+	return odd
 }
 
 // errorV1 is the body of a call that failed.
