@@ -163,11 +163,11 @@ func (s *Site) Close() error {
 	s.loaded.load.retire() // Another module may have aborted Caddy's event.
 	_, usageErr := usages.Delete(s.usageKey)
 	errs := []error{usageErr}
-	for _, key := range s.join().keys {
+	for _, key := range s.joined.keys {
 		_, err := tenures.Delete(key)
 		errs = append(errs, err)
 	}
-	for _, key := range s.join().variantKeys {
+	for _, key := range s.joined.variantKeys {
 		_, err := variantTenures.Delete(key)
 		errs = append(errs, err)
 	}
@@ -190,7 +190,7 @@ func (s *Site) hostIndex(r *http.Request) int {
 
 // tenureIndex returns which of the handler's tenures r belongs to.
 func (s *Site) tenureIndex(r *http.Request) int {
-	j := s.join()
+	j := &s.joined
 	if len(j.tenures) == 1 {
 		return 0
 	}
@@ -199,7 +199,7 @@ func (s *Site) tenureIndex(r *http.Request) int {
 }
 
 func (s *Site) tenureOf(r *http.Request, variant int) *tenure {
-	j, i := s.join(), s.tenureIndex(r)
+	j, i := &s.joined, s.tenureIndex(r)
 	if j.variants == nil {
 		return j.tenures[i]
 	}
