@@ -1,6 +1,7 @@
 package h2
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"io"
@@ -23,6 +24,9 @@ type Config struct {
 	// HTTP returns the server whose handler, timeouts, hooks and log apply. It is called at
 	// the first Accept.
 	HTTP func() *http.Server
+	// InEffect, unless nil, reports whether the configuration has taken over. Until then, which
+	// may be never, an earlier Listener goes on serving. It must not block.
+	InEffect func() bool
 	// Admit, unless nil, is descriptors.Admit. An overflow connection may speak only HTTP/1.1.
 	Admit func(net.Conn) (isOverflow bool)
 	// Prepare, unless nil, may change a request before the handler gets it.
@@ -67,6 +71,8 @@ func Listen(inner net.Listener, config Config, earlier *Server) *Listener {
 // Server returns the holder of the Listener's connections.
 func (l *Listener) Server() *Server { return l.server }
 
+func (l *Listener) inEffect() bool { return l.config.InEffect == nil || l.config.InEffect() }
+
 // Accept returns the next connection that does not speak HTTP/2.
 func (l *Listener) Accept() (net.Conn, error) {
 	l.settle.Do(func() {
@@ -98,15 +104,16 @@ func (l *Listener) Close() (err error) {
 func (l *Listener) acceptAll() {
 	for {
 		nc, err := l.acceptOne()
+		home := cmp.Or(l.server.home(), l)
 		switch {
 		case err != nil:
 			if !l.pass(accepted{err: err}) {
 				return
 			}
-		case l.server.arrive(l.config.Limits):
+		case l.server.arrive(home.config.Limits):
 			isOverflow := l.config.Admit != nil && l.config.Admit(nc)
 			place := l.server.greetings.add(nc)
-			contain.Warm(func() { l.greet(nc, place, isOverflow) })
+			contain.Warm(func() { home.greet(nc, place, isOverflow) })
 		default:
 			_ = transport(nc).Close()
 		}

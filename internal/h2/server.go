@@ -1,6 +1,7 @@
 package h2
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"sync"
@@ -11,9 +12,9 @@ import (
 )
 
 // A Server is the HTTP/2 connections of one address. It lasts as long as it has a
-// Listener, and requests go to the newest one's handler. So a new configuration takes over
-// the connections by listening before the old one stops. When the last Listener closes,
-// the connections are told to go away, and end with their requests.
+// Listener, and requests go to the newest one that is in effect. So a new configuration
+// takes over the connections by listening before the old one stops. When the last Listener
+// closes, the connections are told to go away, and end with their requests.
 type Server struct {
 	// poller is nil where there is none.
 	poller    *poller
@@ -84,17 +85,32 @@ func (s *Server) leave(l *Listener) {
 	})
 }
 
-// home returns the newest Listener once it is serving, or nil if there is none.
+// home returns the Listener that serves the connections, once it is accepting, or nil if there is none.
 func (s *Server) home() *Listener {
 	for {
 		l := s.newest.Load()
 		if l == nil {
 			return nil
 		}
-		if <-l.settled; l.http != nil {
+		if !l.inEffect() {
+			l = cmp.Or(s.newestInEffect(), l)
+		}
+		<-l.settled
+		if l.http != nil {
 			return l
 		}
 	}
+}
+
+func (s *Server) newestInEffect() *Listener {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, l := range slices.Backward(s.listeners) {
+		if l.inEffect() {
+			return l
+		}
+	}
+	return nil
 }
 
 func (s *Server) snapshot() []*conn {

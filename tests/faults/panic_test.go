@@ -181,7 +181,7 @@ func TestAPanicEndsOnlyWhatDependedOnIt(t *testing.T) {
 func tripVerifier(t *testing.T, binary string) {
 	addr := rig.Addr(t)
 	cert, key, roots := rig.SelfSigned(t, "site")
-	site := fmt.Sprintf("https://%s {\ntls %s %s {\nclient_auth {\nmode require\nverifier faulty\n}\n}\nrespond up\n}", addr, cert, key)
+	site := fmt.Sprintf("https://:%s {\ntls %s %s {\nclient_auth {\nmode require\nverifier faulty\n}\n}\nrespond up\n}", rig.Port(addr), cert, key)
 	proxy, direct := proxied(t, rig.ProxyOptions{Binary: binary, Sites: site})
 	f := follow(t, proxy.Addr)
 	pair, err := tls.LoadX509KeyPair(cert, key)

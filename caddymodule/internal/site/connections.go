@@ -54,7 +54,7 @@ func trackConnections(server *caddyhttp.Server) {
 func (s *Site) Limit(rules []account.Rule) (err error) {
 	s.limits, err = account.NewRules(&s.counts.allowances, rules)
 	s.OnStart(func() {
-		for _, t := range s.join().tenures {
+		for _, t := range s.joined.tenures {
 			t.policy.Store(s.limits)
 		}
 	})
@@ -63,10 +63,7 @@ func (s *Site) Limit(rules []account.Rule) (err error) {
 
 // OriginOf is for a site that has been given its Limit.
 func (s *Site) OriginOf(r *http.Request) (from api.Origin) {
-	from.Policy = &s.join().tenures[s.tenureIndex(r)].policy
-	if from.Policy.Load() == nil {
-		from.Policy.CompareAndSwap(nil, s.limits) // The request has come before the config's start was announced.
-	}
+	from.Policy = &s.joined.tenures[s.tenureIndex(r)].policy
 	if c, ok := r.Context().Value(connKey{}).(*connection); ok {
 		from.Connection = &c.clients
 	}

@@ -8,7 +8,6 @@ import (
 	"net"
 	"net/http"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
@@ -30,11 +29,9 @@ const (
 
 // A Wrapper puts the plugin's own HTTP/2 server on the listeners of one of Caddy's servers.
 type Wrapper struct {
-	server *caddyhttp.Server
+	server *loadedServer
 	limits h2.Limits
 	log    *zap.Logger
-	// terms may be called once the server is provisioned.
-	terms func() (terms, error)
 	// http is set by the first connection that net/http is given.
 	http *http.Server
 }
@@ -48,15 +45,16 @@ func NewWrapper(ctx caddy.Context, maxConnections, maxHandshakes int) (*Wrapper,
 	if err := checkLast(server.ListenerWrappersRaw); err != nil {
 		return nil, err
 	}
-	w := &Wrapper{server: server, log: ctx.Logger(), limits: h2.Limits{Connections: maxConnections, Handshakes: maxHandshakes, Stall: stallLimit, Unread: unreadLimit}}
+	loaded, err := loadServer(ctx, server)
+	if err != nil {
+		return nil, err
+	}
+	limits := h2.Limits{Connections: maxConnections, Handshakes: maxHandshakes, Stall: stallLimit, Unread: unreadLimit}
+	w := &Wrapper{server: loaded, limits: limits, log: ctx.Logger()}
 	adaptProtocols(server)
-	appJSON := httpAppJSON(ctx)
-	w.terms = sync.OnceValues(func() (terms, error) { return readTerms(appJSON, server) })
 	beforeServing(server, func(s *http.Server) { w.http = s })
 	hookExit(server)
-	// The open connections must not be served by a config that Caddy then rejects.
-	_, err := loadServer(ctx, server)
-	return w, err
+	return w, nil
 }
 
 // checkLast refuses wrappers after ours. They would never see an HTTP/2 connection, and if
@@ -78,18 +76,18 @@ func checkLast(wrappers []json.RawMessage) error {
 
 // Wrap takes over the connections of an earlier config, if they were made on the same terms.
 func (w *Wrapper) Wrap(inner net.Listener) net.Listener {
-	protocols := protocolsOf(w.server, listenIndex(parseListen(w.server.Listen), inner.Addr()))
+	protocols := protocolsOf(w.server.Server, listenIndex(parseListen(w.server.Listen), inner.Addr()))
 	// Caddy itself takes either name to allow both.
 	if !slices.Contains(protocols, "h2") && !slices.Contains(protocols, "h2c") {
 		return inner
 	}
-	t, err := w.terms()
+	t, err := w.server.terms()
 	if err != nil {
 		w.log.Warn("every reload will close this listener's connections, because its TLS policies cannot be compared", zap.Stringer("address", inner.Addr()), zap.Error(err))
 	}
 	t.address, t.protocols = inner.Addr().String(), fmt.Sprint(protocols)
 	config := h2.Config{
-		Limits: w.limits, Prepare: mendAuthority, Detaches: api.Detaches,
+		Limits: w.limits, InEffect: w.server.load.isCommitted, Prepare: mendAuthority, Detaches: api.Detaches,
 		HTTP:  func() *http.Server { return w.http },
 		Admit: func(conn net.Conn) bool { return admit(conn, w.log) },
 	}
