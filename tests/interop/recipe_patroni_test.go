@@ -57,7 +57,8 @@ func TestRecipeForPatroni(t *testing.T) {
 	require.NoError(t, deleted.Err())
 	require.NotEmpty(t, deleted.Events)
 	require.WithinRange(t, time.Now(), crashed.Add(ttl/2), crashed.Add(ttl+ttl/2))
-	require.Equal(t, "1\n", first.run("caddy etcd status --json | jq .clusters.default.leases_revoked"))
+	// Patroni abandons its first lease when it learns the TTL, and that may have run out by now too.
+	require.Equal(t, "true\n", first.run("caddy etcd status --json | jq '.clusters.default.leases_revoked >= 1'"))
 	second.awaitRole("primary")
 }
 
