@@ -61,14 +61,7 @@ type Service struct {
 }
 
 // New returns a Service that keeps its tokens in the cluster behind up.
-//
-// Deprecated: Use NewService, which takes any Mirror.
-func New(up *upstream.Upstream, watches *watchproxy.Proxy, opts Options, log *zap.Logger) *Service {
-	return NewService(up, watches, opts, log)
-}
-
-// NewService returns a Service that keeps its tokens in the cluster behind up.
-func NewService(up *upstream.Upstream, mirror Mirror, opts Options, log *zap.Logger) *Service {
+func New(up *upstream.Upstream, mirror Mirror, opts Options, log *zap.Logger) *Service {
 	return &Service{registry: registry{up, mirror, &census{read: mirror.Read}}, opts: opts, log: log, limits: &limits{
 		requestsPerMinute: opts.MaxRequestsPerMinute, tokensPerMinute: opts.MaxTokensPerMinute,
 		seed: maphash.MakeSeed(), clients: map[uint64]*allowance{},

@@ -21,7 +21,6 @@ import (
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
-	"github.com/caddyetcd/caddy-etcd/watchproxy"
 )
 
 const (
@@ -57,14 +56,7 @@ type Service struct {
 }
 
 // New returns a Service that leaves deadlines to etcd.
-//
-// Deprecated: Use NewService, which takes any Mirror.
-func New(up *upstream.Upstream, watches *watchproxy.Proxy, log *zap.Logger) *Service {
-	return NewService(up, watches, log)
-}
-
-// NewService returns a Service that leaves deadlines to etcd.
-func NewService(up *upstream.Upstream, mirror Mirror, log *zap.Logger) *Service {
+func New(up *upstream.Upstream, mirror Mirror, log *zap.Logger) *Service {
 	host, _ := os.Hostname()
 	log = log.WithOptions(zap.WrapCore(func(core zapcore.Core) zapcore.Core {
 		return zapcore.NewSamplerWithOptions(core, logPeriod, logBurst, 0)
@@ -101,17 +93,10 @@ func (s *Service) Run(ctx context.Context) {
 	}
 }
 
-// Granted is GrantedTo for a client that has no name.
-//
-// Deprecated: Use GrantedTo.
-func (s *Service) Granted(ctx context.Context, resp *pb.LeaseGrantResponse, chosen bool) error {
-	return s.GrantedTo(ctx, "", resp, chosen)
-}
-
-// GrantedTo must be told of a grant before its client is. chosen is whether the
+// Granted must be told of a grant before its client is. chosen is whether the
 // client chose the ID: then the lease is left to etcd, since an ID that can be
 // used again could be revoked for its predecessor.
-func (s *Service) GrantedTo(ctx context.Context, client account.Name, resp *pb.LeaseGrantResponse, chosen bool) error {
+func (s *Service) Granted(ctx context.Context, client account.Name, resp *pb.LeaseGrantResponse, chosen bool) error {
 	s.census.note(resp.ID, resp.TTL, client)
 	if !s.strict.Load() {
 		return nil

@@ -151,9 +151,13 @@ func (c *Caddy) save(config Config) error {
 var (
 	serversOption   = regexp.MustCompile(`(?m)^\s*servers\s+\{`)
 	autoHTTPSOption = regexp.MustCompile(`(?m)^\s*auto_https\s`)
+	autoHTTPSOff    = regexp.MustCompile(`(?m)^\s*auto_https\s+off\b`)
 )
 
 func (c *Caddy) caddyfile(config Config) string {
+	if autoHTTPSOff.MatchString(config.Global) {
+		c.tb.Fatalf("with auto_https off, Caddy ignores skip_install_trust, and would add a root to this machine's trust store")
+	}
 	// local_certs keeps a site with a public name away from ACME servers.
 	lines := []string{"{", "admin " + c.Admin, "default_bind 127.0.0.1", "skip_install_trust", "local_certs"}
 	if !autoHTTPSOption.MatchString(config.Global) {

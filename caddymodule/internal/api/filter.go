@@ -22,7 +22,7 @@ func (h *Handler) serviceFilter(op *operation) filter {
 	switch req := op.message.(type) {
 	case *pb.LeaseGrantRequest:
 		return editing(new(pb.LeaseGrantResponse), func(resp *pb.LeaseGrantResponse) error {
-			return leases.GrantedTo(ctx, op.client.Name(), resp, req.ID != 0)
+			return leases.Granted(ctx, op.client.Name(), resp, req.ID != 0)
 		})
 	case *pb.LeaseRevokeRequest:
 		return func(msg []byte) ([]byte, error) {

@@ -97,7 +97,7 @@ func New(name string, log *zap.Logger) *Cluster {
 	c.Auth = authz.New(c.Upstream)
 	c.Watches = watchproxy.New(c.Upstream, c.Auth, log)
 	c.Watches.OnEventQueued(c.Meters.noteEvent)
-	c.Leases = lease.NewService(c.Upstream, c.Watches, log)
+	c.Leases = lease.New(c.Upstream, c.Watches, log)
 	c.config.Store(&Config{})
 	c.records.Store(&records{})
 	c.ctx, c.stop = context.WithCancel(c.loops.Context(context.Background()))
