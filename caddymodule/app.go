@@ -84,11 +84,6 @@ func (a *App) each(f func(name string, c *Cluster) error) error {
 	return nil
 }
 
-// clusterOf returns the cluster that a module's cluster option names.
-func clusterOf(ctx caddy.Context, name string) (*sharedCluster, error) {
-	return clusterMirroring(ctx, name, "")
-}
-
 // clusterMirroring is clusterOf for a feature that needs the keys under some prefixes.
 func clusterMirroring(ctx caddy.Context, name, feature string, prefixes ...string) (*sharedCluster, error) {
 	c, err := configOf(ctx, name)

@@ -9,13 +9,15 @@ import (
 	"golang.org/x/net/http2"
 )
 
+// The flow that suits etcd's clients. With these windows, 256 streams can be held back before
+// their neighbours notice.
 const (
-	// MaxStreams, StreamWindow and ConnWindow are the flow that suits etcd's clients. With these
-	// windows, 256 streams can be held back before their neighbours notice.
 	MaxStreams   = 10_000
 	StreamWindow = 256 << 10
 	ConnWindow   = 64 << 20
+)
 
+const (
 	// settingsTimeout is how long after its preface a peer may take to send its SETTINGS.
 	settingsTimeout = 5 * time.Second
 

@@ -117,9 +117,6 @@ func (s *Site) start(handler caddy.Module, policy string, listen, variants []str
 	}
 }
 
-// join returns the handler's tenures, once its config is committed.
-func (s *Site) join() *joined { return &s.joined }
-
 // OnStart has f called when the handler's config is committed, which a rejected one never is.
 func (s *Site) OnStart(f func()) { s.loaded.load.onCommit = append(s.loaded.load.onCommit, f) }
 
