@@ -14,12 +14,13 @@ import (
 const (
 	// baseStreams is how many streams a credential gets without any sign that it needs them.
 	baseStreams = 16
-	// targetWait is how long a holder may wait for a stream before there are more. etcd's shortest
-	// lease leaves its client four times that.
-	targetWait = 200 * time.Millisecond
-	// reviewInterval is between looks at a queue that has holders waiting. One look at most
-	// doubles its streams.
+	// maxWait is how long a holder may wait for a stream before there are more. etcd's shortest
+	// lease leaves its client 0.8 s.
+	maxWait = 300 * time.Millisecond
+	// reviewInterval is between looks at a queue that has holders waiting, or extra streams.
 	reviewInterval = 50 * time.Millisecond
+	// maxGrowth is the most by which one look multiplies the streams.
+	maxGrowth = 4
 )
 
 // A pool carries renewals over as few streams to etcd as keep up with them.
@@ -52,15 +53,16 @@ type queue struct {
 	who  upstream.Credential
 	// holders has each *holder with a batch to send, the longest waiting first.
 	holders list.List
-	workers int
-	// idle has each *worker without a batch, the longest idle first. It is empty unless holders is.
+	// limit is how many of the workers may be busy. Those beyond it end when they are idle.
+	workers, limit int
+	// idle has each *worker without a batch, the longest idle first.
 	idle list.List
 
 	// reviewing is whether a review is due, and served counts the batches answered since the last.
 	reviewing bool
 	served    int
-	// wasShort is whether the last review found too few workers.
-	wasShort  bool
+	// wasBehind is whether the last review found the workers too few to catch up.
+	wasBehind bool
 	repliedAt time.Time
 }
 
@@ -87,12 +89,12 @@ func (p *pool) renew(h *holder, id int64, answer answer) {
 	}
 	q := p.queues[h.who]
 	if q == nil {
-		q = &queue{pool: p, who: h.who}
+		q = &queue{pool: p, who: h.who, limit: baseStreams}
 		p.queues[h.who] = q
 	}
 	h.add(id, answer)
 	q.enter(h)
-	q.dispatch(baseStreams)
+	q.dispatch()
 }
 
 // leave fails the renewals that have not been sent for a holder whose context has ended.
@@ -114,61 +116,68 @@ func (q *queue) enter(h *holder) {
 	}
 }
 
-// dispatch gives the waiting holders to idle workers, and starts workers until there are most.
-// It takes the worker that was busy last, so that the unneeded ones stay idle and end.
-func (q *queue) dispatch(most int) {
-	for q.holders.Len() > 0 {
+func (q *queue) busy() int { return q.workers - q.idle.Len() }
+
+// dispatch gives the waiting holders to workers, up to the limit. It takes the worker that was busy
+// last, so that the unneeded ones stay idle and end.
+func (q *queue) dispatch() {
+	for q.holders.Len() > 0 && q.busy() < q.limit {
 		var w *worker
-		switch {
-		case q.idle.Len() > 0:
+		if q.idle.Len() > 0 {
 			w = q.idle.Remove(q.idle.Back()).(*worker)
-		case q.workers < most:
+		} else {
 			w = q.startWorker()
-		default:
-			q.scheduleReview()
-			return
 		}
 		h := q.holders.Remove(q.holders.Front()).(*holder)
 		h.place = nil
 		w.assign(h)
 		q.enter(h)
 	}
-}
-
-func (q *queue) scheduleReview() {
-	if !q.reviewing {
+	if !q.reviewing && (q.holders.Len() > 0 || q.limit > baseStreams) {
 		q.reviewing, q.served = true, 0
 		contain.After(reviewInterval, q.review)
 	}
 }
 
-// review adds workers if the holders that wait would not be served within targetWait. It must find
-// that twice running, since the moment after a pause of etcd's looks the same.
+// review raises the limit if holders have waited too long, and lowers it if they hardly wait.
+//
+// Holders also wait after a pause of etcd's, and more streams are then of no use. So the workers
+// must also be too few to serve all who wait within half of maxWait, at two reviews running.
 func (q *queue) review() {
 	q.pool.mu.Lock()
 	defer q.pool.mu.Unlock()
 	q.reviewing = false
-	if q.holders.Len() == 0 || q.pool.ctx.Err() != nil {
-		q.wasShort = false
+	if q.pool.ctx.Err() != nil {
 		return
 	}
-	most := q.workers
-	servedInTime := q.served * int(targetWait/reviewInterval)
-	short := q.holders.Len() > servedInTime && q.etcdServes()
-	if short && q.wasShort {
-		most = 2 * q.workers
-		if servedInTime > 0 {
-			most = min(most, 1+q.workers*q.holders.Len()/servedInTime)
-		}
+	waiting, servedInTime := q.holders.Len(), q.served*int(maxWait/2/reviewInterval)
+	behind := waiting > servedInTime && q.etcdServes()
+	switch {
+	case behind && q.wasBehind && time.Since(q.waitingSince()) > maxWait:
+		q.limit = min(maxGrowth*q.busy(), 1+q.busy()*waiting/max(1, servedInTime))
+	case waiting <= q.served:
+		q.limit = max(baseStreams, q.limit*3/4)
+		q.wakeExtras()
 	}
-	q.wasShort = short
-	q.dispatch(most)
+	q.wasBehind = behind
+	q.dispatch()
+}
+
+func (q *queue) waitingSince() time.Time { return q.holders.Front().Value.(*holder).since }
+
+// wakeExtras lets the idle workers beyond the limit see that they are.
+func (q *queue) wakeExtras() {
+	extras := q.workers - q.limit
+	for place := q.idle.Front(); place != nil && extras > 0; place = place.Next() {
+		place.Value.(*worker).work.Ring()
+		extras--
+	}
 }
 
 // etcdServes reports whether etcd has answered since the first holder began to wait, and otherwise
 // has that found out. Without a leader, more streams would only wait too.
 func (q *queue) etcdServes() bool {
-	since := q.holders.Front().Value.(*holder).since
+	since := q.waitingSince()
 	if q.repliedAt.After(since) || q.pool.up.ServedSince(since) {
 		return true
 	}

@@ -20,9 +20,8 @@ import (
 )
 
 const (
-	// An idle worker keeps its stream for baseIdle, or for extraIdle if it is beyond baseStreams.
-	baseIdle  = 30 * time.Second
-	extraIdle = time.Second
+	// baseIdle is how long an idle worker keeps its stream, if it is within its queue's limit.
+	baseIdle = 30 * time.Second
 	// crowdedIdle is that while more than crowd credentials have workers. A million logins then cost
 	// etcd a stream for each renewal, and not a million that stand open.
 	crowdedIdle = 100 * time.Millisecond
@@ -75,7 +74,7 @@ func (w *worker) releaseLocked(err error) {
 	w.holder, w.batch = nil, nil
 	w.place, w.idleSince = q.idle.PushBack(w), time.Now()
 	q.enter(h)
-	q.dispatch(0)
+	q.dispatch()
 }
 
 func (w *worker) run() {
@@ -225,10 +224,10 @@ func (w *worker) next() (ids []int64, idleLeft time.Duration) {
 		ids = append(ids, r.id)
 	}
 	idleFor := baseIdle
-	if len(p.queues) > crowd {
+	if q.workers > q.limit {
+		idleFor = 0
+	} else if len(p.queues) > crowd {
 		idleFor = crowdedIdle
-	} else if q.workers > baseStreams {
-		idleFor = extraIdle
 	}
 	return ids, idleFor - time.Since(w.idleSince)
 }

@@ -14,7 +14,7 @@ var (
 )
 
 // holderCounts are tried in turn, until a lease is lost.
-var holderCounts = []int{1000, 3000, 9000, 18_000}
+var holderCounts = []int{3000, 9000, 12_000, 15_000}
 
 func distantHoldersScenario(roundTrip time.Duration) scenario {
 	return scenario{

@@ -2,6 +2,7 @@ package rig
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -23,7 +24,7 @@ type Holders struct {
 	lost []atomic.Bool
 }
 
-// StartHolders returns once each of n holders has its lease.
+// StartHolders returns once each of n holders has its lease. One that could get none counts as Lost.
 func StartHolders(tb TB, addr string, n int, ttl time.Duration) *Holders {
 	tb.Helper()
 	h := &Holders{tb: tb, ids: make([]clientv3.LeaseID, n), lost: make([]atomic.Bool, n)}
@@ -35,18 +36,18 @@ func StartHolders(tb TB, addr string, n int, ttl time.Duration) *Holders {
 	var holding sync.WaitGroup
 	tb.Cleanup(func() { stop(); holding.Wait() })
 
-	var starting errgroup.Group
+	starting, started := errgroup.WithContext(ctx)
 	starting.SetLimit(holdersStarting)
 	for i := range n {
 		starting.Go(func() error {
 			client := clients[i/holdersPerConnection]
 			// A holder waits for its first reply as long as for any other.
 			leases := clientv3.NewLeaseFromLeaseClient(pb.NewLeaseClient(client.ActiveConnection()), client, ttl)
-			brief, cancel := context.WithTimeout(ctx, patience)
+			brief, cancel := context.WithTimeout(started, patience)
 			defer cancel()
 			granted, err := leases.Grant(brief, int64(ttl/time.Second))
 			if err != nil {
-				return err
+				return errors.Join(err, leases.Close())
 			}
 			h.ids[i] = granted.ID
 			replies, err := leases.KeepAlive(ctx, granted.ID)
@@ -64,7 +65,7 @@ func StartHolders(tb TB, addr string, n int, ttl time.Duration) *Holders {
 		})
 	}
 	if err := starting.Wait(); err != nil {
-		tb.Fatalf("starting holders: %v", err)
+		tb.Logf("a holder got no lease: %v", err)
 	}
 	return h
 }
