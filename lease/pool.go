@@ -9,6 +9,7 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
 
 const (
@@ -36,6 +37,9 @@ type pool struct {
 	up *upstream.Upstream
 	// streams counts those that are open.
 	streams atomic.Int64
+	// shortcut is nil unless one is open.
+	shortcut       atomic.Pointer[shortcut]
+	shortcutWanted wake.Bell
 
 	ctx     context.Context
 	stop    context.CancelFunc
@@ -67,7 +71,7 @@ type queue struct {
 }
 
 func newPool(up *upstream.Upstream) *pool {
-	p := &pool{up: up, queues: map[upstream.Credential]*queue{}}
+	p := &pool{up: up, shortcutWanted: wake.NewBell(), queues: map[upstream.Credential]*queue{}}
 	p.ctx, p.stop = context.WithCancel(context.Background())
 	return p
 }
@@ -155,6 +159,9 @@ func (q *queue) review() {
 	switch {
 	case behind && q.wasBehind && time.Since(q.waitingSince()) > maxWait:
 		q.limit = min(maxGrowth*q.busy(), 1+q.busy()*waiting/max(1, servedInTime))
+		if q.who.MayVisit() {
+			q.pool.shortcutWanted.Ring()
+		}
 	case waiting <= q.served:
 		q.limit = max(baseStreams, q.limit*3/4)
 		q.wakeExtras()

@@ -83,6 +83,7 @@ func (s *Service) Run(ctx context.Context) {
 	var wg contain.Group
 	defer wg.Wait()
 	wg.Essential(ctx, func(ctx context.Context) { s.keeper.run(ctx, s.strict.Load) })
+	wg.Essential(ctx, s.pool.openShortcuts)
 	sweeper := sweeper{ledger: s.ledger, table: &s.keeper.table, log: s.log}
 	for wait := sweepInterval; s.sweepNow.Wait(ctx, wait); {
 		s.countHoldings()

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"math"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -28,14 +29,14 @@ const (
 	crowd       = 256
 
 	// patience is between looks at a batch whose replies are late, or that has no member to go to.
-	patience = 250 * time.Millisecond
+	patience = 500 * time.Millisecond
 	// The pauses are short, since a holder's lease is running out meanwhile.
 	minRetry = 50 * time.Millisecond
 	maxRetry = 200 * time.Millisecond
 )
 
-// errIdle ends a stream that had nothing to carry, which says nothing of the member.
-var errIdle = errors.New("the stream has no renewals")
+// errUnneeded ends a stream that is idle, or not on the best way. That says nothing of the member.
+var errUnneeded = errors.New("the stream is not needed")
 
 // A worker is a goroutine that keeps one stream to etcd, and carries one batch at a time on it.
 // It keeps a batch from one stream to the next, until that is answered or its holder has left.
@@ -82,7 +83,7 @@ func (w *worker) run() {
 	for retry := wake.NewBackoff(minRetry, maxRetry); !w.retire(); {
 		err := contain.Do(func() error { return w.serve(&retry) })
 		switch final := w.finalError(err); {
-		case errors.Is(err, errIdle):
+		case errors.Is(err, errUnneeded):
 		case final != nil:
 			w.abandon(final)
 		default:
@@ -150,7 +151,7 @@ func refusal(err error) error {
 	return nil
 }
 
-// serve opens a stream, and carries batches on it until it fails or has been idle for too long.
+// serve opens a stream, and carries batches on it until it fails or is not needed.
 func (w *worker) serve(retry *wake.Backoff) error {
 	p := w.queue.pool
 	patient, giveUp := context.WithTimeout(p.ctx, patience)
@@ -161,31 +162,44 @@ func (w *worker) serve(retry *wake.Backoff) error {
 	}
 	ctx, cancel := link.Bind(p.ctx)
 	defer cancel()
-	stream, err := pb.NewLeaseClient(p.up.Callers()).LeaseKeepAlive(w.queue.who.On(ctx))
-	if err != nil {
-		return err
+	conn, shortcut := p.up.Callers(), p.shortcutFor(w.queue.who)
+	if shortcut != nil {
+		conn = shortcut
 	}
-	p.streams.Add(1)
-	defer p.streams.Add(-1)
-
+	var opened atomic.Bool
 	var watchdog *time.Timer
 	watchdog = contain.After(math.MaxInt64, func() {
 		switch busy, futile := w.examine(); {
 		case futile:
 			cancel()
-		case busy && ctx.Err() == nil:
+		case !busy || ctx.Err() != nil:
+		case shortcut != nil && (!opened.Load() || shortcut.quietFor() >= patience):
+			shortcut.close()
+		default:
 			watchdog.Reset(patience)
 		}
 	})
 	defer watchdog.Stop()
+
+	watchdog.Reset(patience)
+	stream, err := pb.NewLeaseClient(conn).LeaseKeepAlive(w.queue.who.On(ctx))
+	if err != nil {
+		return err
+	}
+	opened.Store(true)
+	p.streams.Add(1)
+	defer p.streams.Add(-1)
 	for {
 		ids := w.await(ctx)
-		if len(ids) == 0 {
-			return errIdle
+		if len(ids) == 0 || shortcut != p.shortcutFor(w.queue.who) {
+			return errUnneeded
 		}
 		watchdog.Reset(patience)
 		if err := w.carry(stream, ids); err != nil {
 			return err
+		}
+		if shortcut != nil {
+			shortcut.heard()
 		}
 		retry.Reset()
 	}

@@ -15,13 +15,32 @@ func TestNoHolderLosesItsLeaseThroughAFollowerThatIsFarFromItsLeader(t *testing.
 	const holders, ttl = 2000, 5 * time.Second
 	c := rig.Cluster(t, 3, rig.EtcdOptions{PeerRoundTrip: 40 * time.Millisecond})
 	leader, follower := c.Leader(), c.Follower()
+	next := c.Besides(leader, follower)[0]
 	p := startProxy(t, "", follower.Addr)
 
 	h := rig.StartHolders(t, p.Addr, holders, ttl)
-	time.Sleep(ttl)
+	c.MoveLeader(next, (*rig.Etcd).Client)
+	time.Sleep(ttl + 2*time.Second)
 	require.Zero(t, h.Lost(follower))
-	require.Less(t, statusOf(t, p).Streams, int64(holders/2), "the holders still share streams")
-	c.MoveLeader(c.Besides(leader, follower)[0], (*rig.Etcd).Client)
+	require.Positive(t, next.Metric(streamsOpened), "renewals go straight to the new leader")
+}
+
+func TestHoldersKeepTheirLeasesWhenTheProxyLosesItsWayToTheLeader(t *testing.T) {
+	t.Parallel()
+	const holders, ttl = 400, 5 * time.Second
+	c := rig.NewCluster(t, 3, rig.EtcdOptions{PeerRoundTrip: 200 * time.Millisecond, Flags: []string{"--election-timeout=2000"}})
+	links := map[*rig.Etcd]*rig.Link{}
+	for _, m := range c.Members {
+		links[m] = rig.NewLink(t, m.Addr)
+		m.Flags = []string{"--advertise-client-urls=http://" + links[m].Addr}
+	}
+	c.Start()
+	leader, follower := c.Leader(), c.Follower()
+	p := startProxy(t, "", links[follower].Addr)
+
+	h := rig.StartHolders(t, p.Addr, holders, ttl)
+	rig.Eventually(t, "renewals to go to the leader", func() bool { return leader.Metric(streamsOpened) > 0 })
+	links[leader].Cut()
 	time.Sleep(ttl + 2*time.Second)
 	require.Zero(t, h.Lost(follower))
 }
