@@ -54,8 +54,8 @@ type Selection struct {
 	// Verify, if set, is asked whether to go on from After, with a store that has reached it. If it
 	// says no, the Follower begins with a snapshot.
 	Verify func(*mirror.Store, History) (bool, error)
-	// Previous has the Follower keep what each change has replaced.
-	Previous bool
+	// HashReplaced, if set, is given each item that a change has replaced: see Replaced.
+	HashReplaced func(*mvccpb.KeyValue) uint64
 	// Admit, if set, is told the Size of a snapshot's items so far, as they are
 	// copied for this Follower. Its error ends the snapshot.
 	Admit func(size int) error
@@ -78,9 +78,10 @@ type Follower struct {
 	history History
 	// unconfirmed says that etcd did not answer when the Follower last needed that.
 	unconfirmed bool
-	// previous is what the last changes replaced, and lacksPrevious whether some of that was compacted.
-	previous      []Item
-	lacksPrevious bool
+	// replaced sums the hashes of what the last changes replaced, and lacksReplaced says that some of that
+	// was compacted. The items are not kept: those of one delete may be as large as a snapshot.
+	replaced      uint64
+	lacksReplaced bool
 
 	snapshots *snapshot.Pool
 	// keepEncoded says that snapshots are yielded through Encoded, and not as Items.
@@ -110,8 +111,9 @@ func (f *Follower) Encoded() [][]byte { return f.encoded.Chunks }
 // Digest is that of the snapshot which Encoded returns.
 func (f *Follower) Digest() uint64 { return f.encoded.Digest }
 
-// Previous returns what the changes last yielded have replaced, and whether that is all of it.
-func (f *Follower) Previous() (items []Item, complete bool) { return f.previous, !f.lacksPrevious }
+// Replaced returns the sum of HashReplaced for the changes last yielded, and whether that has all that
+// they replaced.
+func (f *Follower) Replaced() (sum uint64, complete bool) { return f.replaced, !f.lacksReplaced }
 
 // History is that of the update last yielded.
 func (f *Follower) History() History { return f.history }
@@ -171,26 +173,28 @@ func (f *Follower) next(ctx context.Context, onlyBacklog bool) (Update, error) {
 
 // decode returns the zero Update for a response that has no events.
 func (f *Follower) decode(p *wire.Payload) (Update, error) {
+	var update Update
 	var resp pb.WatchResponse
-	if err := proto.Unmarshal(p.Fields(), &resp); err != nil {
-		return Update{}, err
-	}
-	// One without a reason is the end of the watch that this one has replaced.
-	if resp.CompactRevision != 0 || resp.CancelReason != "" {
-		f.watching, f.sel.Resume = false, false
-	}
-	if len(resp.Events) == 0 {
-		return Update{}, nil
-	}
-	f.sel.After = resp.Events[0].Kv.ModRevision
-	update := Update{Revision: f.sel.After, Items: make([]Item, len(resp.Events))}
-	for i, ev := range resp.Events {
-		update.Items[i] = Item{ev.Kv.Key, ev.Kv.Value, ev.Kv.ModRevision, ev.Type == mvccpb.Event_DELETE}
-		if ev.PrevKv != nil {
-			f.previous = append(f.previous, Item{Key: ev.PrevKv.Key, Value: ev.PrevKv.Value, Revision: ev.PrevKv.ModRevision})
-		} else if ev.Kv.CreateRevision != ev.Kv.ModRevision {
-			f.lacksPrevious = true
+	for part := range p.Parts {
+		if err := proto.Unmarshal(part, &resp); err != nil {
+			return Update{}, err
 		}
+		// One without a reason is the end of the watch that this one has replaced.
+		if resp.CompactRevision != 0 || resp.CancelReason != "" {
+			f.watching, f.sel.Resume = false, false
+		}
+		for _, ev := range resp.Events {
+			update.Revision = ev.Kv.ModRevision
+			update.Items = append(update.Items, Item{ev.Kv.Key, ev.Kv.Value, ev.Kv.ModRevision, ev.Type == mvccpb.Event_DELETE})
+			if ev.PrevKv != nil {
+				f.replaced += f.sel.HashReplaced(ev.PrevKv)
+			} else if ev.Kv.CreateRevision != ev.Kv.ModRevision {
+				f.lacksReplaced = true
+			}
+		}
+	}
+	if len(update.Items) > 0 {
+		f.sel.After = update.Revision
 	}
 	return update, nil
 }
@@ -211,7 +215,7 @@ func (f *Follower) wait(ctx context.Context, until <-chan struct{}) error {
 // Start is the part of Next that waits for the mirror rather than for a change.
 // It returns the snapshot if one is due, and otherwise the zero Update.
 func (f *Follower) Start(ctx context.Context) (Update, error) {
-	f.previous, f.lacksPrevious = nil, false
+	f.replaced, f.lacksReplaced = 0, false
 	if f.watching {
 		f.Release()
 		f.unconfirmed = false
@@ -323,7 +327,7 @@ func (f *Follower) sync(ctx context.Context) (*mirror.Store, error) {
 
 // watchAfter starts the watch, unless the hub no longer has store.
 func (f *Follower) watchAfter(store *mirror.Store, rev int64) {
-	if f.sel.Previous {
+	if f.sel.HashReplaced != nil {
 		f.feed.Flags = wire.PrevKV
 	}
 	state := f.feed.State()

@@ -79,11 +79,9 @@ func (s *session) advance(u watchproxy.Update) {
 	if len(u.Items) == 0 {
 		return
 	}
-	previous, complete := s.follower.Previous()
+	replaced, complete := s.follower.Replaced()
 	s.digestIsExact = s.digestIsExact && complete
-	for _, item := range previous {
-		s.cursor.digest -= hashItem(item)
-	}
+	s.cursor.digest -= replaced
 	for _, item := range u.Items {
 		if !item.Deleted {
 			s.cursor.digest += hashItem(item)

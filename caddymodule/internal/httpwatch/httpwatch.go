@@ -111,7 +111,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		query: q, began: time.Now(), verifier: h.verifier, fault: h.Fault, cursor: q.sent, hasCursor: q.Resume,
 		limit: h.MaxResponse, claim: h.replies.Claim(), starved: h.snapshots.Starved, cutOff: cutOff,
 	}
-	q.Previous = true
+	q.HashReplaced = hashStored
 	// The scan of a large selection may take longer than any one wait for the mirror.
 	q.Verify = func(store *mirror.Store, history watchproxy.History) (bool, error) {
 		return s.verify(ctx, store, history)
