@@ -98,17 +98,49 @@ func TestTheRootRoleIsAskedForSeldomAndCanBeLost(t *testing.T) {
 	_, err := w.admin.UserGrantRole(t.Context(), "ann", "root")
 	require.NoError(t, err)
 	ann := w.loggedIn("ann")
-	began := time.Now()
-	for range 50 {
-		ann.expect(http.StatusOK, "/api/overview")
-	}
-	// That is one for the login, one for the first poll, and fewer than two a second.
-	require.LessOrEqual(t, w.etcd.Metric(`grpc_server_handled_total{grpc_method="UserGet"}`), 2+2*time.Since(began).Seconds())
+	ann.expect(http.StatusOK, "/api/overview")
+	w.requireNoRaftEntries(w.loggedIn("root"))
 
 	_, err = w.admin.UserRevokeRole(t.Context(), "ann", "root")
 	require.NoError(t, err)
 	ann.await(http.StatusUnauthorized, "/api/overview")
 	w.loggedIn("ann").expect(http.StatusForbidden, "/api/overview")
+}
+
+// requireNoRaftEntries polls as an open page does, for longer than the proxy uses an answer.
+func (w *world) requireNoRaftEntries(v *visitor) {
+	v.expect(http.StatusOK, "/api/session")
+	// The proxy's own logins are raft entries too, so this counts the calls.
+	entries := func() float64 {
+		return w.etcd.Metric(`grpc_server_handled_total{grpc_method="UserGet"}`) + w.etcd.Metric(`grpc_server_handled_total{grpc_method="RoleGet"}`)
+	}
+	before := entries()
+	require.Positive(w.t, before)
+	for began := time.Now(); time.Since(began) < 2*time.Second; time.Sleep(100 * time.Millisecond) {
+		v.expect(http.StatusOK, "/api/session")
+	}
+	require.Equal(w.t, before, entries())
+}
+
+func TestEveryWithdrawnRoleEndsTheLogin(t *testing.T) {
+	t.Parallel()
+	w := start(t, true, rig.ProxyOptions{})
+	rig.AddUser(t, w.admin, rig.NewUser("ann", password, rig.Read("/a/")))
+	rig.AddUser(t, w.admin, rig.NewUser("other", password, rig.Read("/b/")))
+	rig.AddUser(t, w.admin, rig.NewUser("covered", password, rig.Read("/a/b/")))
+	rig.AddUser(t, w.admin, rig.NewUser("empty", password))
+	for _, role := range []string{"other", "covered", "empty"} {
+		rig.Must(t)(w.admin.UserGrantRole(t.Context(), "ann", role))
+		ann := w.loggedIn("ann")
+		ann.expect(http.StatusOK, "/api/session")
+		if role == "other" {
+			w.requireNoRaftEntries(ann)
+		}
+		rig.Must(t)(w.admin.UserRevokeRole(t.Context(), "ann", role))
+		// With the half second between the page's polls, that is the promised 2 s.
+		time.Sleep(1500 * time.Millisecond)
+		ann.expect(http.StatusUnauthorized, "/api/session")
+	}
 }
 
 func TestOtherUsersCannotTakeRootsPlaces(t *testing.T) {
@@ -131,6 +163,7 @@ func TestAJWTServesUntilTheUsersChange(t *testing.T) {
 	ann := w.loggedIn("ann")
 	ann.expect(http.StatusOK, "/api/key?key=/a/1")
 	ann.expect(http.StatusForbidden, "/api/key?key=/b/1", "/api/overview")
+	w.requireNoRaftEntries(ann)
 	rig.AddUser(t, w.admin, rig.NewUser("bob", password))
 	ann.await(http.StatusUnauthorized, "/api/key?key=/a/1")
 	ann.await(http.StatusUnauthorized, "/api/session")

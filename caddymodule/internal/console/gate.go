@@ -1,9 +1,9 @@
 package console
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"math"
 	"net/http"
 	"sync/atomic"
 	"time"
@@ -92,11 +92,16 @@ func (g *gate) run(ctx context.Context) {
 	}
 }
 
-// tryReadAll returns nil if etcd lets who read every key. etcd checks permission before the revision,
+// wireRange returns r as in a request, where the lowest key also stands for no end.
+func wireRange(r keyspace.Range) (key, end []byte) {
+	return []byte(cmp.Or(r.Start, keyspace.Lowest)), []byte(cmp.Or(r.End, keyspace.Lowest))
+}
+
+// tryRead returns nil if etcd lets who read a range. etcd checks permission before the revision,
 // so no key is touched. It goes past the cluster's Authorizer, whose answers may be a second old already.
-func (g *gate) tryReadAll(ctx context.Context, who upstream.Credential) error {
-	key, end := keyspace.Prefix("")
-	question := &pb.RangeRequest{Key: key, RangeEnd: end, Revision: math.MaxInt64, Serializable: true, CountOnly: true}
+func (g *gate) tryRead(ctx context.Context, who upstream.Credential, r keyspace.Range) error {
+	key, end := wireRange(r)
+	question := &pb.RangeRequest{Key: key, RangeEnd: end, Revision: upstream.ImpossibleRevision, Serializable: true, CountOnly: true}
 	for {
 		_, err := pb.NewKVClient(g.cluster.Upstream.Callers()).Range(who.On(ctx), question)
 		switch {
@@ -115,7 +120,7 @@ func (g *gate) askMode(ctx context.Context) authMode {
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
 	mode := authOff
-	if err := g.tryReadAll(ctx, upstream.Credential{}); upstream.Denied(err) {
+	if err := g.tryRead(ctx, upstream.Credential{}, keyspace.Range{}); upstream.Denied(err) {
 		mode = authOn
 	} else if err != nil {
 		return authUnknown

@@ -43,7 +43,9 @@ func FuzzParseLogin(f *testing.F) {
 
 // judged returns sessions whose etcd takes "root" for root, or else fails with *fault.
 func judged(fault *error) *sessions {
-	return newSessions(func(_ context.Context, who login) (rights, error) { return rights{root: who.user == "root"}, *fault })
+	return newSessions(func(_ context.Context, who login, _ rights) (rights, error) {
+		return rights{root: who.user == "root"}, *fault
+	})
 }
 
 func TestRootIsRememberedForALimitedTime(t *testing.T) {
@@ -85,7 +87,7 @@ func TestOtherLoginsDoNotPushRootOut(t *testing.T) {
 
 func TestLoginsThatEtcdHoldsUpDoNotKeepAKnownOneOut(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s := newSessions(func(_ context.Context, who login) (rights, error) {
+		s := newSessions(func(_ context.Context, who login, _ rights) (rights, error) {
 			if who.user == "root" {
 				return rootRights, nil
 			}

@@ -21,10 +21,10 @@ const (
 // sessions remember what etcd has said of logins. The cookie is all that a visitor needs, so one
 // that is forgotten, or that comes from another proxy, only costs a question.
 type sessions struct {
-	ask       func(context.Context, login) (rights, error)
+	ask       func(_ context.Context, _ login, last rights) (rights, error)
 	strangers *semaphore.Weighted
 
-	// mu guards byLogin, and each session's confirmed and root. It is never held while asking.
+	// mu guards byLogin, and each session's confirmed and rights. It is never held while asking.
 	mu      sync.Mutex
 	byLogin map[digest]*session
 }
@@ -32,9 +32,9 @@ type sessions struct {
 // A session is a login that etcd has accepted.
 type session struct {
 	verdict recent[verdict]
-	// confirmed is when etcd last did so, and root whether it had that role then.
+	// confirmed is when etcd last did so, and with which rights. They change only while verdict is asked for.
 	confirmed time.Time
-	root      bool
+	rights
 }
 
 type verdict struct {
@@ -42,7 +42,7 @@ type verdict struct {
 	err    error
 }
 
-func newSessions(ask func(context.Context, login) (rights, error)) *sessions {
+func newSessions(ask func(context.Context, login, rights) (rights, error)) *sessions {
 	return &sessions{ask: ask, strangers: semaphore.NewWeighted(maxStrangers), byLogin: map[digest]*session{}}
 }
 
@@ -62,9 +62,9 @@ func (s *sessions) rightsOf(ctx context.Context, who login) (rights, error) {
 		known = new(session)
 	}
 	v, err := known.verdict.get(ctx, answerLife, func(ctx context.Context) verdict {
-		found, err := s.ask(ctx, who)
+		found, err := s.ask(ctx, who, known.rights)
 		if err == nil {
-			s.confirm(key, known, found.root)
+			s.confirm(key, known, found)
 		} else if !errors.Is(err, errNoEtcd) {
 			s.forget(who)
 		}
@@ -76,10 +76,10 @@ func (s *sessions) rightsOf(ctx context.Context, who login) (rights, error) {
 	return v.rights, v.err
 }
 
-func (s *sessions) confirm(key digest, confirmed *session, root bool) {
+func (s *sessions) confirm(key digest, confirmed *session, found rights) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	confirmed.confirmed, confirmed.root = time.Now(), root
+	confirmed.confirmed, confirmed.rights = time.Now(), found
 	s.byLogin[key] = confirmed
 	if len(s.byLogin) <= maxSessions {
 		return

@@ -1,11 +1,11 @@
 package console
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"net/http"
 	"slices"
+	"time"
 
 	"go.etcd.io/etcd/api/v3/authpb"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -33,6 +33,9 @@ type rights struct {
 	roles []string
 	// reads may overlap.
 	reads []keyspace.Range
+	// listed is when etcd said so, and lossShows whether reads would show that a role is withdrawn.
+	listed    time.Time
+	lossShows bool
 }
 
 var rootRights = rights{root: true, reads: []keyspace.Range{{}}}
@@ -53,7 +56,12 @@ type visitor struct {
 }
 
 // confirmLogin returns the rights of a login, and ends it if they are not those that it began with.
-func (g *gate) confirmLogin(ctx context.Context, who login) (rights, error) {
+// Last is what it returned before, if anything.
+func (g *gate) confirmLogin(ctx context.Context, who login, last rights) (rights, error) {
+	holds, err := g.recheck(ctx, who, last)
+	if holds || err != nil {
+		return last, err
+	}
 	found, err := g.askRights(ctx, who)
 	if err == nil && found.fingerprint() != who.rights {
 		g.ended.add(who.encode())
@@ -69,7 +77,7 @@ func (g *gate) askRights(ctx context.Context, who login) (rights, error) {
 	ctx, cancel := context.WithTimeout(credential.On(ctx), askTimeout)
 	defer cancel()
 	// A read tests the token without raft, and also fails for a JWT from before a change of users.
-	if err := g.tryReadAll(ctx, credential); err != nil && !upstream.Is(err, rpctypes.ErrGRPCPermissionDenied) {
+	if err := g.tryToken(ctx, credential); err != nil {
 		return rights{}, loginFault(err)
 	}
 	auth := pb.NewAuthClient(g.cluster.Upstream.Callers())
@@ -78,13 +86,14 @@ func (g *gate) askRights(ctx context.Context, who login) (rights, error) {
 		return rights{}, loginFault(err)
 	}
 	found := rootRights
+	found.lossShows = len(user.Roles) == 1
 	if !slices.Contains(user.Roles, rootRole) {
 		found, err = askRoles(ctx, auth, user.Roles)
 		if err != nil {
 			return rights{}, err
 		}
 	}
-	found.roles = user.Roles
+	found.roles, found.listed = user.Roles, time.Now()
 	// If auth has just been turned off, etcd has given those answers without a look at the token.
 	if g.askMode(ctx) != authOn {
 		return rights{}, errNoEtcd
@@ -93,7 +102,7 @@ func (g *gate) askRights(ctx context.Context, who login) (rights, error) {
 }
 
 // askRoles asks about all roles at once, so that raft commits the questions together.
-func askRoles(ctx context.Context, auth pb.AuthClient, roles []string) (found rights, _ error) {
+func askRoles(ctx context.Context, auth pb.AuthClient, roles []string) (rights, error) {
 	if len(roles) > maxRoles {
 		return rights{}, refuse(http.StatusForbidden, "The console takes users with at most %d roles. Use etcdctl, or another user.", maxRoles)
 	}
@@ -111,14 +120,15 @@ func askRoles(ctx context.Context, auth pb.AuthClient, roles []string) (found ri
 	if err := asking.Wait(); err != nil {
 		return rights{}, loginFault(err)
 	}
-	for _, role := range answers {
+	byRole := make([][]keyspace.Range, len(roles))
+	for i, role := range answers {
 		for _, p := range role.GetPerm() {
 			if p.PermType != authpb.Permission_WRITE {
-				found.reads = append(found.reads, keyspace.RangeOf(p.Key, p.RangeEnd))
+				byRole[i] = append(byRole[i], keyspace.RangeOf(p.Key, p.RangeEnd))
 			}
 		}
 	}
-	return found, nil
+	return rights{reads: slices.Concat(byRole...), lossShows: lossShowsInReads(byRole)}, nil
 }
 
 // loginFault tells etcd's verdict on a login from its silence.
@@ -147,9 +157,8 @@ func (g *gate) readable(ctx context.Context, v visitor, wanted keyspace.Range) (
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
 	for _, r := range candidates {
-		// On the wire, the lowest key also stands for no end.
-		key, end := cmp.Or(r.Start, keyspace.Lowest), cmp.Or(r.End, keyspace.Lowest)
-		if err := g.cluster.Auth.Try(ctx, v.credential, []byte(key), []byte(end)); err == nil {
+		key, end := wireRange(r)
+		if err := g.cluster.Auth.Try(ctx, v.credential, key, end); err == nil {
 			confirmed = append(confirmed, r)
 		} else if !upstream.Is(err, rpctypes.ErrGRPCPermissionDenied) {
 			return nil, loginFault(err)
