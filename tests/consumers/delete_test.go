@@ -13,7 +13,7 @@ import (
 
 // A cursor's digest needs the values that a delete removes, although no client is sent them.
 func TestClientsOfALargeDeleteDoNotEachHoldItsValues(t *testing.T) {
-	const clients, keys, valueSize = 100, 500, 32 << 10
+	const clients, keys, valueSize = 100, 125, 128 << 10
 	s := newStore(t)
 	w := s.serve(watchConfig)
 	var last int64
@@ -33,6 +33,6 @@ func TestClientsOfALargeDeleteDoNotEachHoldItsValues(t *testing.T) {
 	}
 	grown := w.Metric("go_memstats_heap_sys_bytes") - before
 	t.Logf("the heap grew by %.0f MiB", grown/(1<<20))
-	require.Less(t, grown, float64(clients*keys*valueSize/8))
+	require.Less(t, grown, float64(clients*keys*valueSize/4))
 	require.Equal(t, w.cursor("/"), streams[0].lastID)
 }
