@@ -100,31 +100,39 @@ func TestAHostNameBindsOnlyWhatItResolvesTo(t *testing.T) {
 
 func TestAStandbyThatLeadsLeavesHistoryAndQuotaToTheCluster(t *testing.T) {
 	t.Parallel()
-	etcd := rig.StartEtcd(t, "--auto-compaction-retention=1s", fmt.Sprint("--quota-backend-bytes=", 9<<30))
-	direct := etcd.Client()
-	n := startNode(t, "guest", endpoints(etcd))
+	etcd := rig.Cluster(t, 2, rig.EtcdOptions{Flags: []string{"--auto-compaction-retention=1s", fmt.Sprint("--quota-backend-bytes=", 9<<30)}})
+	// The first member in the list leads, and is relieved later.
+	founders, relieved, other := members(t, etcd.Client()), 0, 1
+	if founders["m1"] < founders["m0"] {
+		relieved, other = other, relieved
+	}
+	if etcd.Leader() != etcd.Members[relieved] {
+		etcd.MoveLeader(etcd.Members[relieved], (*rig.Etcd).Client)
+	}
+	n := startNode(t, "guest", endpoints(etcd.Members...))
 	n.WaitReady()
 	n.promote("")
-	seats, hosted := members(t, direct), rig.Client(t, n.clientAddr)
+	seats, hosted := members(t, n.client), rig.Client(t, n.clientAddr)
 	status := func() *clientv3.StatusResponse {
 		return retry(t, "the status", func(ctx context.Context) (*clientv3.StatusResponse, error) { return hosted.Status(ctx, n.clientAddr) })
 	}
-	lead := func() {
+	leadFrom := func(leader int) {
+		direct := etcd.Members[leader].Client()
 		retry(t, "the leader to move", func(ctx context.Context) (*clientv3.MoveLeaderResponse, error) {
 			return direct.MoveLeader(ctx, seats["guest"])
 		})
 	}
 	require.EqualValues(t, 9<<30, status().DbSizeQuota)
 
-	t.Log("it passes the lead back, so the cluster's own retention holds")
-	lead()
+	t.Log("it passes the lead on, though not to the member that was relieved of it, so the cluster's own retention holds")
+	leadFrom(relieved)
 	awaitCompaction(t, hosted)
-	require.Equal(t, seats["m0"], status().Leader)
+	require.Equal(t, seats[fmt.Sprint("m", other)], status().Leader)
 	n.awaitLog("passing the lead on")
 
 	t.Log("with a setting of its own it compacts by that")
-	n.reload(setup{cluster: endpoints(etcd).cluster, standby: "auto_compaction 1s"})
-	lead()
+	n.reload(setup{cluster: endpoints(etcd.Members...).cluster, standby: "auto_compaction 1s"})
+	leadFrom(other)
 	awaitCompaction(t, hosted)
 	require.Equal(t, seats["guest"], status().Leader)
 }

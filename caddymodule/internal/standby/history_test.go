@@ -35,3 +35,27 @@ func TestOnlyAClusterThatStandbysFoundedAndRunIsCompactedByDefault(t *testing.T)
 		require.Equal(t, c.want, n.retention(v), name)
 	}
 }
+
+func TestTheLeadIsPassedOnAtMostOnceAMinuteAndToTheFormerLeaderLast(t *testing.T) {
+	const self = 4
+	var s succession
+	now := time.Now()
+	dueAfter := func(wait time.Duration, leader uint64) bool {
+		now = now.Add(wait)
+		s.observe(now, self, leader)
+		return s.due(now)
+	}
+	require.False(t, dueAfter(0, 2))
+	require.False(t, dueAfter(time.Hour, 0))
+	require.False(t, dueAfter(time.Second, self))
+	require.True(t, dueAfter(handOverAfter, self))
+	voters := []*pb.Member{{ID: 1}, {ID: 2}, {ID: 3}}
+	require.Equal(t, []*pb.Member{voters[2], voters[0], voters[1]}, s.order(voters))
+
+	s.triedAt = now
+	require.False(t, dueAfter(time.Second, 3))
+	require.False(t, dueAfter(time.Second, self))
+	require.False(t, dueAfter(handOverAfter, self))
+	require.True(t, dueAfter(handOverInterval, self))
+	require.Equal(t, voters, s.order(voters))
+}

@@ -78,10 +78,9 @@ type Node struct {
 	// lease keeps this member's presence key.
 	lease int64
 	// promotion is this node's own change of membership, if one is under way.
-	promotion *promotion
-	watchdog  watchdog
-	// handOverAt is when the member is to stop leading, or zero.
-	handOverAt time.Time
+	promotion  *promotion
+	watchdog   watchdog
+	succession succession
 	logged     string
 }
 
@@ -99,8 +98,7 @@ func (n *Node) CheckReload(wanted member.Config) error {
 	return m.CheckReload(wanted)
 }
 
-// Configure must come before Run. It restarts a member only to give it other
-// tokens in place of refused ones.
+// Configure must come before Run. It takes a config that CheckReload has let through.
 func (n *Node) Configure(cfg Config) {
 	n.wanted.Store(&cfg)
 	n.tokens.Configure(cfg.Reach)
