@@ -65,7 +65,7 @@ func (e *Embedded) CheckReload(cfg Config) error {
 	return m.CheckReload(cfg)
 }
 
-// Configure restarts the member only to give it other tokens in place of refused ones.
+// Configure takes a config that CheckReload has let through. Run puts it into effect.
 func (e *Embedded) Configure(cfg Config, reach tokens.Reach) {
 	e.wanted.Store(&cfg)
 	e.guard.Configure(reach)
@@ -98,6 +98,9 @@ func (e *Embedded) tend(ctx context.Context, cfg Config) error {
 		return fmt.Errorf("it stays down until Caddy restarts: %w", m.Fault())
 	case e.guard.Curable(cfg.AuthToken):
 		e.log.Info("restarting the member with its new auth_token")
+		e.Close()
+	case m.Outdated(cfg):
+		e.log.Info("restarting the member with the config that was loaded as it started")
 		e.Close()
 	default:
 		m.Retain(cmp.Or(cfg.Compaction, DefaultRetention))
