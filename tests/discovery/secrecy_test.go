@@ -15,7 +15,8 @@ import (
 func TestNoReaderOfTheStoreLearnsAToken(t *testing.T) {
 	t.Parallel()
 	store := startStore(t)
-	d := startOn(t, store, "")
+	upper := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{store.Addr}})
+	d := rig.StartDiscovery(t, rig.DiscoveryOptions{Cluster: "endpoints " + upper.Addr})
 	token := d.Mint(3)
 	register(t, d, token, 1)
 	namedAfterIt := token + "-2=http://127.0.0.1:2"
@@ -23,8 +24,8 @@ func TestNoReaderOfTheStoreLearnsAToken(t *testing.T) {
 	v2(t, http.StatusBadRequest, http.MethodPut, d.URL+"/"+token+"/3", form(d.URL+"/"+token))
 	require.NotContains(t, d.Log(), token)
 
-	t.Log("neither the keys nor their history, through a read_only proxy")
-	proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{store.Addr}, Handler: "read_only"})
+	t.Log("neither the keys nor their history, through a read_only proxy of a second tier")
+	proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{upper.Addr}, Handler: "read_only", Site: "etcd_watch /all /"})
 	reader := rig.Client(t, proxy.Addr)
 	all := dump(t, reader)
 	require.Len(t, all, 6)
@@ -38,6 +39,13 @@ func TestNoReaderOfTheStoreLearnsAToken(t *testing.T) {
 			seen++
 		}
 	}
+
+	t.Log("nor etcd_watch /")
+	rig.Eventually(t, "a snapshot of all the keys", func() bool {
+		_, snapshot := proxy.GetSite("/all")
+		require.NotContains(t, snapshot, token)
+		return strings.Count(snapshot, digest(token)) == len(all)
+	})
 
 	t.Log("what a reader does see is no token")
 	hash := strings.TrimPrefix(digest(token), "sha256-")
@@ -74,7 +82,8 @@ func TestReleasedTokensMoveToTheirDigests(t *testing.T) {
 	rig.Put(t, direct, sizeKey(unknownToken), "3")
 
 	t.Log("the sweeper moves a token that nobody asks for, and leaves one that was put by hand")
-	current := startOn(t, store, "")
+	upper := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{store.Addr}})
+	current := rig.StartDiscovery(t, rig.DiscoveryOptions{Cluster: "endpoints " + upper.Addr})
 	rig.Eventually(t, "the token to leave the keys", func() bool { return !strings.Contains(fmt.Sprint(dump(t, direct)), large) })
 	require.Equal(t, before, v2(t, http.StatusOK, http.MethodGet, current.URL+"/"+large, ""))
 	require.Contains(t, dump(t, direct), sizeKey(unknownToken))

@@ -221,6 +221,28 @@ func TestAFirstMemberThatComesLateTakesItsSeat(t *testing.T) {
 	}
 }
 
+func TestFirstMembersThatWereDownAsTheirTokenFilledFoundTheCluster(t *testing.T) {
+	t.Parallel()
+	service := rig.StartDiscovery(t, rig.DiscoveryOptions{})
+	token := service.Mint(3)
+	s := setup{cluster: fmt.Sprintf("discover %s %s", token, service.Addr)}
+	nodes := []*node{startNode(t, "a", s), startNode(t, "b", s)}
+	for _, n := range nodes {
+		n.awaitRegistration(service, token)
+		n.Kill()
+	}
+	plain := rig.StartJoiner(t, rig.Binary(t, "etcd"), "plain", "--discovery-token="+token, "--discovery-endpoints="+service.URL)
+	service.WaitRegistered(token, 3)
+	for _, n := range nodes {
+		n.Restart()
+	}
+	plain.WaitReady()
+	for _, n := range nodes {
+		n.awaitRole("voter")
+	}
+	requireAllServe(t, nodes...)
+}
+
 func (n *node) awaitRegistration(service *rig.Discovery, token string) {
 	n.t.Helper()
 	eventually(n.t, n.name+" to register", func() bool {
