@@ -131,7 +131,7 @@ func (h *Discovery) Provision(ctx caddy.Context) error {
 		MaxRequestsPerMinute: int(cmp.Or(h.MaxRequestsPerMinute, defaultMaxRequestsPerMinute)),
 		Finished:             countDiscoveries(cluster.name),
 	}, cluster.log.Named("discovery"))
-	h.site.OnStart(func() { h.sweeper = startTask(h.service.Sweep) })
+	h.site.OnStart(func() { h.sweeper = cluster.startTask(h.service.Sweep) })
 	return h.site.RedactURLs(shortenTokens)
 }
 

@@ -47,7 +47,7 @@ func shareGroup(cluster *sharedCluster, name string, own []upstream.Endpoint) (*
 }
 
 func (g *sharedGroup) start() {
-	g.startOnce.Do(func() { g.running = startTask(func(ctx context.Context) { g.Run(ctx, caddy.Exiting) }) })
+	g.startOnce.Do(func() { g.running = g.key.cluster.startTask(func(ctx context.Context) { g.Run(ctx, caddy.Exiting) }) })
 }
 
 // release may be called on nil.

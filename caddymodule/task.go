@@ -27,3 +27,8 @@ func (t *task) Destruct() error {
 	}
 	return nil
 }
+
+// startTask starts a loop that nothing would replace. If it panics, the cluster is no longer ready.
+func (s *sharedCluster) startTask(run func(context.Context)) *task {
+	return startTask(func(ctx context.Context) { contain.Together(s.Scoped(ctx), run) })
+}

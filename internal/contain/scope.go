@@ -41,3 +41,13 @@ func (g *Group) Essential(ctx context.Context, loop func(context.Context)) {
 		loop(ctx)
 	})
 }
+
+// Together runs loops as Essential does, and waits for them all. A loop that ran in the caller's
+// own goroutine, above a deferred Wait, would have its panic held up until the others had ended.
+func Together(ctx context.Context, loops ...func(context.Context)) {
+	var running Group
+	for _, loop := range loops {
+		running.Essential(ctx, loop)
+	}
+	running.Wait()
+}

@@ -86,12 +86,15 @@ func (g *Group) URLs() []string {
 
 // Run keeps the handler in the group until ctx ends, or exiting says so.
 func (g *Group) Run(ctx context.Context, exiting func() bool) {
-	var following contain.Group
-	defer following.Wait()
-	following.Go(func() {
-		key, end := keyspace.Prefix(g.prefix)
-		_ = g.cluster.Watches.FollowEach(ctx, watchproxy.Selection{Key: key, End: end}, g.apply) // It fails only with the cluster.
-	})
+	contain.Together(ctx, g.follow, func(ctx context.Context) { g.keepListed(ctx, exiting) })
+}
+
+func (g *Group) follow(ctx context.Context) {
+	key, end := keyspace.Prefix(g.prefix)
+	_ = g.cluster.Watches.FollowEach(ctx, watchproxy.Selection{Key: key, End: end}, g.apply) // It fails only with the cluster.
+}
+
+func (g *Group) keepListed(ctx context.Context, exiting func() bool) {
 	defer g.leave()
 
 	var due time.Time
