@@ -234,7 +234,7 @@ groups:
     rules:
       # A storm of clients may fill max_handshakes for a moment. They try again, so only a lasting refusal counts.
       - alert: CaddyEtcdConnectionsRefused
-        expr: rate(caddy_etcd_connections_dropped_total{reason=~"max_connections|max_handshakes"}[2m]) > 0
+        expr: rate(caddy_etcd_connections_dropped_total{reason=~"max_connections|max_handshakes|open_files"}[2m]) > 0
         for: 5m
         labels: {severity: critical}
         annotations:
