@@ -92,7 +92,7 @@ func (u *Registry) Provision(ctx caddy.Context) error {
 	}
 	value, _, err := registries.LoadOrNew(u.key, func() (caddy.Destructor, error) {
 		set, root := backends.NewSet(cluster.log.Named("registry")), u.key.root
-		return &sharedRegistry{startTask(func(ctx context.Context) { set.Follow(ctx, cluster.Watches, root) }), set}, nil
+		return &sharedRegistry{cluster.startTask(func(ctx context.Context) { set.Follow(ctx, cluster.Watches, root) }), set}, nil
 	})
 	if err == nil {
 		u.set = value.(*sharedRegistry).set

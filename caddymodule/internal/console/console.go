@@ -67,7 +67,7 @@ func New(name string, c *cluster.Cluster, expectAuth bool) *Console {
 
 // Start may be called more than once, but not after Destruct.
 func (c *Console) Start() {
-	c.start.Do(func() { c.running.Go(func() { c.gate.run(c.ctx) }) })
+	c.start.Do(func() { c.running.Essential(c.cluster.Scoped(c.ctx), c.gate.run) })
 }
 
 // Destruct stops what Start began, and waits for it.
