@@ -47,7 +47,7 @@ type worker struct {
 	// holder is nil while the worker is idle. batch is its renewals that have no reply yet.
 	holder *holder
 	batch  []renewal
-	// term is the raft term in which the batch was last sent.
+	// term is the raft term in which the last try at the batch began.
 	term uint64
 	// place is where it is among the idle, and idleSince since when.
 	place     *list.Element
@@ -152,7 +152,7 @@ func refusal(err error) error {
 }
 
 // serve opens a stream, and carries batches on it until it fails or is not needed.
-func (w *worker) serve(retry *wake.Backoff) error {
+func (w *worker) serve(retry *wake.Backoff) (err error) {
 	p := w.queue.pool
 	patient, giveUp := context.WithTimeout(p.ctx, patience)
 	link, err := p.up.Link(patient)
@@ -164,7 +164,13 @@ func (w *worker) serve(retry *wake.Backoff) error {
 	defer cancel()
 	conn, shortcut := p.up.Callers(), p.shortcutFor(w.queue.who)
 	if shortcut != nil {
-		conn = shortcut
+		conn = shortcut.Callers()
+		defer func() {
+			// Its connection is never dialled again, so another try would fail too.
+			if status.Code(err) == codes.Unavailable {
+				shortcut.close()
+			}
+		}()
 	}
 	var opened atomic.Bool
 	var watchdog *time.Timer
@@ -215,7 +221,9 @@ func (w *worker) examine() (busy, futile bool) {
 	if w.holder == nil {
 		return false, false
 	}
-	return true, w.holder.ctx.Err() != nil || w.term != p.up.Origin().Term
+	sentIn := w.term
+	w.term = p.up.Origin().Term
+	return true, w.holder.ctx.Err() != nil || w.term != sentIn
 }
 
 // await returns the leases to renew next, or none if the stream is to be closed.

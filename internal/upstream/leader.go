@@ -32,19 +32,9 @@ func (u *Upstream) VisitLeader(ctx context.Context) (_ *Visit, term uint64, _ er
 }
 
 // MayVisit reports whether the credential's calls can go to another member than its other calls.
-// A simple token lasts only on a member that sees it in use, and an issuer's name is in its connections.
-func (c Credential) MayVisit() bool { return c == Credential{} || c.HasJWT() || c.LogsIn() }
+// A simple token lasts only on a member that sees it in use, and an identity is checked where its
+// other calls go.
+func (c Credential) MayVisit() bool { return c == Credential{} || c.HasJWT() }
 
-// NewStream opens a stream as Callers would, for a credential that MayVisit.
-func (v *Visit) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	return caller{up: v.conn.up}.streamAsCaller(ctx, desc, method, func(ctx context.Context, _ poolKey) (grpc.ClientStream, error) {
-		return v.conn.client.NewStream(ctx, desc, method, opts...)
-	})
-}
-
-// Invoke is NewStream for a unary call.
-func (v *Visit) Invoke(ctx context.Context, method string, req, resp any, opts ...grpc.CallOption) error {
-	return caller{up: v.conn.up}.invokeAsCaller(ctx, method, req, func(ctx context.Context, _ poolKey) error {
-		return v.conn.client.Invoke(ctx, method, req, resp, opts...)
-	})
-}
+// Callers is Upstream.Callers at the visited member, for a credential that MayVisit.
+func (v *Visit) Callers() grpc.ClientConnInterface { return v.conn.client }

@@ -25,7 +25,16 @@ func TestNoHolderLosesItsLeaseThroughAFollowerThatIsFarFromItsLeader(t *testing.
 	require.Positive(t, next.Metric(streamsOpened), "renewals go straight to the new leader")
 }
 
-func TestHoldersKeepTheirLeasesWhenTheProxyLosesItsWayToTheLeader(t *testing.T) {
+func TestHoldersKeepTheirLeasesWhenTheLeaderFallsSilent(t *testing.T) {
+	loseTheWayToTheLeader(t, (*rig.Link).Cut)
+}
+
+func TestHoldersKeepTheirLeasesWhenTheConnectionToTheLeaderIsReset(t *testing.T) {
+	loseTheWayToTheLeader(t, (*rig.Link).Drop)
+}
+
+// loseTheWayToTheLeader requires that no lease ends. The leader's term goes on.
+func loseTheWayToTheLeader(t *testing.T, lose func(*rig.Link)) {
 	t.Parallel()
 	const holders, ttl = 400, 5 * time.Second
 	c := rig.NewCluster(t, 3, rig.EtcdOptions{PeerRoundTrip: 200 * time.Millisecond, Flags: []string{"--election-timeout=2000"}})
@@ -40,7 +49,7 @@ func TestHoldersKeepTheirLeasesWhenTheProxyLosesItsWayToTheLeader(t *testing.T) 
 
 	h := rig.StartHolders(t, p.Addr, holders, ttl)
 	rig.Eventually(t, "renewals to go to the leader", func() bool { return leader.Metric(streamsOpened) > 0 })
-	links[leader].Cut()
+	lose(links[leader])
 	time.Sleep(ttl + 2*time.Second)
 	require.Zero(t, h.Lost(follower))
 }
