@@ -42,38 +42,34 @@ const (
 	defaultClusterToken = "etcd-cluster"
 )
 
-// noteMember keeps the first IDs that are listed, as no founder is listed later than any other
-// member. It needs u.mu.
+// noteMember keeps the IDs that are known by the first member list, which has every founder that is
+// left. It needs u.mu.
 func (u *Upstream) noteMember(id uint64) {
-	if len(u.earliest) < maxFounders && !slices.Contains(u.earliest, id) {
+	if u.Members() == nil && len(u.earliest) < maxFounders && !slices.Contains(u.earliest, id) {
 		u.earliest = append(u.earliest, id)
 	}
 }
 
-// foundedWith reports whether the cluster's ID is the hash of this member's and some of others'.
-func (o Origin) foundedWith(others []uint64) bool {
-	ids := slices.Compact(slices.Sorted(slices.Values(append(slices.Clip(others), o.Member))))
-	own := slices.Index(ids, o.Member)
+// foundersAmong returns the IDs of which the cluster's is the hash, or nil if ids lacks any of them.
+func foundersAmong(ids []uint64, cluster uint64) (founders []uint64) {
+	ids = slices.Compact(slices.Sorted(slices.Values(ids)))
 	var hashed []byte
 	for subset := range 1 << len(ids) {
-		if subset>>own&1 == 0 {
-			continue
-		}
-		hashed = hashed[:0]
+		founders, hashed = founders[:0], hashed[:0]
 		for i, id := range ids {
 			if subset>>i&1 == 1 {
-				hashed = binary.BigEndian.AppendUint64(hashed, id)
+				founders, hashed = append(founders, id), binary.BigEndian.AppendUint64(hashed, id)
 			}
 		}
 		sum := sha1.Sum(hashed)
-		if binary.BigEndian.Uint64(sum[:]) == o.Cluster {
-			return true
+		if binary.BigEndian.Uint64(sum[:]) == cluster {
+			return founders
 		}
 	}
-	return false
+	return nil
 }
 
-func (o Origin) foundedAlone() bool { return o.foundedWith(nil) }
+func (o Origin) foundedAlone() bool { return foundersAmong([]uint64{o.Member}, o.Cluster) != nil }
 
 // foundedByDefault reports whether m has the ID of a founder under the default cluster token.
 func foundedByDefault(m *pb.Member) bool {
@@ -81,16 +77,24 @@ func foundedByDefault(m *pb.Member) bool {
 	return err == nil && uint64(membership.NewMember(m.Name, urls, defaultClusterToken, nil).ID) == m.ID
 }
 
-// isFounder misses a founder if the cluster has a token of its own, and had lost another founder
-// before the proxy first heard of its members.
-func (u *Upstream) isFounder(who Origin) bool {
-	if slices.ContainsFunc(u.Members(), func(m *pb.Member) bool { return m.ID == who.Member && foundedByDefault(m) }) {
-		return true
-	}
+// mayBeFounder is false of a member that is known to have been added later. It is also false if
+// nothing is known either way and no member has served the proxy yet, since a proxy that starts
+// from remembered members could never be shown more than their IDs.
+func (u *Upstream) mayBeFounder(who Origin) bool {
 	u.mu.Lock()
-	earliest := u.earliest
+	earliest, members := u.earliest, u.Members()
 	u.mu.Unlock()
-	return who.foundedWith(earliest)
+	founders := foundersAmong(append(slices.Clip(earliest), who.Member), who.Cluster)
+	for _, m := range members {
+		if foundedByDefault(m) {
+			founders = append(founders, m.ID)
+		}
+	}
+	if len(founders) > 0 {
+		return slices.Contains(founders, who.Member)
+	}
+	// A founder was gone before the first list, so the hash cannot tell which the others are.
+	return members != nil && slices.Contains(earliest, who.Member)
 }
 
 // proveLearned is compare for a learned address that has given the right IDs.
@@ -106,7 +110,7 @@ func (c *conn) proveLearned(ctx context.Context, who Origin, h *history) (eviden
 	// If ours has neither keys nor auth, nothing could tell another from it. But too many etcds
 	// have the IDs of a lone founder.
 	nothingToShow := landmark == nil && h.token.Load() == nil && !who.foundedAlone()
-	if found == noEvidence && !nothingToShow && c.up.isFounder(who) {
+	if found == noEvidence && !nothingToShow && c.up.mayBeFounder(who) {
 		return unproved, err
 	}
 	return found, err
@@ -122,7 +126,7 @@ func (c *conn) proveWithAuth(ctx context.Context, who Origin, h *history) (evide
 	if err != nil || !reached {
 		return unproved, err
 	}
-	if c.up.isFounder(who) {
+	if c.up.mayBeFounder(who) {
 		token, err := c.tokenThatItTakes(ctx, h)
 		if token == nil {
 			return unproved, err
@@ -246,6 +250,6 @@ func (u *Upstream) learnedFounders() (ways []expectation) {
 	}
 	u.mu.Unlock()
 	return slices.DeleteFunc(ways, func(way expectation) bool {
-		return !u.isFounder(Origin{Cluster: h.cluster, Member: way.members[0]})
+		return !u.mayBeFounder(Origin{Cluster: h.cluster, Member: way.members[0]})
 	})
 }

@@ -16,23 +16,33 @@ func TestFoundersAreToldFromMembersThatWereAddedLater(t *testing.T) {
 		token string
 		// lost is how many founders had gone before the first list.
 		lost int
-	}{"a token of its own": {"ours", 0}, "the default token, and a founder lost": {defaultClusterToken, 1}} {
+		// inDoubt is whether a member that was added before the first list must pass for a founder.
+		inDoubt bool
+	}{
+		"a token of its own":                     {token: "ours"},
+		"the default token, and a founder lost":  {token: defaultClusterToken, lost: 1},
+		"a token of its own, and a founder lost": {token: "ours", lost: 1, inDoubt: true},
+	} {
 		peers, err := types.NewURLsMap("a=http://a:2380,b=http://b:2380,c=http://c:2380")
 		require.NoError(t, err)
 		cluster, err := membership.NewClusterFromURLsMap(zap.NewNop(), c.token, peers)
 		require.NoError(t, err)
-		added := membership.NewMember("d", types.MustNewURLs([]string{"http://d:2380"}), c.token, new(time.Now()))
+		listed := cluster.Members()[c.lost:]
+		for _, added := range []string{"before", "after"} {
+			listed = append(listed, membership.NewMember(added, types.MustNewURLs([]string{"http://" + added + ":2380"}), c.token, new(time.Now())))
+		}
 		var members []*pb.Member
-		for _, m := range append(cluster.Members()[c.lost:], added) {
+		for _, m := range listed {
 			members = append(members, &pb.Member{ID: uint64(m.ID), Name: m.Name, PeerURLs: m.PeerURLs})
 		}
 
 		u := New(zap.NewNop())
 		u.Configure(Config{MemberSync: DefaultMemberSync})
-		u.takeMembers(nil, members)
+		u.takeMembers(nil, members[:len(members)-1])
 		u.takeMembers(nil, members[1:])
 		for _, m := range members[1:] {
-			require.Equal(t, m.Name != "d", u.isFounder(Origin{Cluster: uint64(cluster.ID()), Member: m.ID}), "%s: %s", name, m.Name)
+			want := m.Name != "after" && (m.Name != "before" || c.inDoubt)
+			require.Equal(t, want, u.mayBeFounder(Origin{Cluster: uint64(cluster.ID()), Member: m.ID}), "%s: %s", name, m.Name)
 		}
 	}
 }

@@ -41,7 +41,7 @@ type addressBook struct {
 	// listing is the newest from the member list or from Suggest.
 	listing   Listing
 	addresses map[Endpoint]*address
-	// earliest has the first member IDs that were listed.
+	// earliest has the member IDs that were known by the first member list.
 	earliest []uint64
 	// usedTLS is whether the cluster has been reached over TLS.
 	usedTLS bool
@@ -164,6 +164,9 @@ func (u *Upstream) takeMembers(from *Link, members []*pb.Member) (next time.Dura
 	if u.link != from {
 		return 0 // The list may be another cluster's by now.
 	}
+	for _, m := range members {
+		u.noteMember(m.ID)
+	}
 	u.members.Store(&members)
 	if u.cfg.MemberSync == 0 {
 		return DefaultMemberSync
@@ -175,7 +178,6 @@ func (u *Upstream) takeMembers(from *Link, members []*pb.Member) (next time.Dura
 			next = min(next, probeInterval)
 		}
 		listing.Add(m.ID, m.ClientURLs)
-		u.noteMember(m.ID)
 	}
 	u.learn(listing)
 	return next

@@ -16,17 +16,22 @@ func TestAClusterWithTheSameFlagsAtLearnedAddressesGetsNoPasswordAndNoCall(t *te
 		// password is root's in the other cluster. Without one, both have auth off.
 		password string
 		writes   int
+		// lost is how many founders our cluster has removed before the proxy starts.
+		lost int
 	}{
-		"with another password":      {password: "another", writes: 40},
-		"with ours and few writes":   {password: rootPassword, writes: 1},
-		"with its history compacted": {writes: 40},
+		"with another password":       {password: "another", writes: 40},
+		"with a founder that we lost": {password: "another", writes: 40, lost: 1},
+		"with ours and few writes":    {password: rootPassword, writes: 1},
+		"with its history compacted":  {writes: 40},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			// The members take turns at two sets of data. The proxy knows the first by a link alone.
-			etcd := rig.Cluster(t, 2, rig.EtcdOptions{Flags: []string{cheapLogins, "--heartbeat-interval=50", "--election-timeout=500"}})
+			etcd := rig.Cluster(t, 2+c.lost, rig.EtcdOptions{
+				Flags: []string{cheapLogins, "--heartbeat-interval=50", "--election-timeout=500", "--initial-cluster-token=shared", "--strict-reconfig-check=false"},
+			})
 			first, learned := etcd.Members[0], etcd.Members[1]
-			spare := []string{filepath.Join(t.TempDir(), "0"), filepath.Join(t.TempDir(), "1")}
+			spare := []string{filepath.Join(t.TempDir(), "0"), filepath.Join(t.TempDir(), "1"), filepath.Join(t.TempDir(), "2")}
 			swap := func() {
 				for i, m := range etcd.Members {
 					_ = m.Stop() // etcd exits by its signal, which is reported as an error.
@@ -46,9 +51,16 @@ func TestAClusterWithTheSameFlagsAtLearnedAddressesGetsNoPasswordAndNoCall(t *te
 				options.Cluster = rootLogin
 			}
 			swap()
-			fill(t, etcd.Client(), 5, 0)
+			ours := first.Client()
+			for _, m := range etcd.Members[2:] {
+				etcd.MoveLeader(first, (*rig.Etcd).Client)
+				status, err := ours.Status(rig.Bounded(t), m.Addr)
+				require.NoError(t, err)
+				rig.Must(t)(ours.MemberRemove(rig.Bounded(t), status.Header.MemberId))
+			}
+			fill(t, ours, 5, 0)
 			if c.password != "" {
-				rig.EnableAuth(t, etcd.Client(), rootPassword)
+				rig.EnableAuth(t, ours, rootPassword)
 			}
 			proxy := rig.StartProxy(t, options)
 			awaitStatus(t, proxy, "the member list", func(s proxyStatus) bool { return len(s.Members) == 2 })
