@@ -3,7 +3,6 @@ package upstream
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net"
 	"sync/atomic"
 	"time"
@@ -161,12 +160,22 @@ type tappedConn struct {
 	conn *conn
 }
 
+// errGivenUp does not quote the cause: callers tell etcd's errors by their text.
+var errGivenUp = errors.New("etcd_proxy gave up its connection to etcd")
+
+// Read fails without naming an address, as gRPC passes that text on to every call in progress.
 func (t tappedConn) Read(p []byte) (int, error) {
 	n, err := t.Conn.Read(p)
 	t.conn.frames.see(p[:n])
-	if err != nil && t.conn.ctx.Err() != nil {
-		// The cause is not quoted: callers tell etcd's errors by their text.
-		err = fmt.Errorf("etcd_proxy gave up its connection to %s", t.conn.endpoint)
+	if err == nil {
+		return n, nil
+	}
+	if t.conn.ctx.Err() != nil {
+		return n, errGivenUp
+	}
+	failed, hasAddresses := errors.AsType[*net.OpError](err)
+	if hasAddresses {
+		err = &net.OpError{Op: failed.Op, Err: failed.Err}
 	}
 	return n, err
 }

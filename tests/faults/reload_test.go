@@ -90,7 +90,8 @@ func TestChangedCredentialsTakeEffectWithoutAReseed(t *testing.T) {
 
 	// With a wrong password the mirror stops, so its streams must not stay open.
 	proxy.Change(func(o *rig.ProxyOptions) { o.Cluster = "username new\npassword wrong" })
-	require.ErrorContains(t, f.requireUnavailable().err, `password of user "new"`)
+	require.ErrorContains(t, f.requireUnavailable().err, "caddy etcd status")
+	awaitReason(t, proxy, `password of user "new"`)
 	require.False(t, proxy.Ready())
 	proxy.Change(func(o *rig.ProxyOptions) { o.Cluster = "username new\npassword secret" })
 	proxy.WaitReady()

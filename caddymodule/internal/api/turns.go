@@ -112,7 +112,13 @@ func (h *Handler) forwardTo(op *operation, member *pb.Member) error {
 }
 
 // errFailedTurn is not Unavailable, after which clientv3 would try again, and report the next
-// member's success as this one's.
+// member's success as this one's. The caller has not been checked yet, so it is not given a cause of
+// the proxy's own, which may hold the member's address.
 func errFailedTurn(member *pb.Member, cause error) error {
-	return status.Errorf(codes.FailedPrecondition, "etcd_proxy: it is the turn of member %q (%x), which failed: %s", member.Name, member.ID, status.Convert(cause).Message())
+	detail := askOperator
+	st, fromEtcd := status.FromError(cause)
+	if fromEtcd {
+		detail = ": " + st.Message()
+	}
+	return status.Errorf(codes.FailedPrecondition, "etcd_proxy: it is the turn of member %q (%x), which failed%s", member.Name, member.ID, detail)
 }
