@@ -45,6 +45,13 @@ func (c *Connection) FirstCallAt() time.Time {
 	return c.firstCallAt
 }
 
+// Closed reports whether Close has been called.
+func (c *Connection) Closed() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.closed
+}
+
 // Close does not block.
 func (c *Connection) Close() {
 	c.mu.Lock()

@@ -37,7 +37,7 @@ func TestHealthAndStatusOfTheClusterHaveARowForEachMember(t *testing.T) {
 	rig.EnableAuth(t, cluster.Client(), "secret")
 	const login = "username root\npassword secret"
 	upper := rig.StartProxy(t, rig.ProxyOptions{Endpoints: cluster.Endpoints()[:1], Cluster: login})
-	lower := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{upper.Addr}, Cluster: login, Handler: "reads mirror\nnamespace /tenant/"})
+	lower := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{upper.Addr}, Cluster: login, Handler: "reads mirror\nnamespace /tenant/", GoServer: true})
 	at := func(addr string) []string { return []string{"--endpoints", addr, "--user=root:secret"} }
 	compare := func(healthy int) {
 		t.Helper()
@@ -56,6 +56,7 @@ func TestHealthAndStatusOfTheClusterHaveARowForEachMember(t *testing.T) {
 			} else {
 				require.EqualError(t, err, "exit status 1")
 				require.Contains(t, out, `member "m1"`)
+				require.NotContains(t, out, cluster.Members[1].Addr)
 				require.EqualError(t, exit, "exit status 1")
 			}
 		}
@@ -69,8 +70,9 @@ func TestHealthAndStatusOfTheClusterHaveARowForEachMember(t *testing.T) {
 
 	// Nobody else hears of the dead member.
 	run(t, "etcdctl", append(at(upper.Addr), "member", "list")...)
-	run(t, "etcdctl", append(at(upper.Addr), "endpoint", "health")...)
-	run(t, "etcdctl", append(at(upper.Addr), "endpoint", "health")...)
+	for _, probe := range []string{"health", "status", "health", "status", "health"} {
+		run(t, "etcdctl", append(at(upper.Addr), "endpoint", probe)...)
+	}
 	var clients []*clientv3.Client
 	for range 3 {
 		client := rig.ClientWith(t, clientv3.Config{Endpoints: []string{upper.Addr}, Username: "root", Password: "secret"})
@@ -82,5 +84,9 @@ func TestHealthAndStatusOfTheClusterHaveARowForEachMember(t *testing.T) {
 		for _, client := range clients {
 			rig.Must(t)(client.Get(rig.Bounded(t), "health"))
 		}
+	}
+	// clientv3 makes a new connection for each Status.
+	for range 3 {
+		rig.Must(t)(clients[0].Status(rig.Bounded(t), upper.Addr))
 	}
 }

@@ -1,6 +1,7 @@
 package api
 
 import (
+	"context"
 	"net/http"
 	"slices"
 	"strconv"
@@ -8,10 +9,12 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc/status"
 
 	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
 
 // "etcdctl endpoint health --cluster" lists the members, and then reads the key "health" at each
@@ -19,15 +22,21 @@ import (
 // proxy's, so it has to answer each call for another member. But other clients make the same calls
 // to see whether they are being served, and must not fail for a member that they do not use.
 //
-// What sets etcdctl apart is that it makes a new connection for each call. So a member list on a
-// new connection opens a round for its host. The first such call on each connection that is newer
-// still takes a turn in that round, until there has been one for each member. The first turn is an
-// ordinary call, and members that are down come last, so a probe that merely happens to follow a
-// list passes.
+// What sets etcdctl apart is how it uses connections. It lists the members on a new one, and hangs
+// up. At once it makes another for each call, and those of its reads all stay open until it exits.
+// So a member list on a new connection opens a round for its host, and calls that keep to this
+// pattern take turns in it, until there has been one for each member. The first turn is an ordinary
+// call, and members that are down come last, so a probe that merely happens to follow a list passes.
 
 const (
-	// roundWait is how long a round waits for its next turn. It outlasts etcdctl's timeouts.
-	roundWait = 10 * time.Second
+	// newFor is how long a connection counts as new. It outlasts etcdctl's timeouts.
+	newFor = 10 * time.Second
+	// turnGap is how long after the list, or after a turn, the next turn's connection may come.
+	turnGap = 3 * time.Second
+	// hangUpWait is for news that the list's connection has closed, which a call may overtake.
+	hangUpWait = 250 * time.Millisecond
+	hangUpPoll = 5 * time.Millisecond
+
 	healthKey = "health"
 	// turnKey is the metadata in which a proxy passes a turn on to the tier above, which knows the members.
 	turnKey = "caddy-etcd-turn"
@@ -43,15 +52,20 @@ type rounds struct {
 }
 
 type round struct {
-	openedAt, expiresAt time.Time
-	members             int
-	// served has the connection of each turn so far.
+	lister   *account.Connection
+	members  int
+	openedAt time.Time
+
+	// The rest is guarded by rounds.mu. The next turn's connection must have come by dueAt.
+	dueAt time.Time
+	// served has the connection of each turn so far. All were calls of method.
 	served []*account.Connection
+	method string
 }
 
 // open starts a round, if the members were listed on a new connection.
 func (rs *rounds) open(holder turnHolder, conn *account.Connection, members int, now time.Time) {
-	if now.Sub(conn.FirstCallAt()) > roundWait {
+	if now.Sub(conn.FirstCallAt()) > newFor {
 		return
 	}
 	rs.mu.Lock()
@@ -59,26 +73,57 @@ func (rs *rounds) open(holder turnHolder, conn *account.Connection, members int,
 	if rs.latest == nil || rs.latest[holder] == nil && len(rs.latest) >= maxTurnHolders {
 		rs.latest = map[turnHolder]*round{}
 	}
-	rs.latest[holder] = &round{openedAt: now, expiresAt: now.Add(roundWait), members: members}
+	rs.latest[holder] = &round{lister: conn, members: members, openedAt: now, dueAt: now.Add(turnGap)}
 }
 
-// take returns a call's turn, counted from 0. A call that is in no round is like a first turn.
-func (rs *rounds) take(holder turnHolder, conn *account.Connection, now time.Time) (turn int) {
-	firstCallAt := conn.FirstCallAt()
+// take returns a call's round, or nil, and its turn, counted from 0. A turn must be given to end.
+func (rs *rounds) take(holder turnHolder, conn *account.Connection, method string, now time.Time) (_ *round, turn int) {
+	cameAt := conn.FirstCallAt()
+	if now.Sub(cameAt) > newFor {
+		return nil, 0
+	}
 	rs.mu.Lock()
 	defer rs.mu.Unlock()
 	r := rs.latest[holder]
-	if r == nil || now.After(r.expiresAt) {
-		return 0
+	if r == nil || !r.awaits(conn, cameAt, method) {
+		return nil, 0
 	}
-	if !firstCallAt.After(r.openedAt) || slices.Contains(r.served, conn) {
-		return 0
-	}
-	r.served, r.expiresAt = append(r.served, conn), now.Add(roundWait)
+	r.served, r.method, r.dueAt = append(r.served, conn), method, now.Add(newFor)
 	if len(r.served) >= r.members {
 		delete(rs.latest, holder)
 	}
-	return len(r.served) - 1
+	return r, len(r.served) - 1
+}
+
+// awaits reports whether etcdctl would make this call next.
+func (r *round) awaits(conn *account.Connection, cameAt time.Time, method string) bool {
+	switch {
+	case !cameAt.After(r.openedAt), cameAt.After(r.dueAt), slices.Contains(r.served, conn):
+		return false
+	case len(r.served) == 0:
+		return true
+	case method == pb.KV_Range_FullMethodName && r.served[0].Closed():
+		return false
+	}
+	return method == r.method
+}
+
+func (rs *rounds) end(r *round, now time.Time) {
+	rs.mu.Lock()
+	defer rs.mu.Unlock()
+	r.dueAt = now.Add(turnGap)
+}
+
+// listerHungUp is false of a client that goes on with the connection on which it listed the members.
+func (r *round) listerHungUp(ctx context.Context) bool {
+	ctx, cancel := wake.Briefly(ctx, hangUpWait)
+	defer cancel()
+	for !r.lister.Closed() {
+		if !wake.Sleep(ctx, hangUpPoll) {
+			return false
+		}
+	}
+	return true
 }
 
 // roundConnection returns nil if a call cannot be etcdctl's own.
@@ -108,10 +153,19 @@ func (h *Handler) turnInRound(op *operation, r *http.Request) int {
 	if isRead && !h.readsHealthKey(op) {
 		return 0
 	}
-	if conn := h.roundConnection(op, r); conn != nil {
-		return allRounds.take(h.turnHolder(r, ""), conn, time.Now())
+	conn := h.roundConnection(op, r)
+	if conn == nil {
+		return 0
 	}
-	return 0
+	round, turn := allRounds.take(h.turnHolder(r, ""), conn, op.call.Method(), time.Now())
+	if round == nil {
+		return 0
+	}
+	op.call.Defer(func(*status.Status) { allRounds.end(round, time.Now()) })
+	if turn == 0 || !round.listerHungUp(op.call.Context()) {
+		return 0
+	}
+	return turn
 }
 
 func (h *Handler) readsHealthKey(op *operation) bool {
