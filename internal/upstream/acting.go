@@ -27,7 +27,7 @@ func (c caller) actorOf(ctx context.Context, method string, stream bool) (contex
 	}
 	ctx = withOnlyToken(ctx, "")
 	certified := poolKey{class: shared.class, identity: id}
-	reserved, err := c.up.reserved(ctx, certified, method)
+	reserved, err := c.up.reserved(ctx, certified, administers(method))
 	if reserved {
 		return ctx, actor{pool: shared}, err
 	}
@@ -73,7 +73,7 @@ func (c caller) streamAsCaller(ctx context.Context, desc *grpc.StreamDesc, metho
 			end(nil)
 			return nil, err
 		}
-		reserved := func() (bool, error) { return c.up.reserved(ctx, who.pool, method) }
+		reserved := func() (bool, error) { return c.up.reserved(ctx, who.pool, administers(method)) }
 		return wildcardStream{ClientStream: stream, reserved: reserved, ctx: ctx, end: end}, nil
 	}
 	return open(ctx, who.pool)

@@ -22,6 +22,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
 
 // An issuer lets a caller act as the etcd user of its certificate's name. Where only a wildcard
@@ -102,13 +103,27 @@ func administers(method string) bool {
 	return service == "Auth" || service == "Cluster" || service == "Maintenance" || method == pb.KV_Compact_FullMethodName
 }
 
-// reserved reports whether a call of method, for the pool of key, must be anonymous instead.
-func (u *Upstream) reserved(ctx context.Context, key poolKey, method string) (bool, error) {
+// Reserves reports whether a call for who will be anonymous, although who has an identity. It is
+// only for naming the caller, and is false if etcd does not answer promptly.
+func (u *Upstream) Reserves(ctx context.Context, who Credential, method string, stream bool) bool {
+	if !who.hasIdentity() || !who.identity.Value().ByWildcard || u.Fault() != nil {
+		return false
+	}
+	ctx, cancel := wake.Briefly(ctx, nameCheckLife)
+	defer cancel()
+	// Of a watch, etcd sees only short questions.
+	class := caller{up: u}.classOf(method, stream && method != pb.Watch_Watch_FullMethodName)
+	reserved, _ := u.reserved(ctx, poolKey{class: class, identity: who.identity.Value()}, false)
+	return reserved
+}
+
+// reserved reports whether a call for the pool of key must be anonymous instead.
+func (u *Upstream) reserved(ctx context.Context, key poolKey, afresh bool) (bool, error) {
 	if !key.identity.ByWildcard {
 		return false, nil
 	}
 	for {
-		check, isNew, wasReserved := u.names.join(key.identity, administers(method))
+		check, isNew, wasReserved := u.names.join(key.identity, afresh)
 		if isNew {
 			u.checkName(ctx, key, check)
 			if check.reserved && !wasReserved {

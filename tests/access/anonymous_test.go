@@ -58,7 +58,7 @@ func TestALowerTiersCallersDoNotGetItsIdentity(t *testing.T) {
 func TestAWildcardReachesNeitherTheProxysUserNorTheRootRole(t *testing.T) {
 	t.Parallel()
 	ctx := rig.Bounded(t)
-	n := startTenancy(t, func(n *tenancy) string { return n.byIssuer("*") + n.byIssuer("named-admin") + "reads mirror" })
+	n := startTenancy(t, func(n *tenancy) string { return n.byIssuer("*") + n.byIssuer("named-admin") + "reads mirror\naudit all" })
 	for _, user := range []string{"admin", "named-admin"} {
 		addUser(t, n.root, user)
 		rig.Must(t)(n.root.UserGrantRole(ctx, user, "root"))
@@ -82,6 +82,9 @@ func TestAWildcardReachesNeitherTheProxysUserNorTheRootRole(t *testing.T) {
 		require.Equal(t, allowed, readVerdict(ctx, n.conn("named-admin"), "anything", ""))
 	}
 	require.Contains(t, n.proxy.Log(), "give identity the name in full")
+	require.Contains(t, n.proxy.Log(), "cert:admin")
+	require.NotContains(t, n.proxy.Log(), "user:admin")
+	require.Contains(t, n.proxy.Log(), "user:tenant-a")
 
 	conn := n.conn("tenant-b")
 	listUsers := func() string { return verdictOf(pb.NewAuthClient(conn).UserList(ctx, &pb.AuthUserListRequest{})) }

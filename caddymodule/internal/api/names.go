@@ -27,9 +27,11 @@ type Origin struct {
 }
 
 // nameOf says who a caller is. It also returns the caller's JWT if that is left to the call to prove.
-func (h *Handler) nameOf(call *rpc.Stream, r *http.Request, from Origin) (_ account.Name, unproven *claim) {
+func (h *Handler) nameOf(op *operation, r *http.Request, from Origin) (_ account.Name, unproven *claim) {
+	call := op.call
 	book, who := &h.cluster.Clients, upstream.CredentialOf(call.Context(), call.Metadata())
-	if user := who.User(); user != "" {
+	user := who.User()
+	if user != "" && !h.cluster.Upstream.Reserves(call.Context(), who, call.Method(), op.method.shape != Unary) {
 		return account.NameOf(account.User, user), nil
 	}
 	if who.Token() != "" {

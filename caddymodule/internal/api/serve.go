@@ -70,7 +70,7 @@ func (h *Handler) begin(call *rpc.Stream, r *http.Request) *operation {
 	call.Defer(h.countEnd[m.name])
 
 	from := h.opts.Origin(r)
-	name, unproven := h.nameOf(call, r, from)
+	name, unproven := h.nameOf(op, r, from)
 	op.client, op.unproven = h.cluster.Clients.Open(call, name, from.Entrance, kindOf(call.Method(), m.shape)), unproven
 	h.opts.Named(r, name)
 	if h.opts.Audit == AuditAll || h.opts.Audit == AuditWrites && (op.writes || m.shape == Unary) {
