@@ -58,7 +58,9 @@ func TestALowerTiersCallersDoNotGetItsIdentity(t *testing.T) {
 func TestAWildcardReachesNeitherTheProxysUserNorTheRootRole(t *testing.T) {
 	t.Parallel()
 	ctx := rig.Bounded(t)
-	n := startTenancy(t, func(n *tenancy) string { return n.byIssuer("*") + n.byIssuer("named-admin") + "reads mirror\naudit all" })
+	n := startTenancy(t, func(n *tenancy) string {
+		return n.byIssuer("*") + n.byIssuer("named-admin") + "reads mirror\naudit all"
+	})
 	for _, user := range []string{"admin", "named-admin"} {
 		addUser(t, n.root, user)
 		rig.Must(t)(n.root.UserGrantRole(ctx, user, "root"))
