@@ -80,10 +80,10 @@ func (s *Service) SetStrict(strict bool) {
 // Run expires leases, and tidies up, until ctx ends.
 func (s *Service) Run(ctx context.Context) {
 	defer s.pool.close()
-	var wg contain.Group
-	defer wg.Wait()
-	wg.Essential(ctx, func(ctx context.Context) { s.keeper.run(ctx, s.strict.Load) })
-	wg.Essential(ctx, s.pool.openShortcuts)
+	contain.Together(ctx, func(ctx context.Context) { s.keeper.run(ctx, s.strict.Load) }, s.pool.openShortcuts, s.keepSweeping)
+}
+
+func (s *Service) keepSweeping(ctx context.Context) {
 	sweeper := sweeper{ledger: s.ledger, table: &s.keeper.table, log: s.log}
 	for wait := sweepInterval; s.sweepNow.Wait(ctx, wait); {
 		s.countHoldings()
