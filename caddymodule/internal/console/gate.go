@@ -97,11 +97,16 @@ func wireRange(r keyspace.Range) (key, end []byte) {
 	return []byte(cmp.Or(r.Start, keyspace.Lowest)), []byte(cmp.Or(r.End, keyspace.Lowest))
 }
 
-// tryRead returns nil if etcd lets who read a range. etcd checks permission before the revision,
-// so no key is touched. It goes past the cluster's Authorizer, whose answers may be a second old already.
-func (g *gate) tryRead(ctx context.Context, who upstream.Credential, r keyspace.Range) error {
+// mayRead asks only whether a range may be read. etcd checks permission before the revision, so no key is
+// touched. It is linearizable, since a member that is cut off has not heard of a withdrawn right.
+func mayRead(r keyspace.Range) *pb.RangeRequest {
 	key, end := wireRange(r)
-	question := &pb.RangeRequest{Key: key, RangeEnd: end, Revision: upstream.ImpossibleRevision, Serializable: true, CountOnly: true}
+	return &pb.RangeRequest{Key: key, RangeEnd: end, Revision: upstream.ImpossibleRevision, CountOnly: true}
+}
+
+// try returns nil if etcd's answer to who is yes. It goes past the cluster's Authorizer, whose answers may be
+// a second old already.
+func (g *gate) try(ctx context.Context, who upstream.Credential, question *pb.RangeRequest) error {
 	for {
 		_, err := pb.NewKVClient(g.cluster.Upstream.Callers()).Range(who.On(ctx), question)
 		switch {
@@ -119,8 +124,11 @@ func (g *gate) tryRead(ctx context.Context, who upstream.Credential, r keyspace.
 func (g *gate) askMode(ctx context.Context) authMode {
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
+	// A member without a quorum can still tell this.
+	question := mayRead(keyspace.Range{})
+	question.Serializable = true
 	mode := authOff
-	if err := g.tryRead(ctx, upstream.Credential{}, keyspace.Range{}); upstream.Denied(err) {
+	if err := g.try(ctx, upstream.Credential{}, question); upstream.Denied(err) {
 		mode = authOn
 	} else if err != nil {
 		return authUnknown
