@@ -60,6 +60,7 @@ type conn struct {
 func (u *Upstream) open(ctx context.Context, a *address, files TLS, session *login, window int32) (*conn, error) {
 	c := &conn{target: target{a.endpoint, files, Resolver(u.cfg.Resolvers)}, up: u, address: a, dialedAt: time.Now(), probeNow: wake.NewBell()}
 	c.closed, c.noteClosed = context.WithCancel(context.Background())
+	ownCertificate := a.endpoint.TLS && files.Cert != "" && files.signFor == Identity{}
 	var dialed, named atomic.Bool
 	var err error
 	c.client, err = c.connect(window,
@@ -70,7 +71,7 @@ func (u *Upstream) open(ctx context.Context, a *address, files TLS, session *log
 			return c.dial(ctx, addr)
 		}),
 		grpc.WithTransportCredentials(tappedCredentials{c.credentials(&named), c}),
-		grpc.WithPerRPCCredentials(viaStamp{u.id, &named}),
+		grpc.WithPerRPCCredentials(viaStamp{id: u.id, named: &named, certified: ownCertificate, login: session}),
 	)
 	if err != nil {
 		return nil, err

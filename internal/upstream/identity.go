@@ -101,11 +101,20 @@ type viaStamp struct {
 	id string
 	// named is whether the connection's certificate has a name; see fileCredentials.
 	named *atomic.Bool
+	// certified is whether it has the proxy's certificate at all, and login is the proxy's own.
+	certified bool
+	login     *login
+}
+
+// lendsRights reports whether etcd would give a call with no token any right for the certificate's
+// sake. One without a name still passes for logged in, which matters once auth is on.
+func (v viaStamp) lendsRights() bool {
+	return v.named.Load() || v.certified && v.login.token.Load() != nil
 }
 
 func (v viaStamp) GetRequestMetadata(ctx context.Context, _ ...string) (map[string]string, error) {
 	stamp := map[string]string{ViaKey: v.id}
-	if v.named.Load() && ctx.Value(ownCallKey{}) == nil {
+	if v.lendsRights() && ctx.Value(ownCallKey{}) == nil {
 		// This stops etcd from taking an anonymous caller for the proxy. etcd
 		// logs each use, so it is sent only when it matters.
 		md, _ := metadata.FromOutgoingContext(ctx)

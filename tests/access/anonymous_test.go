@@ -55,6 +55,14 @@ func TestALowerTiersCallersDoNotGetItsIdentity(t *testing.T) {
 	}
 }
 
+func TestAnonymousCallersGetNothingFromAProxysNamelessCertificate(t *testing.T) {
+	t.Parallel()
+	n := startTenancy(t, identityKinds["password"])
+	lease := grant(t, n.root)
+	proxy := startProxy(t, "https://"+n.etcd.Addr, tlsBlock(n.inner.File, n.inner.Issue(""), "")+credential("mirror"), "")
+	require.Equal(t, n.anonymousVerdicts(lease), verdictsOnEachKindOfCall(rig.Bounded(t), rig.Conn(t, proxy.Addr), "tenant-a/key", lease))
+}
+
 func TestAWildcardReachesNeitherTheProxysUserNorTheRootRole(t *testing.T) {
 	t.Parallel()
 	ctx := rig.Bounded(t)
