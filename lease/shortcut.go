@@ -2,8 +2,11 @@ package lease
 
 import (
 	"context"
+	"errors"
 	"sync/atomic"
 	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
@@ -44,35 +47,48 @@ func (p *pool) openShortcuts(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		}
-		if leaderMoved := p.keepShortcut(ctx); leaderMoved {
+		if overtaken := p.tryShortcut(ctx); overtaken {
 			p.shortcutWanted.Ring()
-		} else {
-			wake.Sleep(ctx, shortcutPause)
 		}
 	}
 }
 
-// keepShortcut opens one, and returns when it has closed.
-func (p *pool) keepShortcut(ctx context.Context) (leaderMoved bool) {
+// tryShortcut keeps one for as long as it can, and then pauses. An election or a change of the
+// member in use overtakes both. Renewals pile up just then, so the next must be opened at once.
+func (p *pool) tryShortcut(ctx context.Context) (overtaken bool) {
 	link, err := p.up.Link(ctx)
 	if err != nil {
 		return false
 	}
-	ctx, cancel := link.Bind(ctx)
+	ctx, unbind := link.Bind(ctx)
+	defer unbind()
+	term := p.up.Origin().Term
+	err = p.keepShortcut(ctx, term)
+	for began := time.Now(); time.Since(began) < shortcutPause; {
+		if !wake.Sleep(ctx, reviewInterval) || p.up.Origin().Term > term || errors.Is(err, rpctypes.ErrNoLeader) {
+			return true
+		}
+	}
+	return false
+}
+
+// keepShortcut opens one, and returns when it has closed or term is over.
+func (p *pool) keepShortcut(ctx context.Context, term uint64) error {
+	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	visit, term, err := p.up.VisitLeader(ctx)
+	visit, err := p.up.VisitLeader(ctx)
 	if err != nil {
-		return false
+		return err
 	}
 	defer visit.Close()
 	s := &shortcut{Visit: visit, close: cancel}
 	s.heard()
 	p.shortcut.Store(s)
 	defer p.shortcut.Store(nil)
-	for wake.Sleep(ctx, reviewInterval) && s.quietFor() < baseIdle {
-		if p.up.Origin().Term > term {
-			return true
+	for wake.Sleep(ctx, reviewInterval) {
+		if s.quietFor() >= baseIdle || p.up.Origin().Term > term {
+			break
 		}
 	}
-	return false
+	return nil
 }

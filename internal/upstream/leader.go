@@ -6,29 +6,32 @@ import (
 	"slices"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
 )
 
-var errNoOtherLeader = errors.New("the member in use leads, or knows of no leader")
+var errNoOtherLeader = errors.New("the member in use leads, or its leader is not listed")
 
-// VisitLeader returns a proven connection to the leader, and the term in which it leads. It fails
-// if that is the member in use.
-func (u *Upstream) VisitLeader(ctx context.Context) (_ *Visit, term uint64, _ error) {
+// VisitLeader returns a proven connection to the leader. It fails if that is the member in use, and
+// with rpctypes.ErrNoLeader during an election.
+func (u *Upstream) VisitLeader(ctx context.Context) (*Visit, error) {
 	lead, rank := u.currentLead()
 	if rank == unusable {
-		return nil, 0, ErrUnreachable
+		return nil, ErrUnreachable
 	}
 	status, err := lead.status(ctx)
 	if err != nil {
-		return nil, 0, err
+		return nil, err
+	}
+	if status.Leader == 0 {
+		return nil, rpctypes.ErrNoLeader
 	}
 	members := u.Members()
 	i := slices.IndexFunc(members, func(m *pb.Member) bool { return m.ID == status.Leader })
 	if i < 0 || status.Leader == status.Header.GetMemberId() {
-		return nil, 0, errNoOtherLeader
+		return nil, errNoOtherLeader
 	}
-	visit, err := u.reach(ctx, members[i], Identity{})
-	return visit, status.RaftTerm, err
+	return u.reach(ctx, members[i], Identity{})
 }
 
 // MayVisit reports whether the credential's calls can go to another member than its other calls.
