@@ -228,7 +228,7 @@ func (h *host) apply(c *Cluster) {
 	if h.embedded != nil {
 		h.embedded.Configure(c.member, c.reach())
 		if h.running == nil {
-			h.running = startTask(h.embedded.Run)
+			h.running = c.shared.startTask(h.embedded.Run)
 		}
 	}
 	if h.node == nil {
@@ -239,7 +239,7 @@ func (h *host) apply(c *Cluster) {
 		Reach: c.reach(), Storage: c.config.Storage,
 	})
 	if h.running == nil {
-		h.running = startTask(h.node.Run)
+		h.running = c.shared.startTask(h.node.Run)
 	}
 }
 

@@ -12,10 +12,11 @@ type task struct {
 	done   chan struct{}
 }
 
-func startTask(run func(context.Context)) *task {
-	ctx, cancel := context.WithCancel(context.Background())
+// startTask starts a loop that nothing would replace. If it panics, the cluster is no longer ready.
+func (s *sharedCluster) startTask(run func(context.Context)) *task {
+	ctx, cancel := context.WithCancel(s.Scoped(context.Background()))
 	t := &task{cancel, make(chan struct{})}
-	contain.Go(func() { defer close(t.done); run(ctx) })
+	contain.Go(func() { defer close(t.done); contain.Together(ctx, run) })
 	return t
 }
 
@@ -26,9 +27,4 @@ func (t *task) Destruct() error {
 		<-t.done
 	}
 	return nil
-}
-
-// startTask starts a loop that nothing would replace. If it panics, the cluster is no longer ready.
-func (s *sharedCluster) startTask(run func(context.Context)) *task {
-	return startTask(func(ctx context.Context) { contain.Together(s.Scoped(ctx), run) })
 }

@@ -4,6 +4,7 @@ import (
 	"crypto/tls"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"net/http"
 	"os"
 	"os/exec"
@@ -47,6 +48,18 @@ var tripwires = map[string]tripwire{
 	"the choice of member":    {file: "internal/upstream/choice.go", function: "chooseLead", endsWatch: true, endsKeepAlive: true, stopsCalls: true, lasts: true},
 }
 
+// loopTripwires are in the loops of optional features, which reach them unasked.
+var loopTripwires = map[string]tripwire{
+	"a standby":          {file: "caddymodule/internal/standby/node.go", function: "step"},
+	"an embedded member": {file: "caddymodule/internal/member/embedded.go", function: "tend"},
+	"the token guard":    {file: "caddymodule/internal/member/tokens/guard.go", function: "Run"},
+	"a group's entry":    {file: "caddymodule/internal/group/group.go", function: "stayListed"},
+	"a group's list":     {file: "caddymodule/internal/group/group.go", function: "apply"},
+	"a registry":         {file: "caddymodule/internal/backends/backends.go", function: "apply"},
+	"the console's gate": {file: "caddymodule/internal/console/gate.go", function: "run"},
+	"the lease sweeper":  {file: "lease/sweep.go", function: "sweep"},
+}
+
 // verifierSource is another module's TLS callback, which always panics.
 const verifierSource = `package main
 
@@ -88,7 +101,9 @@ func buildWithTripwires(t *testing.T) string {
 	rig.Slow(t)
 	root, dir := rig.Root(t), t.TempDir()
 	sources := map[string]string{filepath.Join(root, "xcaddy", "verifier.go"): verifierSource}
-	for name, wire := range tripwires {
+	all := maps.Clone(tripwires)
+	maps.Copy(all, loopTripwires)
+	for name, wire := range all {
 		path := filepath.Join(root, wire.file)
 		if sources[path] == "" {
 			text, err := os.ReadFile(path)
@@ -123,6 +138,9 @@ func TestAPanicEndsOnlyWhatDependedOnIt(t *testing.T) {
 	binary := buildWithTripwires(t)
 	t.Run("another module's TLS callback", func(t *testing.T) { tripVerifier(t, binary) })
 	t.Run("one of two clusters", func(t *testing.T) { tripOneCluster(t, binary) })
+	for name := range loopTripwires {
+		t.Run("the loop of "+name, func(t *testing.T) { tripLoop(t, binary, name) })
+	}
 	for name, wire := range tripwires {
 		t.Run(name, func(t *testing.T) {
 			site, dir := rig.Addr(t), t.TempDir()
@@ -176,6 +194,27 @@ func TestAPanicEndsOnlyWhatDependedOnIt(t *testing.T) {
 			require.NoError(t, proxy.Stop())
 		})
 	}
+}
+
+func tripLoop(t *testing.T, binary, name string) {
+	dir, site := t.TempDir(), rig.Addr(t)
+	require.NoError(t, os.WriteFile(filepath.Join(dir, name), nil, 0o600))
+	options := rig.ProxyOptions{
+		Binary: binary, Env: []string{"TRIPWIRES=" + dir}, NoWait: true,
+		Cluster: "embedded\nleases strict", Handler: "advertise http://" + site + "\nadvertise_group all",
+		Sites: siteSaying(site, "up") + block("http://"+rig.Addr(t), "etcd_console") +
+			block("http://"+rig.Addr(t), block("reverse_proxy", "dynamic etcd_registry /services/")),
+	}
+	if name == "a standby" {
+		options.Endpoints = []string{rig.StartEtcd(t).Addr}
+		options.Cluster = block("standby", "name spare", "client_url "+rig.Addr(t), "peer_url "+rig.Addr(t))
+	}
+	proxy := rig.StartProxy(t, options)
+	rig.Eventually(t, "the panic to be logged", func() bool { return strings.Contains(proxy.Log(), "tripped "+name) })
+	awaitReason(t, proxy, "panicked")
+	require.False(t, proxy.Ready())
+	requireSays(t, site, "up")
+	require.NoError(t, proxy.Stop())
 }
 
 func tripVerifier(t *testing.T, binary string) {

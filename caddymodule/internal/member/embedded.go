@@ -72,10 +72,9 @@ func (e *Embedded) Configure(cfg Config, reach tokens.Reach) {
 }
 
 // Run keeps the member in line with its config until ctx ends, or the member does.
-func (e *Embedded) Run(ctx context.Context) {
-	var guarding contain.Group
-	defer guarding.Wait()
-	guarding.Go(func() { e.guard.Run(ctx) })
+func (e *Embedded) Run(ctx context.Context) { contain.Together(ctx, e.guard.Run, e.keepTending) }
+
+func (e *Embedded) keepTending(ctx context.Context) {
 	logged := ""
 	for wait := time.Duration(0); wake.Sleep(ctx, wait); wait = tendInterval {
 		err := e.tend(ctx, *e.wanted.Load())

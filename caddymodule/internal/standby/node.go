@@ -142,10 +142,9 @@ func (n *Node) PeerURL(token string) string {
 }
 
 // Run does the node's work until ctx ends, and then stops its member.
-func (n *Node) Run(ctx context.Context) {
-	var guarding contain.Group
-	defer guarding.Wait()
-	guarding.Go(func() { n.tokens.Run(ctx) })
+func (n *Node) Run(ctx context.Context) { contain.Together(ctx, n.tokens.Run, n.work) }
+
+func (n *Node) work(ctx context.Context) {
 	defer n.stop()
 	defer close(n.stopped)
 	for wait := time.Duration(0); ; {
