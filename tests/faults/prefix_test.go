@@ -28,8 +28,16 @@ func writeOutside(t *testing.T, etcd *clientv3.Client, n int) (rev int64) {
 // requireProgress asks a follower's stream for progress, once.
 func requireProgress(t *testing.T, f *follower, rev int64) {
 	t.Helper()
-	require.NoError(t, f.stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_ProgressRequest{ProgressRequest: &pb.WatchProgressRequest{}}}))
-	require.Equal(t, rev, f.until("progress", func(s seen) bool { return s.progress >= rev }).progress)
+	// The proxy waits only briefly for etcd's own answer, and then gives the revision that it has.
+	var askedAt time.Time
+	s := f.until("progress", func(s seen) bool {
+		if s.progress < rev && time.Since(askedAt) > time.Second {
+			askedAt = time.Now()
+			require.NoError(t, f.stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_ProgressRequest{ProgressRequest: &pb.WatchProgressRequest{}}}))
+		}
+		return s.progress >= rev
+	})
+	require.Equal(t, rev, s.progress)
 }
 
 func TestAPrefixMirrorRefusesWatchesOutsideAndForwardsSuchReads(t *testing.T) {

@@ -213,7 +213,10 @@ func TestManyOverdueLeasesAreRevokedAtALimitedRate(t *testing.T) {
 	c := startTrio(t)
 	p, direct := startProxy(t, strict, c.Endpoints()...), c.clients[c.Members[0]]
 	last := grantMany(t, rig.Client(t, p.Addr), leases, seconds)
+	// By then the proxy has seen that nobody renews them.
+	time.Sleep(time.Until(last.answered.Add(seconds * time.Second * 3 / 5)))
 	p.Freeze()
+	c.moveLeader(t)
 	c.moveLeaderUntil(t, 3*time.Second, "every deadline to pass", past(last.deadline()))
 	c.moveLeader(t)
 	thawed := time.Now()

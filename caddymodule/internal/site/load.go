@@ -18,6 +18,8 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyevents"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 )
 
 // commitPatience is how long a request waits for its config to be committed.
@@ -56,7 +58,7 @@ func loadOf(ctx caddy.Context) (*load, error) {
 	}
 	l := &load{ctx: ctx, committed: make(chan struct{}), servers: map[*caddyhttp.Server]*loadedServer{}}
 	loads.Store(events, l)
-	context.AfterFunc(ctx, func() { loads.Delete(events) })
+	contain.OnDone(ctx, func() { loads.Delete(events) })
 	return l, events.Subscribe(&caddyevents.Subscription{Events: []string{"started", "stopping"}, Handlers: []caddyevents.Handler{l}})
 }
 

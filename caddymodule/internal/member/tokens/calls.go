@@ -15,9 +15,8 @@ import (
 // then panics, in the call or in a goroutine of a watch, where nothing could recover it. But
 // etcd first waits for the goroutines that are attached to it, and one of those runs drain.
 type calls struct {
-	// mu orders the start of a call with drain.
-	mu      sync.Mutex
-	running sync.WaitGroup
+	// running is held for reading by each call.
+	running sync.RWMutex
 	// open ends when drain begins.
 	open context.Context
 	shut context.CancelFunc
@@ -31,10 +30,10 @@ func newCalls() *calls {
 
 // run gives call a context that drain ends.
 func (c *calls) run(ctx context.Context, call func(context.Context) error) error {
-	if !c.enter() {
+	if !c.running.TryRLock() {
 		return rpctypes.ErrGRPCStopped
 	}
-	defer c.running.Done()
+	defer c.running.RUnlock()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer contain.OnDone(c.open, cancel)()
@@ -45,21 +44,9 @@ func (c *calls) run(ctx context.Context, call func(context.Context) error) error
 	return err
 }
 
-func (c *calls) enter() bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.open.Err() != nil {
-		return false
-	}
-	c.running.Add(1)
-	return true
-}
-
 // drain refuses new calls, and ends the others. One that is sending to a stalled client
 // returns when the member's ports are closed.
 func (c *calls) drain() {
-	c.mu.Lock()
 	c.shut()
-	c.mu.Unlock()
-	c.running.Wait()
+	c.running.Lock() // It is never unlocked.
 }
