@@ -12,18 +12,6 @@ import (
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
 
-const (
-	// baseStreams is how many streams a credential gets without any sign that it needs them.
-	baseStreams = 16
-	// maxWait is how long a holder may wait for a stream before there are more. etcd's shortest
-	// lease leaves its client 0.8 s.
-	maxWait = 300 * time.Millisecond
-	// reviewInterval is between looks at a queue that has holders waiting, or extra streams.
-	reviewInterval = 50 * time.Millisecond
-	// maxGrowth is the most by which one look multiplies the streams.
-	maxGrowth = 4
-)
-
 // A pool carries renewals over as few streams to etcd as keep up with them.
 //
 // etcd renews the leases of one stream in turn, as that stream's user. A follower asks the leader
@@ -32,7 +20,7 @@ const (
 //
 // A stream is therefore lent to one holder at a time, for one batch of its renewals. A holder then
 // waits for nobody's lease but its own, and meets nobody's refusal but its own, as on etcd. What
-// is left is the wait for a stream, which review keeps short.
+// is left is the wait for a stream, which a sizer keeps short.
 type pool struct {
 	up *upstream.Upstream
 	// streams counts those that are open.
@@ -57,17 +45,14 @@ type queue struct {
 	who  upstream.Credential
 	// holders has each *holder with a batch to send, the longest waiting first.
 	holders list.List
-	// limit is how many of the workers may be busy. Those beyond it end when they are idle.
-	workers, limit int
+	// workers beyond the sizer's limit end when they are idle.
+	workers int
+	sizer
 	// idle has each *worker without a batch, the longest idle first.
 	idle list.List
 
-	// reviewing is whether a review is due, and served counts the batches answered since the last.
+	// reviewing is whether a review is due.
 	reviewing bool
-	served    int
-	// wasBehind is whether the last review found the workers too few to catch up.
-	wasBehind bool
-	repliedAt time.Time
 }
 
 func newPool(up *upstream.Upstream) *pool {
@@ -93,7 +78,7 @@ func (p *pool) renew(h *holder, id int64, answer answer) {
 	}
 	q := p.queues[h.who]
 	if q == nil {
-		q = &queue{pool: p, who: h.who, limit: baseStreams}
+		q = &queue{pool: p, who: h.who, sizer: sizer{limit: baseStreams}}
 		p.queues[h.who] = q
 	}
 	h.add(id, answer)
@@ -138,39 +123,31 @@ func (q *queue) dispatch() {
 		q.enter(h)
 	}
 	if !q.reviewing && (q.holders.Len() > 0 || q.limit > baseStreams) {
-		q.reviewing, q.served = true, 0
-		contain.After(reviewInterval, q.review)
+		q.reviewing, q.tally = true, tally{}
+		contain.After(reviewInterval, q.resize)
 	}
 }
 
-// review raises the limit if holders have waited too long, and lowers it if they hardly wait.
-//
-// Holders also wait after a pause of etcd's, and more streams are then of no use. So the workers
-// must also be too few to serve all who wait within half of maxWait, at two reviews running.
-func (q *queue) review() {
-	q.pool.mu.Lock()
-	defer q.pool.mu.Unlock()
+// resize has the limit reviewed, and acts on it.
+func (q *queue) resize() {
+	p := q.pool
+	p.mu.Lock()
+	defer p.mu.Unlock()
 	q.reviewing = false
-	if q.pool.ctx.Err() != nil {
+	if p.ctx.Err() != nil {
 		return
 	}
-	waiting, servedInTime := q.holders.Len(), q.served*int(maxWait/2/reviewInterval)
-	behind := waiting > servedInTime && q.etcdServes()
-	switch {
-	case behind && q.wasBehind && time.Since(q.waitingSince()) > maxWait:
-		q.limit = min(maxGrowth*q.busy(), 1+q.busy()*waiting/max(1, servedInTime))
-		if q.who.MayVisit() {
-			q.pool.shortcutWanted.Ring()
-		}
-	case waiting <= q.served:
-		q.limit = max(baseStreams, q.limit*3/4)
-		q.wakeExtras()
+	b := backlog{busy: q.busy(), waiting: q.holders.Len()}
+	if b.waiting > 0 {
+		b.since = q.holders.Front().Value.(*holder).since
 	}
-	q.wasBehind = behind
+	overdue := q.review(b, p.servedSince)
+	if overdue && q.who.MayVisit() {
+		p.shortcutWanted.Ring()
+	}
+	q.wakeExtras()
 	q.dispatch()
 }
-
-func (q *queue) waitingSince() time.Time { return q.holders.Front().Value.(*holder).since }
 
 // wakeExtras lets the idle workers beyond the limit see that they are.
 func (q *queue) wakeExtras() {
@@ -181,13 +158,11 @@ func (q *queue) wakeExtras() {
 	}
 }
 
-// etcdServes reports whether etcd has answered since the first holder began to wait, and otherwise
-// has that found out. Without a leader, more streams would only wait too.
-func (q *queue) etcdServes() bool {
-	since := q.waitingSince()
-	if q.repliedAt.After(since) || q.pool.up.ServedSince(since) {
-		return true
+// servedSince reports whether etcd has answered a probe since t, and otherwise has one sent.
+func (p *pool) servedSince(t time.Time) bool {
+	served := p.up.ServedSince(t)
+	if !served {
+		p.up.Recheck()
 	}
-	q.pool.up.Recheck()
-	return false
+	return served
 }

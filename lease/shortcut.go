@@ -13,7 +13,7 @@ import (
 )
 
 // shortcutPause follows a shortcut that could not be opened, or that fell silent.
-const shortcutPause = 3 * time.Second
+const shortcutPause = time.Second
 
 // A shortcut is a connection to the leader, for the renewals that a follower would pass on to it.
 // That saves each a round trip between members, and most of its cost to etcd.

@@ -49,6 +49,9 @@ type worker struct {
 	batch  []renewal
 	// term is the raft term in which the last try at the batch began.
 	term uint64
+	// sentAt is when that was, until the first reply, and busy how many workers were then busy.
+	sentAt time.Time
+	busy   int
 	// place is where it is among the idle, and idleSince since when.
 	place     *list.Element
 	idleSince time.Time
@@ -241,7 +244,7 @@ func (w *worker) next() (ids []int64, idleLeft time.Duration) {
 	q, p := w.queue, w.queue.pool
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	w.term = p.up.Origin().Term
+	w.term, w.sentAt, w.busy = p.up.Origin().Term, time.Now(), q.busy()
 	for _, r := range w.batch {
 		ids = append(ids, r.id)
 	}
@@ -282,7 +285,10 @@ func (w *worker) reply(resp *pb.LeaseKeepAliveResponse) (last bool) {
 	answered := w.batch[i]
 	w.batch = slices.Delete(w.batch, i, i+1)
 	answered.finish(resp, nil)
-	q.repliedAt = time.Now()
+	if resp.TTL > 0 && !w.sentAt.IsZero() {
+		q.renewed(w.sentAt, w.busy)
+	}
+	w.sentAt = time.Time{}
 	if len(w.batch) > 0 {
 		return false
 	}

@@ -41,7 +41,10 @@ func runDistantHolders(t *trial, roundTrip time.Duration) {
 		all = append(all, rig.StartHolders(t, t.addr, t.size(count)-held, ttl))
 		held = t.size(count)
 		t.phase(fmt.Sprint("hold-", held), func(ctx context.Context) error { return sleep(ctx, ttl) })
-		streams := keepAliveStreams(follower)
+		var streams float64
+		for _, member := range cluster.Members {
+			streams += keepAliveStreams(member)
+		}
 
 		cluster.MoveLeader(cluster.Besides(follower, cluster.Leader())[0], (*rig.Etcd).Client)
 		// A new leader gives each lease a second more than its TTL, and takes a moment to end it.
