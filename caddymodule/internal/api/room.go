@@ -4,6 +4,9 @@ import (
 	"context"
 	"net/http"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
 	"github.com/caddyetcd/caddy-etcd/internal/budget"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
@@ -46,8 +49,14 @@ func (r *replyRoom) try(size int) bool { return r.claim.Try(r.cost(size)) }
 
 func (r *replyRoom) wait(ctx context.Context, size int) error { return r.claim.Wait(ctx, r.cost(size)) }
 
+// waitUrgently is wait for the reply to a write. A client takes ResourceExhausted to mean that
+// nothing was done, and would write again.
 func (r *replyRoom) waitUrgently(ctx context.Context, size int) error {
-	return r.claim.WaitUrgently(ctx, r.cost(size))
+	err := r.claim.WaitUrgently(ctx, r.cost(size))
+	if refusal := status.Convert(err); refusal.Code() == codes.ResourceExhausted {
+		return status.Error(codes.Unavailable, refusal.Message()+"; the write was carried out, and its reply is dropped")
+	}
+	return err
 }
 
 // shrink gives back what a reply that is ready to send does not need.
