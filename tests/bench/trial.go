@@ -153,7 +153,6 @@ func (t *trial) serve(options rig.ProxyOptions) usage {
 		if t.logins.root != "" {
 			options.Cluster = cmp.Or(options.Cluster, "username mirror\npassword "+password)
 		}
-		options.GoServer = t.isReleased
 		if t.tls != nil {
 			t.addr = rig.Addr(t)
 			options.Sites += fmt.Sprintf("\nhttps://%s {\ntls %s %s\netcd_proxy {\n%s\n}\n}", t.addr, t.certFile, t.keyFile, options.Handler)
