@@ -6,7 +6,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -150,7 +149,7 @@ func (m *Mirror) Watches() int64 { return m.watches.Load() }
 func (m *Mirror) Fault() error {
 	if m.live.Load() != nil {
 		if lag, limit := m.Lag(), cmp.Or(time.Duration(m.maxLag.Load()), DefaultMaxLag); lag > limit {
-			return fmt.Errorf("the mirror is %s behind etcd, and max_lag is %s", lag.Round(time.Millisecond), limit)
+			return lagFault{lag.Round(time.Millisecond), limit}
 		}
 		return nil
 	}
@@ -282,7 +281,7 @@ func (m *Mirror) recover(err error) (costly bool) {
 	}
 	if lasting {
 		m.adopted = false
-		m.sink.Suspend(err)
+		m.sink.Suspend(PublicFault(err))
 	} else if time.Since(m.startedAt) >= awayAfter && m.up.Fault() != nil {
 		m.offerKept()
 	}

@@ -19,6 +19,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cluster"
+	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
@@ -118,7 +119,7 @@ func (h *Handler) publicReason(fault error) string {
 	case h.cluster.Upstream.Fault() != nil:
 		return "no etcd member serves the proxy" + askOperator
 	case h.cluster.Watches.Fault() != nil:
-		return "the mirror of etcd is not current" + askOperator
+		return mirror.PublicFault(fault).Error()
 	}
 	return "the proxy is not ready" + askOperator
 }

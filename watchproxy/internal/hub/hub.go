@@ -136,14 +136,11 @@ func (h *Hub) Adopt(store *mirror.Store) {
 	h.adopted.Broadcast()
 }
 
-// errSuspended does not give the fault, which may name the proxy's user or a path.
-var errSuspended = status.Error(codes.Unavailable, `etcd_proxy: the mirror cannot follow etcd; "caddy etcd status" gives the cause`)
-
 // Suspend pauses every watch. With a fault it ends their streams, so that
 // clients go to a proxy that works.
 func (h *Hub) Suspend(fault error) {
 	if fault != nil {
-		fault = errSuspended
+		fault = status.Errorf(codes.Unavailable, "etcd_proxy: %v", fault)
 	}
 	for _, sh := range h.shards {
 		sh.locked(func() {

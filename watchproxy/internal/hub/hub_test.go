@@ -267,7 +267,7 @@ func TestLastingFaultEndsAndRefusesStreams(t *testing.T) {
 	w.hub.Suspend(errors.New("the disk is full"))
 	require.Equal(t, codes.Unavailable, status.Code(c.aborted))
 	_, err := c.conn.Open(c, Options{})
-	require.ErrorIs(t, err, errSuspended)
+	require.ErrorContains(t, err, "the disk is full")
 	w.Seed(0)
 	w.connect()
 }
