@@ -71,3 +71,36 @@ func TestEveryCaddyfileOfTheReleasedManualLoads(t *testing.T) {
 		})
 	}
 }
+
+var goBlock = regexp.MustCompile("(?s)```go\n(import [^\n]*)\n(.*?)```")
+
+// aroundExample declares what the example leaves to its reader.
+const aroundExample = `package example
+
+import (
+	"context"
+
+	"github.com/caddyserver/caddy/v2"
+)
+
+%s
+
+func _(ctx caddy.Context, following context.Context, flags map[string]string) error {
+%s
+return err
+}
+`
+
+func TestTheGoExampleOfTheReleasedManualCompiles(t *testing.T) {
+	t.Parallel()
+	rig.Slow(t)
+	example := goBlock.FindStringSubmatch(rig.ReleasedFiles(t, "docs/routing.md")["docs/routing.md"])
+	require.NotNil(t, example)
+	source := filepath.Join(t.TempDir(), "example.go")
+	require.NoError(t, os.WriteFile(source, fmt.Appendf(nil, aroundExample, example[1], example[2]), 0o600))
+
+	cmd := exec.CommandContext(t.Context(), "go", "build", source)
+	cmd.Dir = rig.Root(t)
+	out, err := cmd.CombinedOutput()
+	require.NoError(t, err, "%s", out)
+}
