@@ -2,12 +2,10 @@ package faults
 
 import (
 	"encoding/json"
-	"flag"
 	"fmt"
 	"io"
 	"net/http"
 	"runtime"
-	"strconv"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -16,13 +14,7 @@ import (
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
 
-func TestMain(m *testing.M) {
-	// The tests mostly wait for timeouts. The command line still overrides this.
-	if err := flag.Set("test.parallel", strconv.Itoa(min(2*runtime.GOMAXPROCS(0), 8))); err != nil {
-		panic(err)
-	}
-	m.Run()
-}
+func TestMain(m *testing.M) { rig.RunInTurn(m, min(2*runtime.GOMAXPROCS(0), 8)) }
 
 // proxied starts one member and a proxy of it, and returns the member's client.
 func proxied(t *testing.T, options rig.ProxyOptions) (*rig.Proxy, *clientv3.Client) {

@@ -3,11 +3,8 @@ package leases
 import (
 	"context"
 	"encoding/json"
-	"flag"
 	"fmt"
-	"log"
 	"net/http"
-	"os"
 	"testing"
 	"time"
 
@@ -28,14 +25,7 @@ const (
 	margin = 2 * time.Second
 )
 
-// TestMain runs more tests at once than there are cores, as they mostly wait for
-// leases to run out. A -parallel flag still wins.
-func TestMain(m *testing.M) {
-	if err := flag.Set("test.parallel", "5"); err != nil {
-		log.Fatal(err)
-	}
-	os.Exit(m.Run())
-}
+func TestMain(m *testing.M) { rig.RunInTurn(m, 5) }
 
 func startProxy(t *testing.T, cluster string, endpoints ...string) *rig.Proxy {
 	t.Helper()

@@ -11,6 +11,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/version"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
@@ -66,12 +67,16 @@ func TestAlarmsShowToAProxyThatIsNotRoot(t *testing.T) {
 		req := &pb.AlarmRequest{Action: action, Alarm: kind, MemberID: status().Header.MemberId}
 		rig.Must(t)(pb.NewMaintenanceClient(root.ActiveConnection()).Alarm(rig.Bounded(t), req))
 	}
+	givesNoReason := rig.EtcdBefore(t, version.V3_5)
 	awaitEtcdsAnswer := func(route string, code int) {
 		t.Helper()
 		want := ask(etcd.Addr, route)
 		require.Equal(t, code, want.Code)
 		for _, proxy := range proxies {
-			rig.Eventually(t, route+" to be as on etcd", func() bool { return ask(proxy.Addr, route) == want })
+			rig.Eventually(t, route+" to be as on etcd", func() bool {
+				got := ask(proxy.Addr, route)
+				return got == want || givesNoReason && got.Code == want.Code
+			})
 		}
 	}
 

@@ -1,17 +1,9 @@
 package standby
 
 import (
-	"flag"
-	"log"
-	"os"
 	"testing"
+
+	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
 
-// TestMain runs many tests at once, unless the caller has chosen a number: they
-// spend their time waiting for elections and timeouts.
-func TestMain(m *testing.M) {
-	if err := flag.Set("test.parallel", "8"); err != nil {
-		log.Fatal(err)
-	}
-	os.Exit(m.Run())
-}
+func TestMain(m *testing.M) { rig.RunInTurn(m, 8) }
