@@ -13,7 +13,7 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/api"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cluster"
-	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/standby"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/hosted/standby"
 )
 
 func init() {

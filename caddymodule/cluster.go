@@ -12,7 +12,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cluster"
-	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/member"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/hosted/member"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 

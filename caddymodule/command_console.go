@@ -14,7 +14,7 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/spf13/cobra"
 
-	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/console"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/web/console"
 )
 
 // consolePages holds the []consolePage of each *Console whose config has started.

@@ -11,8 +11,8 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"go.uber.org/zap"
 
-	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/console"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/site"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/web/console"
 )
 
 func init() {

@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/grpcproxy"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cli/grpcproxy"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 )
 

@@ -9,7 +9,7 @@ import (
 	"github.com/spf13/pflag"
 	"github.com/stretchr/testify/require"
 
-	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/grpcproxy"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cli/grpcproxy"
 )
 
 func translate(args ...string) (text string, notes []string, _ error) {

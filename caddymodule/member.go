@@ -14,10 +14,10 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"go.uber.org/zap"
 
-	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/member"
-	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/member/tokens"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/hosted/member"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/hosted/member/tokens"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/hosted/standby"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/site"
-	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/standby"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 

@@ -8,7 +8,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cluster"
-	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/member"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/hosted/member"
 	"github.com/caddyetcd/caddy-etcd/internal/descriptors"
 	"github.com/caddyetcd/caddy-etcd/internal/h2"
 )

@@ -13,8 +13,8 @@ import (
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
-	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/httpwatch"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/site"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/web/httpwatch"
 )
 
 const (

@@ -17,7 +17,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.uber.org/zap"
 
-	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/standby"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/hosted/standby"
 	"github.com/caddyetcd/caddy-etcd/discovery"
 	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/authz"

@@ -10,7 +10,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.uber.org/zap"
 
-	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/member"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/hosted/member"
 )
 
 // The leader compacts for the whole cluster, by its own setting, and etcd shows nobody what that

@@ -8,7 +8,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.uber.org/zap"
 
-	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/member"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/hosted/member"
 )
 
 func TestOnlyAClusterThatStandbysFoundedAndRunIsCompactedByDefault(t *testing.T) {

@@ -14,7 +14,7 @@ import (
 	"go.etcd.io/etcd/server/v3/embed"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/membership"
 
-	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/member/tokens"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/hosted/member/tokens"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 

@@ -12,7 +12,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/member"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/hosted/member"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 

@@ -9,7 +9,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/version"
 
-	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/member/tokens"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/hosted/member/tokens"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 

@@ -12,7 +12,7 @@ import (
 	"go.etcd.io/etcd/server/v3/etcdserver/api/membership"
 	"go.uber.org/zap"
 
-	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/member/tokens"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/hosted/member/tokens"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
