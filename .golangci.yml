@@ -21,10 +21,10 @@ linters:
     depguard:
       rules:
         only-the-glue-imports-caddy:
-          files: ["**/watchproxy/**", "**/lease/**", "**/discovery/**", "**/internal/**", "!**/caddymodule/internal/site/**"]
+          files: ["**/watchproxy/**", "**/lease/**", "**/discovery/**", "**/internal/**", "!**/caddymodule/internal/site/**", "!**/caddymodule/internal/cli/*.go"]
           deny:
             - pkg: github.com/caddyserver
-              desc: only the root package, xcaddy, caddymodule and its site package may import Caddy
+              desc: only the root package, xcaddy, caddymodule and its site and cli packages may import Caddy
         services-are-below-the-glue:
           files: ["**/watchproxy/**", "**/lease/**", "**/discovery/**", "**/internal/**", "!**/caddymodule/**"]
           deny:
@@ -34,6 +34,13 @@ linters:
           files: ["**/caddymodule/internal/**"]
           deny:
             - pkg: github.com/caddyetcd/caddy-etcd/caddymodule$
+              desc: imports run downward only
+        no-stage-imports-another:
+          files: ["**/caddymodule/internal/call/stage/**", "!$test"]
+          deny:
+            - pkg: github.com/caddyetcd/caddy-etcd/caddymodule/internal/call/stage
+              desc: a stage knows only the next handler; call/pipeline composes the stages
+            - pkg: github.com/caddyetcd/caddy-etcd/caddymodule/internal/call/pipeline
               desc: imports run downward only
         the-watch-service-is-below-the-others:
           files: ["**/watchproxy/**", "**/internal/**", "!**/caddymodule/**"]

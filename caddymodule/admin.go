@@ -12,6 +12,7 @@ import (
 	"github.com/caddyserver/caddy/v2"
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/api"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cli"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cluster"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/hosted/standby"
 )
@@ -23,10 +24,6 @@ func init() {
 // adminAPI serves /etcd/ on Caddy's admin endpoint.
 type adminAPI struct{}
 
-type statusReport struct {
-	Clusters map[string]cluster.Status `json:"clusters"`
-}
-
 // CaddyModule returns the Caddy module information.
 func (adminAPI) CaddyModule() caddy.ModuleInfo {
 	return caddy.ModuleInfo{ID: "admin.api.etcd", New: func() caddy.Module { return new(adminAPI) }}
@@ -37,11 +34,16 @@ func (*adminAPI) Provision(ctx caddy.Context) error { return registerMetrics(ctx
 
 // Routes returns the admin routes.
 func (*adminAPI) Routes() []caddy.AdminRoute {
-	return append(clientRoutes(),
+	return []caddy.AdminRoute{
 		adminRoute(http.MethodGet, "/etcd/status", serveStatus),
 		adminRoute(http.MethodPost, "/etcd/promote", servePromote),
 		adminRoute(http.MethodPost, "/etcd/console", serveConsoleLinks),
-	)
+		clusterRoute(http.MethodGet, "/etcd/clients", listClients, "limit", "sort"),
+		clusterRoute(http.MethodGet, "/etcd/watches", listWatches, "limit", "client", "prefix"),
+		clusterRoute(http.MethodGet, "/etcd/leases", listLeases, "limit", "client"),
+		clusterRoute(http.MethodGet, "/etcd/keys", listKeys, "limit", "prefix", "sizes"),
+		clusterRoute(http.MethodPost, "/etcd/disconnect", disconnect, "client"),
+	}
 }
 
 func adminRoute(method, path string, serve caddy.AdminHandlerFunc) caddy.AdminRoute {
@@ -63,7 +65,7 @@ func servePromote(w http.ResponseWriter, r *http.Request) error {
 	for name, values := range query {
 		// A mistyped replace must not turn a replacement into an addition.
 		if name != "cluster" && name != "replace" || len(values) != 1 || values[0] == "" {
-			return caddy.APIError{HTTPStatus: http.StatusBadRequest, Err: fmt.Errorf("bad parameter %q; give replace and cluster at most once, with a value", name)}
+			return badRequest("bad parameter %q; give replace and cluster at most once, with a value", name)
 		}
 	}
 	name := cmp.Or(query.Get("cluster"), defaultCluster)
@@ -108,7 +110,7 @@ func whileRunning(s cluster.Status) cluster.Status {
 // writeStatus reports on the cluster that r names, or else on all.
 func writeStatus(w http.ResponseWriter, r *http.Request, code int) error {
 	only := r.URL.Query().Get("cluster")
-	report := statusReport{Clusters: map[string]cluster.Status{}}
+	report := cli.StatusReport{Clusters: map[string]cluster.Status{}}
 	for name, c := range runningClusters() {
 		if only == "" || only == name {
 			report.Clusters[name] = whileRunning(c.Inspect(r.Context()))
@@ -117,9 +119,13 @@ func writeStatus(w http.ResponseWriter, r *http.Request, code int) error {
 	if only != "" && len(report.Clusters) == 0 {
 		return errNoCluster(only)
 	}
+	return writeJSON(w, code, report)
+}
+
+func writeJSON[T any](w http.ResponseWriter, code int, answer T) error {
 	w.Header().Set("Content-Type", "application/json")
 	w.WriteHeader(code)
-	return json.NewEncoder(w).Encode(report)
+	return json.NewEncoder(w).Encode(answer)
 }
 
 var (

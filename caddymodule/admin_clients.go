@@ -2,7 +2,6 @@ package caddymodule
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -15,21 +14,11 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"go.uber.org/zap"
 
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cli"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/inspect"
 	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 )
-
-// clientRoutes are the admin routes that show and disconnect clients.
-func clientRoutes() []caddy.AdminRoute {
-	return []caddy.AdminRoute{
-		clusterRoute(http.MethodGet, "/etcd/clients", listClients, "limit", "sort"),
-		clusterRoute(http.MethodGet, "/etcd/watches", listWatches, "limit", "client", "prefix"),
-		clusterRoute(http.MethodGet, "/etcd/leases", listLeases, "limit", "client"),
-		clusterRoute(http.MethodGet, "/etcd/keys", listKeys, "limit", "prefix", "sizes"),
-		clusterRoute(http.MethodPost, "/etcd/disconnect", disconnect, "client"),
-	}
-}
 
 // An adminRequest is one about a single cluster, whose parameters are known ones.
 type adminRequest struct {
@@ -52,8 +41,7 @@ func clusterRoute[T any](method, path string, answer func(adminRequest) (T, erro
 		if err != nil {
 			return err
 		}
-		w.Header().Set("Content-Type", "application/json")
-		return json.NewEncoder(w).Encode(result)
+		return writeJSON(w, http.StatusOK, result)
 	})
 }
 
@@ -120,21 +108,15 @@ func listKeys(r adminRequest) (inspect.KeyList, error) {
 	return list, withoutMirror(err)
 }
 
-// A disconnection is the answer of POST /etcd/disconnect.
-type disconnection struct {
-	Client account.Name `json:"client"`
-	// Ended counts the streams and waiting calls.
-	Ended int `json:"ended"`
-}
-
-func disconnect(r adminRequest) (d disconnection, _ error) {
-	if d.Client = r.client(); d.Client == "" {
-		return d, badRequest("name a client, as in client=user:alice")
+func disconnect(r adminRequest) (none cli.Disconnection, _ error) {
+	client := r.client()
+	if client == "" {
+		return none, badRequest("name a client, as in client=user:alice")
 	}
-	var known bool
-	if d.Ended, known = r.cluster.Clients.Disconnect(d.Client); !known {
-		return d, caddy.APIError{HTTPStatus: http.StatusNotFound, Err: fmt.Errorf(`there is no client named %q; "caddy etcd clients" lists them`, d.Client)}
+	ended, known := r.cluster.Clients.Disconnect(client)
+	if !known {
+		return none, caddy.APIError{HTTPStatus: http.StatusNotFound, Err: fmt.Errorf(`there is no client named %q; "caddy etcd clients" lists them`, client)}
 	}
-	r.cluster.log.Info("disconnected a client", zap.String("client", string(d.Client)), zap.Int("ended", d.Ended))
-	return d, nil
+	r.cluster.log.Info("disconnected a client", zap.String("client", string(client)), zap.Int("ended", ended))
+	return cli.Disconnection{Client: client, Ended: ended}, nil
 }

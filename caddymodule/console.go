@@ -1,9 +1,11 @@
 package caddymodule
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/http"
+	"slices"
 	"sync"
 
 	"github.com/caddyserver/caddy/v2"
@@ -11,6 +13,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"go.uber.org/zap"
 
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cli"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/site"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/web/console"
 )
@@ -22,6 +25,9 @@ func init() {
 
 // consoles holds a *console.Console by its *cluster.Cluster.
 var consoles = caddy.NewUsagePool()
+
+// consolePages holds the []site.Page of each *Console whose config has started.
+var consolePages sync.Map
 
 // Console is a web page that shows a cluster's health, clients and keys. It is read-only but for
 // disconnecting a client. With etcd's auth on, it asks for an etcd login. With auth off, it lets in
@@ -37,8 +43,6 @@ type Console struct {
 	log     *zap.Logger
 	cluster *sharedCluster
 	console *console.Console
-	// mounts can be found only once the whole server is provisioned.
-	mounts func() []consoleMount
 }
 
 // CaddyModule returns the Caddy module information.
@@ -77,11 +81,9 @@ func (h *Console) Provision(ctx caddy.Context) error {
 	}
 	h.cluster, h.console, h.log = shared, pooled.(*console.Console), ctx.Logger().With(zap.String("cluster", shared.name))
 
-	server := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
-	h.mounts = sync.OnceValue(func() []consoleMount { return h.mountsIn(server, server.Routes, consoleMount{}) })
 	h.site.OnStart(func() {
 		h.console.Start()
-		consolePages.Store(h, pagesOf(ctx, server, h.mounts()))
+		consolePages.Store(h, h.site.Pages())
 	})
 	return nil
 }
@@ -97,11 +99,7 @@ func (h *Console) Cleanup() error {
 }
 
 func (h *Console) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
-	var prefixes []string
-	for _, mount := range h.mounts() {
-		prefixes = append(prefixes, mount.prefix)
-	}
-	route, ours := console.RouteOf(r, prefixes)
+	route, ours := console.RouteOf(r, h.site.Prefixes())
 	if !ours {
 		return next.ServeHTTP(w, r)
 	}
@@ -111,12 +109,38 @@ func (h *Console) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 	}
 	r, done := h.site.Admit(r, route.Lasting())
 	defer done()
-	ctx := r.Context()
-	user, _ := ctx.Value(caddy.ReplacerCtxKey).(*caddy.Replacer).GetString("http.auth.user.id")
-	ip, _ := caddyhttp.GetVar(ctx, caddyhttp.ClientIPVarKey).(string)
-	original := ctx.Value(caddyhttp.OriginalRequestCtxKey).(http.Request)
-	h.console.Serve(w, console.Request{Request: r, Route: route, OriginalPath: original.URL.Path, CaddyUser: user, ClientIP: ip, Log: h.log})
+	h.console.Serve(w, console.Request{
+		Request: r, Route: route, OriginalPath: site.OriginalPath(r), CaddyUser: site.User(r), ClientIP: site.ClientIP(r), Log: h.log,
+	})
 	return nil
+}
+
+// serveConsoleLinks makes a link for each console of the cluster that r names, or else of all.
+func serveConsoleLinks(w http.ResponseWriter, r *http.Request) error {
+	only := r.URL.Query().Get("cluster")
+	if only != "" && runningClusters()[only] == nil {
+		return errNoCluster(only)
+	}
+	var links []cli.ConsoleLink
+	for key, pages := range consolePages.Range {
+		h := key.(*Console)
+		if only != "" && only != h.cluster.name {
+			continue
+		}
+		for _, page := range pages.([]site.Page) {
+			links = append(links, cli.ConsoleLink{Cluster: h.cluster.name, URL: page.URL, Socket: page.Socket, Link: h.console.Link(page.URL)})
+		}
+	}
+	if len(links) == 0 {
+		return caddy.APIError{HTTPStatus: http.StatusNotFound, Err: errors.New("there is no such console; add a site with etcd_console to the config, and reload")}
+	}
+	order := func(a, b cli.ConsoleLink) int {
+		return cmp.Or(cmp.Compare(a.Cluster, b.Cluster), cmp.Compare(a.URL, b.URL), cmp.Compare(a.Socket, b.Socket))
+	}
+	slices.SortFunc(links, order)
+	links = slices.CompactFunc(links, func(a, b cli.ConsoleLink) bool { return order(a, b) == 0 })
+	w.Header().Set("Cache-Control", "no-store")
+	return writeJSON(w, http.StatusOK, cli.ConsoleLinks{Consoles: links})
 }
 
 var (

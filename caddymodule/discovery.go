@@ -150,11 +150,10 @@ func (h *Discovery) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddy
 		// Caddy answers 200 to what nothing handles, which no client should take
 		// for a token's reply.
 		err := next.ServeHTTP(w, r)
-		if unhandled, _ := caddyhttp.GetVar(r.Context(), "unhandled").(bool); !unhandled || err != nil {
-			return err
+		if err == nil && site.TakeUnhandled(r) {
+			http.Error(w, "not found; get a token from /new?size=3", http.StatusNotFound)
 		}
-		http.Error(w, "not found; get a token from /new?size=3", http.StatusNotFound)
-		return nil
+		return err
 	}
 	refusal := h.site.Refusal(r)
 	if refusal != nil {
@@ -166,9 +165,8 @@ func (h *Discovery) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddy
 	if waits && rpc.IsGRPC(r) {
 		site.LiftReadTimeout(r)
 	}
-	clientIP, _ := caddyhttp.GetVar(r.Context(), caddyhttp.ClientIPVarKey).(string)
 	// Clients of a unix socket have no address, and share the zero one.
-	addr, _ := netip.ParseAddr(clientIP)
+	addr, _ := netip.ParseAddr(site.ClientIP(r))
 	r, done := h.site.Admit(r, waits)
 	defer done()
 	h.service.Serve(w, r, discovery.Caller{Addr: addr, Base: h.base(r)})
@@ -184,10 +182,8 @@ func (h *Discovery) base(r *http.Request) string {
 	if r.TLS != nil {
 		base.Scheme = "https"
 	}
-	if original, ok := r.Context().Value(caddyhttp.OriginalRequestCtxKey).(http.Request); ok {
-		if prefix, ok := strings.CutSuffix(original.URL.Path, r.URL.Path); ok {
-			base.Path = strings.TrimRight(prefix, "/")
-		}
+	if prefix, ok := strings.CutSuffix(site.OriginalPath(r), r.URL.Path); ok {
+		base.Path = strings.TrimRight(prefix, "/")
 	}
 	return base.String()
 }

@@ -67,7 +67,7 @@ func (s *Site) OriginOf(r *http.Request) (from api.Origin) {
 	if c, ok := r.Context().Value(connKey{}).(*connection); ok {
 		from.Connection = &c.clients
 	}
-	text, _ := caddyhttp.GetVar(r.Context(), caddyhttp.ClientIPVarKey).(string)
+	text := ClientIP(r)
 	if ip, err := netip.ParseAddr(text); err == nil && ip.Is4In6() {
 		from.IP = ip.Unmap().String()
 	} else if err == nil {

@@ -7,8 +7,6 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
-
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/h2"
 )
@@ -28,8 +26,8 @@ func (t terms) equal(other terms) bool {
 		slices.EqualFunc(t.authorities, other.authorities, (*x509.CertPool).Equal)
 }
 
-func readTerms(appJSON []byte, server *caddyhttp.Server) (t terms, err error) {
-	config, err := readServerConfig(appJSON, server)
+func (s *loadedServer) readTerms() (t terms, err error) {
+	config, err := s.config()
 	if err != nil {
 		return terms{}, err
 	}
@@ -44,12 +42,12 @@ func readTerms(appJSON []byte, server *caddyhttp.Server) (t terms, err error) {
 		}
 		policies = append(policies, p)
 	}
-	for _, policy := range server.TLSConnPolicies {
+	for _, policy := range s.TLSConnPolicies {
 		if policy.TLSConfig != nil && policy.TLSConfig.ClientCAs != nil {
 			t.authorities = append(t.authorities, policy.TLSConfig.ClientCAs)
 		}
 	}
-	if t.digest, err = digestOf([]any{len(server.TLSConnPolicies) > 0, config.httpPort, policies, config.otherWrappers()}); err != nil {
+	if t.digest, err = digestOf([]any{len(s.TLSConnPolicies) > 0, s.httpPort, policies, config.otherWrappers()}); err != nil {
 		return terms{}, err
 	}
 	return t, nil

@@ -8,7 +8,9 @@ package site
 // server to match, the plugin's handlers wait for the outcome.
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"net"
 	"net/http"
 	"sync"
@@ -131,6 +133,8 @@ func (l *load) await(ctx context.Context) bool {
 type loadedServer struct {
 	*caddyhttp.Server
 	load *load
+	// httpPort is the app's, on which no server uses TLS.
+	httpPort uint
 	// These may be called only once Caddy has provisioned the whole server.
 	config      func() (*serverConfig, error)
 	terms       func() (terms, error)
@@ -141,8 +145,12 @@ type loadedServer struct {
 	secrets *secrets
 }
 
-// loadServer returns the shared state of a server that ctx is provisioning.
-func loadServer(ctx caddy.Context, server *caddyhttp.Server) (*loadedServer, error) {
+// loadServer returns the shared state of the server that ctx is provisioning.
+func loadServer(ctx caddy.Context) (*loadedServer, error) {
+	server, ok := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
+	if !ok {
+		return nil, errors.New("the module is not in an HTTP server")
+	}
 	l, err := loadOf(ctx)
 	if err != nil {
 		return nil, err
@@ -154,9 +162,13 @@ func loadServer(ctx caddy.Context, server *caddyhttp.Server) (*loadedServer, err
 	if appJSON == nil {
 		return nil, errUnknownCaddy
 	}
-	s := &loadedServer{Server: server, load: l}
+	app, err := ctx.App("http")
+	if err != nil {
+		return nil, err
+	}
+	s := &loadedServer{Server: server, load: l, httpPort: uint(cmp.Or(app.(*caddyhttp.App).HTTPPort, caddyhttp.DefaultHTTPPort))}
 	s.config = sync.OnceValues(func() (*serverConfig, error) { return readServerConfig(appJSON, server) })
-	s.terms = sync.OnceValues(func() (terms, error) { return readTerms(appJSON, server) })
+	s.terms = sync.OnceValues(s.readTerms)
 	s.clientAuths = sync.OnceValues(func() (*clientAuths, error) {
 		config, err := s.config()
 		if err != nil {
@@ -164,6 +176,7 @@ func loadServer(ctx caddy.Context, server *caddyhttp.Server) (*loadedServer, err
 		}
 		return readClientAuths(ctx, config)
 	})
+	hookExit(server)
 	l.servers[server] = s
 	// The terms include files, which may have changed by the next reload.
 	l.onCommit = append(l.onCommit, func() { _, _ = s.terms() })

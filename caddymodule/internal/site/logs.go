@@ -30,7 +30,7 @@ type urlSecret struct {
 
 // RedactTokens keeps the etcd tokens in requests' headers out of the server's logs.
 func (s *Site) RedactTokens() error {
-	server := s.loaded
+	server := s.server
 	if server.secrets != nil {
 		return nil
 	}
@@ -59,7 +59,7 @@ func (s *Site) RedactURLs(mask func(string) string) error {
 	if err := s.RedactTokens(); err != nil {
 		return err
 	}
-	s.loaded.secrets.inURLs = append(s.loaded.secrets.inURLs, urlSecret{s.placement, mask})
+	s.server.secrets.inURLs = append(s.server.secrets.inURLs, urlSecret{s.placement, mask})
 	return nil
 }
 

@@ -18,11 +18,11 @@ type placement struct {
 	matchers []string
 }
 
-// place finds the handler that is being provisioned. Caddy provisions a list's
-// matchers first, then its routes in order, and clears each route's JSON after. So
+// place finds the handler that is being provisioned, below a server's top routes. Caddy provisions
+// a list's matchers first, then its routes in order, and clears each route's JSON after. So
 // the handler's route is the first that still has JSON.
-func place(ctx caddy.Context, server *caddyhttp.Server) (p placement) {
-	lists := []caddyhttp.RouteList{server.Routes}
+func place(ctx caddy.Context, top caddyhttp.RouteList) (p placement) {
+	lists := []caddyhttp.RouteList{top}
 	for _, ancestor := range ctx.Modules() {
 		if subroute, ok := ancestor.(*caddyhttp.Subroute); ok {
 			lists = append(lists, subroute.Routes)

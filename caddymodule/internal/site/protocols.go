@@ -17,9 +17,9 @@ func (s *Site) RequireHTTP2() error {
 	if s.Secure() {
 		return nil
 	}
-	adaptProtocols(s.server)
+	adaptProtocols(s.server.Server)
 	for i := range s.server.Listen {
-		if slices.Contains(protocolsOf(s.server, i), "h2c") {
+		if slices.Contains(protocolsOf(s.server.Server, i), "h2c") {
 			return nil
 		}
 	}
@@ -63,7 +63,7 @@ func protocolsOf(server *caddyhttp.Server, index int) []string {
 // AllowManyStreams raises the server's HTTP/2 limits, with or without the listener wrapper. Go's
 // default of 250 streams is too few for a client that shares one connection.
 func (s *Site) AllowManyStreams() {
-	beforeServing(s.server, func(server *http.Server) {
+	beforeServing(s.server.Server, func(server *http.Server) {
 		server.HTTP2 = &http.HTTP2Config{
 			MaxConcurrentStreams:          h2.MaxStreams,
 			MaxReceiveBufferPerStream:     h2.StreamWindow,

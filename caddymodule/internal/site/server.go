@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"sync"
 
+	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 )
 
@@ -30,4 +31,22 @@ func TakeUnhandled(r *http.Request) bool {
 	}
 	caddyhttp.SetVar(r.Context(), mark, false)
 	return true
+}
+
+// ClientIP returns the client's address, as the server's trusted proxies have passed it on. A
+// client of a Unix socket has none.
+func ClientIP(r *http.Request) string {
+	ip, _ := caddyhttp.GetVar(r.Context(), caddyhttp.ClientIPVarKey).(string)
+	return ip
+}
+
+// OriginalPath returns r's path from before any rewrite.
+func OriginalPath(r *http.Request) string {
+	return r.Context().Value(caddyhttp.OriginalRequestCtxKey).(http.Request).URL.Path
+}
+
+// User returns whom one of Caddy's handlers has authenticated, if anyone.
+func User(r *http.Request) string {
+	user, _ := r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer).GetString("http.auth.user.id")
+	return user
 }

@@ -32,8 +32,6 @@ type serverConfig struct {
 	// fields is all of the server's JSON.
 	fields map[string]json.RawMessage
 	server *caddyhttp.Server
-	// httpPort is the app's, or 0. On that port no server uses TLS.
-	httpPort int
 }
 
 // otherWrappers returns the listener wrappers but the plugin's, which lets everyone through.
@@ -103,14 +101,11 @@ var errUnknownCaddy = errors.New("this build of Caddy does not show its servers'
 
 // readServerConfig finds a provisioned server in its app's JSON.
 func readServerConfig(appJSON []byte, server *caddyhttp.Server) (*serverConfig, error) {
-	var app struct {
-		Servers  map[string]json.RawMessage
-		HTTPPort int `json:"http_port"`
-	}
+	var app struct{ Servers map[string]json.RawMessage }
 	if json.Unmarshal(appJSON, &app) != nil || app.Servers[server.Name()] == nil {
 		return nil, errUnknownCaddy
 	}
-	c, text := &serverConfig{server: server, httpPort: app.HTTPPort}, app.Servers[server.Name()]
+	c, text := &serverConfig{server: server}, app.Servers[server.Name()]
 	if err := errors.Join(decode(text, c), decode(text, &c.fields)); err != nil {
 		return nil, fmt.Errorf("decoding the server's config: %w", err)
 	}

@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"strconv"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -50,11 +51,13 @@ type usageKey struct{ policy, listen, host, matchers string }
 
 // A Site is where in Caddy's config a handler stands.
 type Site struct {
-	server *caddyhttp.Server
-	loaded *loadedServer
-	listen []caddy.NetworkAddress
+	handler caddy.Module
+	server  *loadedServer
+	listen  []caddy.NetworkAddress
 	// placement's hosts are just "" if the site has none.
 	placement
+	// mounts may be called only once Caddy has provisioned the whole server.
+	mounts func() []mount
 
 	log *zap.Logger
 
@@ -73,15 +76,12 @@ type Site struct {
 // those of its own settings that decide what a client may do. Each variant describes further
 // settings, which decide that for only some of its requests.
 func New(ctx caddy.Context, policy string, variants ...string) (*Site, error) {
-	server, ok := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
-	if !ok {
-		return nil, errors.New("the handler is not in an HTTP server")
-	}
-	loaded, err := loadServer(ctx, server)
+	server, err := loadServer(ctx)
 	if err != nil {
 		return nil, err
 	}
-	s := &Site{server: server, loaded: loaded, placement: place(ctx, server), log: ctx.Logger().With(zap.Strings("listen", server.Listen))}
+	s := &Site{handler: ctx.Module(), server: server, placement: place(ctx, server.Routes), log: ctx.Logger().With(zap.Strings("listen", server.Listen))}
+	s.mounts = sync.OnceValue(func() []mount { return s.mountsIn(server.Routes, mount{}) })
 	listen := server.Listen
 	if len(listen) == 0 {
 		listen = []string{""}
@@ -90,27 +90,25 @@ func New(ctx caddy.Context, policy string, variants ...string) (*Site, error) {
 	s.usageKey = usageKey{policy, listen[0], s.hosts[0], strings.Join(s.matchers, "\n")}
 	counts, _ := usages.LoadOrStore(s.usageKey, new(Usage))
 	s.counts = counts.(*Usage)
-	if !loaded.hasSite {
-		loaded.hasSite = true
-		trackConnections(server)
+	if !server.hasSite {
+		server.hasSite = true
+		trackConnections(server.Server)
 	}
-	handler := ctx.Module() // Caddy reuses the context's list of modules.
-	s.OnStart(func() { s.start(handler, policy, listen, variants) })
-	hookExit(server)
+	s.OnStart(func() { s.start(policy, listen, variants) })
 	return s, nil
 }
 
 // start reads the handler's guards, and joins the tenures that they lead to.
-func (s *Site) start(handler caddy.Module, policy string, listen, variants []string) {
-	config, err := s.loaded.config()
+func (s *Site) start(policy string, listen, variants []string) {
+	config, err := s.server.config()
 	if err == nil {
-		s.clientAuths, err = s.loaded.clientAuths()
+		s.clientAuths, err = s.server.clientAuths()
 	}
 	if err != nil {
 		s.log.Error("this handler will refuse every request, because its guards cannot be read", zap.Error(err))
 		return
 	}
-	s.joined = joinTenures(config, handler, policy, listen)
+	s.joined = joinTenures(config, s.handler, policy, listen)
 	s.joined.joinVariants(variants)
 	if s.joined.incomparable != nil {
 		s.log.Warn("every reload will end this handler's streams, because its guards cannot be compared", zap.Error(s.joined.incomparable))
@@ -118,7 +116,7 @@ func (s *Site) start(handler caddy.Module, policy string, listen, variants []str
 }
 
 // OnStart has f called when the handler's config is committed, which a rejected one never is.
-func (s *Site) OnStart(f func()) { s.loaded.load.onCommit = append(s.loaded.load.onCommit, f) }
+func (s *Site) OnStart(f func()) { s.server.load.onCommit = append(s.server.load.onCommit, f) }
 
 var (
 	notCommitted     = answer(http.StatusServiceUnavailable, "this request reached a config that Caddy has not put into effect; connect again")
@@ -135,7 +133,7 @@ func answer(status int, text string) caddyhttp.Handler {
 // Refusal returns what must answer r in the handler's place, or nil. A handler calls it for each
 // request that it would serve, before anything else of the site's.
 func (s *Site) Refusal(r *http.Request) caddyhttp.Handler {
-	if !s.loaded.load.await(r.Context()) {
+	if !s.server.load.await(r.Context()) {
 		return notCommitted
 	}
 	if len(s.joined.guards) == 0 {
@@ -157,7 +155,7 @@ func (s *Site) Close() error {
 	if s == nil || s.closed.Swap(true) {
 		return nil
 	}
-	s.loaded.load.retire() // Another module may have aborted Caddy's event.
+	s.server.load.retire() // Another module may have aborted Caddy's event.
 	_, usageErr := usages.Delete(s.usageKey)
 	errs := []error{usageErr}
 	for _, key := range s.joined.keys {

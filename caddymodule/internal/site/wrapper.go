@@ -3,7 +3,6 @@ package site
 import (
 	"crypto/tls"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"net"
 	"net/http"
@@ -11,7 +10,6 @@ import (
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"go.uber.org/zap"
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/api"
@@ -38,22 +36,17 @@ type Wrapper struct {
 
 // NewWrapper returns the Wrapper for the server that ctx is provisioning.
 func NewWrapper(ctx caddy.Context, maxConnections, maxHandshakes int) (*Wrapper, error) {
-	server, ok := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
-	if !ok {
-		return nil, errors.New("the listener wrapper is not in an HTTP server")
+	server, err := loadServer(ctx)
+	if err != nil {
+		return nil, err
 	}
 	if err := checkLast(server.ListenerWrappersRaw); err != nil {
 		return nil, err
 	}
-	loaded, err := loadServer(ctx, server)
-	if err != nil {
-		return nil, err
-	}
 	limits := h2.Limits{Connections: maxConnections, Handshakes: maxHandshakes, Stall: stallLimit, Unread: unreadLimit}
-	w := &Wrapper{server: loaded, limits: limits, log: ctx.Logger()}
-	adaptProtocols(server)
-	beforeServing(server, func(s *http.Server) { w.http = s })
-	hookExit(server)
+	w := &Wrapper{server: server, limits: limits, log: ctx.Logger()}
+	adaptProtocols(server.Server)
+	beforeServing(server.Server, func(s *http.Server) { w.http = s })
 	return w, nil
 }
 

@@ -1,19 +1,47 @@
-package caddymodule
+package cli
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
+	"net/http"
 	"slices"
-	"strconv"
 	"strings"
-	"text/tabwriter"
 
-	"github.com/dustin/go-humanize"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cluster"
 )
 
-func (r statusReport) print(out io.Writer) error {
+// A StatusReport is the answer of GET /etcd/status and POST /etcd/promote.
+type StatusReport struct {
+	Clusters map[string]cluster.Status `json:"clusters"`
+}
+
+func runStatus(c adminClient) error {
+	report, err := ask[StatusReport](c, http.MethodGet, "/etcd/status", c.query())
+	if err == nil {
+		err = show(c, report, StatusReport.print)
+	}
+	if err != nil || !c.Bool("check") {
+		return err
+	}
+	if len(report.Clusters) == 0 {
+		return errors.New("no etcd cluster is configured")
+	}
+	for name, s := range report.Clusters {
+		if !s.Ready {
+			return fmt.Errorf("etcd %q is not ready", name)
+		}
+	}
+	return nil
+}
+
+func runPromote(c adminClient) error {
+	return askAndShow(c, http.MethodPost, "/etcd/promote", c.query("replace"), StatusReport.print)
+}
+
+func (r StatusReport) print(out io.Writer) error {
 	var summary, members, faults strings.Builder
 	for _, name := range slices.Sorted(maps.Keys(r.Clusters)) {
 		s := r.Clusters[name]
@@ -34,7 +62,7 @@ func (r statusReport) print(out io.Writer) error {
 		for _, m := range s.Members {
 			size := "-"
 			if m.DBSize > 0 {
-				size = fmt.Sprintf("%s (%d%% used)", humanize.IBytes(uint64(m.DBSize)), 100*m.DBSizeInUse/m.DBSize)
+				size = fmt.Sprintf("%s (%d%% used)", sizeCell(m.DBSize), 100*m.DBSizeInUse/m.DBSize)
 			}
 			fmt.Fprintf(&members, "%s\t%s\t%s\t%s\t%t\t%t\t%t\t%t\t%s\t%s\t%s\n", name, cell(m.Name), m.ID, cell(m.ClientURLs...),
 				m.Learner, m.Current, m.Healthy, m.Leader, cell(m.Version), size, cell(m.Alarms...))
@@ -43,39 +71,9 @@ func (r statusReport) print(out io.Writer) error {
 			}
 		}
 	}
-	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	table := newTable(out)
 	_, _ = fmt.Fprint(table,
 		"CLUSTER\tREADY\tROLE\tREVISION\tLAG\tCOMPACTED\tWATCHES\tCATCHING UP\tSTREAMS\tLEASES\tAUTH\tALARMS\n", summary.String(),
 		"\nCLUSTER\tMEMBER\tID\tCLIENT URLS\tLEARNER\tIN USE\tHEALTHY\tLEADER\tVERSION\tDB SIZE\tALARMS\n", members.String(), faults.String())
 	return table.Flush()
-}
-
-// writeTable prints a line for each row. The header and the lines have tabs between their cells.
-func writeTable[T any](out io.Writer, header string, rows []T, truncated bool, line func(T) string) error {
-	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
-	_, _ = fmt.Fprintln(table, header)
-	for _, row := range rows {
-		_, _ = fmt.Fprintln(table, line(row))
-	}
-	if truncated {
-		_, _ = fmt.Fprintln(table, "\nThe list is cut; --limit shows more.")
-	}
-	return table.Flush()
-}
-
-// cell lists somebody else's texts, or has a dash for none.
-func cell[Text ~string](texts ...Text) string {
-	shown := make([]string, len(texts))
-	for i, text := range texts {
-		shown[i] = printable(string(text))
-	}
-	return cmp.Or(strings.Join(shown, ","), "-")
-}
-
-// printable keeps somebody else's text from steering the terminal.
-func printable(s string) string {
-	if strings.ContainsFunc(s, func(r rune) bool { return !strconv.IsPrint(r) }) {
-		return strconv.Quote(s)
-	}
-	return s
 }

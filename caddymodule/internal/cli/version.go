@@ -1,4 +1,4 @@
-package caddymodule
+package cli
 
 import (
 	"cmp"
@@ -6,8 +6,6 @@ import (
 	"io"
 	"maps"
 	"net/http"
-	"path"
-	"reflect"
 	"runtime/debug"
 	"slices"
 
@@ -31,10 +29,10 @@ func versionCommand() *cobra.Command {
 }
 
 func runVersion(c adminClient) error {
-	v := versions{Plugin: pluginVersion(), Etcd: version.Version, Clusters: map[string]string{}}
+	v := versions{Plugin: ModuleVersion("github.com/caddyetcd/caddy-etcd"), Etcd: version.Version, Clusters: map[string]string{}}
 	v.Caddy, _ = caddy.Version()
 	if c.Changed("address") || c.Changed("config") || c.Changed("cluster") {
-		report, err := ask[statusReport](c, http.MethodGet, "/etcd/status", c.query())
+		report, err := ask[StatusReport](c, http.MethodGet, "/etcd/status", c.query())
 		if err != nil {
 			return err
 		}
@@ -53,12 +51,11 @@ func (v versions) print(out io.Writer) error {
 	return writeTable(out, "PART\tVERSION", rows, false, func(row [2]string) string { return row[0] + "\t" + cell(row[1]) })
 }
 
-// pluginVersion is that of the module, as Go has recorded it.
-func pluginVersion() string {
-	own := path.Dir(reflect.TypeFor[App]().PkgPath())
+// ModuleVersion returns the version of a Go module in this binary.
+func ModuleVersion(path string) string {
 	if build, ok := debug.ReadBuildInfo(); ok {
 		for _, module := range append(build.Deps, &build.Main) {
-			if module.Path == own {
+			if module.Path == path {
 				return cmp.Or(module.Replace, module).Version
 			}
 		}

@@ -1,4 +1,4 @@
-package caddymodule
+package cli
 
 import (
 	"fmt"
@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/inspect"
+	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 )
 
@@ -20,24 +21,11 @@ var listFlags = map[string]string{
 	"prefix": "Only under this prefix",
 }
 
-func clientCommands() []*cobra.Command {
-	disconnect := adminCommand("disconnect <client>", "Ends a client's streams and waiting calls", runDisconnect)
-	disconnect.Args = cobra.ExactArgs(1)
-	return []*cobra.Command{
-		listCommand("clients", "Lists the clients, busiest first", printClients, "sort"),
-		listCommand("watches", "Lists the open watches", printWatches, "client", "prefix"),
-		listCommand("leases", "Lists the leases in use, with their keys and locks", printLeases, "client"),
-		listCommand("keys", "Lists the hottest keys, and the largest prefixes", printKeys, "prefix"),
-		disconnect,
-	}
-}
-
 // listCommand returns the command for the route of the same name, whose parameters are flags.
 func listCommand[T any](name, short string, table func(T, io.Writer) error, flags ...string) *cobra.Command {
 	flags = append(flags, "limit")
 	cmd := adminCommand(name, short, func(c adminClient) error {
-		_, err := askAndShow(c, http.MethodGet, "/etcd/"+name, c.query(flags...), table)
-		return err
+		return askAndShow(c, http.MethodGet, "/etcd/"+name, c.query(flags...), table)
 	})
 	for _, flag := range flags {
 		cmd.Flags().String(flag, "", listFlags[flag])
@@ -45,15 +33,21 @@ func listCommand[T any](name, short string, table func(T, io.Writer) error, flag
 	return cmd
 }
 
+// A Disconnection is the answer of POST /etcd/disconnect.
+type Disconnection struct {
+	Client account.Name `json:"client"`
+	// Ended counts the streams and waiting calls.
+	Ended int `json:"ended"`
+}
+
 func runDisconnect(c adminClient) error {
 	query := c.query()
 	query.Set("client", c.Arg(0))
-	_, err := askAndShow(c, http.MethodPost, "/etcd/disconnect", query, func(d disconnection, out io.Writer) error {
-		return writeTable(out, "CLIENT\tENDED", []disconnection{d}, false, func(d disconnection) string {
+	return askAndShow(c, http.MethodPost, "/etcd/disconnect", query, func(d Disconnection, out io.Writer) error {
+		return writeTable(out, "CLIENT\tENDED", []Disconnection{d}, false, func(d Disconnection) string {
 			return fmt.Sprintf("%s\t%d", cell(d.Client), d.Ended)
 		})
 	})
-	return err
 }
 
 func printClients(list inspect.ClientList, out io.Writer) error {

@@ -1,9 +1,10 @@
-package caddymodule
+// Package cli is the "caddy etcd" commands. All but grpc-proxy are clients of the admin API, and
+// the exported types are the answers that they expect from it.
+package cli
 
 import (
 	"bytes"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -26,8 +27,16 @@ func init() {
 			status.Flags().Bool("check", false, "Exit with 1 unless every cluster that is shown is ready")
 			promote := adminCommand("promote [--replace <member>]", "Makes this standby a voter, and waits until it is one", runPromote)
 			promote.Flags().String("replace", "", "The name or ID of a dead member to remove first")
-			cmd.AddCommand(status, promote, topCommand(), consoleCommand(), versionCommand(), grpcProxyCommand())
-			cmd.AddCommand(clientCommands()...)
+			disconnect := adminCommand("disconnect <client>", "Ends a client's streams and waiting calls", runDisconnect)
+			disconnect.Args = cobra.ExactArgs(1)
+			cmd.AddCommand(
+				status, promote, disconnect, topCommand(), versionCommand(), grpcProxyCommand(),
+				adminCommand("console", "Prints a link into the console, for use while etcd's auth is off", runConsole),
+				listCommand("clients", "Lists the clients, busiest first", printClients, "sort"),
+				listCommand("watches", "Lists the open watches", printWatches, "client", "prefix"),
+				listCommand("leases", "Lists the leases in use, with their keys and locks", printLeases, "client"),
+				listCommand("keys", "Lists the hottest keys, and the largest prefixes", printKeys, "prefix"),
+			)
 		},
 	})
 }
@@ -88,12 +97,12 @@ func ask[T any](c adminClient, method, path string, query url.Values) (answer T,
 }
 
 // askAndShow is ask and show.
-func askAndShow[T any](c adminClient, method, path string, query url.Values, table func(T, io.Writer) error) (T, error) {
+func askAndShow[T any](c adminClient, method, path string, query url.Values, table func(T, io.Writer) error) error {
 	answer, err := ask[T](c, method, path, query)
 	if err != nil {
-		return answer, err
+		return err
 	}
-	return answer, show(c, answer, table)
+	return show(c, answer, table)
 }
 
 // show prints an answer as a table, or with --json as JSON.
@@ -117,26 +126,5 @@ func show[T any](c adminClient, answer T, table func(T, io.Writer) error) error 
 		}
 	}
 	_, err = out.WriteTo(os.Stdout)
-	return err
-}
-
-func runStatus(c adminClient) error {
-	report, err := askAndShow(c, http.MethodGet, "/etcd/status", c.query(), statusReport.print)
-	if err != nil || !c.Bool("check") {
-		return err
-	}
-	if len(report.Clusters) == 0 {
-		return errors.New("no etcd cluster is configured")
-	}
-	for name, s := range report.Clusters {
-		if !s.Ready {
-			return fmt.Errorf("etcd %q is not ready", name)
-		}
-	}
-	return nil
-}
-
-func runPromote(c adminClient) error {
-	_, err := askAndShow(c, http.MethodPost, "/etcd/promote", c.query("replace"), statusReport.print)
 	return err
 }

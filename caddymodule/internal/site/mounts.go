@@ -1,4 +1,4 @@
-package caddymodule
+package site
 
 import (
 	"cmp"
@@ -14,41 +14,48 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/rewrite"
 )
 
-// A consoleMount is one way through a server's routes to a console. Its paths have no slash at the end.
-type consoleMount struct {
+// A mount is one way through a server's routes to a handler that serves pages. Its paths have no slash at the end.
+type mount struct {
 	// host is empty if any will do.
 	host string
-	// The page's path is stripped, which the routes take off, and then prefix, which the console sees.
+	// The page's path is stripped, which the routes take off, and then prefix, which the handler sees.
 	stripped, prefix string
 	// invoked is the named routes on the way.
 	invoked []string
 }
 
-// mountsIn returns the ways through routes to h, for a request that has come as far as outer.
-func (h *Console) mountsIn(server *caddyhttp.Server, routes caddyhttp.RouteList, outer consoleMount) (mounts []consoleMount) {
+// Prefixes returns the paths under which the handler's pages are, as it sees them.
+func (s *Site) Prefixes() (prefixes []string) {
+	for _, m := range s.mounts() {
+		prefixes = append(prefixes, m.prefix)
+	}
+	return prefixes
+}
+
+// mountsIn returns the ways through routes to the handler, for a request that has come as far as outer.
+func (s *Site) mountsIn(routes caddyhttp.RouteList, outer mount) (mounts []mount) {
 	for _, route := range routes {
-		for _, mount := range outer.matching(route) {
+		for _, m := range outer.matching(route) {
 			for _, handler := range route.Handlers {
+				if module, _ := handler.(caddy.Module); module == s.handler {
+					mounts = append(mounts, m)
+				}
 				switch handler := handler.(type) {
-				case *Console:
-					if handler == h {
-						mounts = append(mounts, mount)
-					}
 				case *rewrite.Rewrite:
-					mount = mount.without(handler.StripPathPrefix)
+					m = m.without(handler.StripPathPrefix)
 				case *caddyhttp.Subroute:
-					mounts = append(mounts, h.mountsIn(server, handler.Routes, mount)...)
+					mounts = append(mounts, s.mountsIn(handler.Routes, m)...)
 				case *caddyhttp.Invoke:
-					named := server.NamedRoutes[handler.Name]
-					if named != nil && !slices.Contains(mount.invoked, handler.Name) {
-						inner := mount
-						inner.invoked = append(slices.Clone(mount.invoked), handler.Name)
-						mounts = append(mounts, h.mountsIn(server, caddyhttp.RouteList{*named}, inner)...)
+					named := s.server.NamedRoutes[handler.Name]
+					if named != nil && !slices.Contains(m.invoked, handler.Name) {
+						inner := m
+						inner.invoked = append(slices.Clone(m.invoked), handler.Name)
+						mounts = append(mounts, s.mountsIn(caddyhttp.RouteList{*named}, inner)...)
 					}
 				}
 			}
 			if len(route.MatcherSets) == 0 {
-				outer = mount // Every request passes this route's rewrites on its way to the next.
+				outer = m // Every request passes this route's rewrites on its way to the next.
 			}
 		}
 	}
@@ -56,9 +63,9 @@ func (h *Console) mountsIn(server *caddyhttp.Server, routes caddyhttp.RouteList,
 }
 
 // matching returns m once for each path that route matches, with the first of its hosts.
-func (m consoleMount) matching(route caddyhttp.Route) (mounts []consoleMount) {
+func (m mount) matching(route caddyhttp.Route) (mounts []mount) {
 	if len(route.MatcherSets) == 0 {
-		return []consoleMount{m}
+		return []mount{m}
 	}
 	for _, set := range route.MatcherSets {
 		narrowed, patterns := m, []string{m.prefix}
@@ -85,7 +92,7 @@ func (m consoleMount) matching(route caddyhttp.Route) (mounts []consoleMount) {
 }
 
 // without returns m after a rewrite that strips a prefix, which may be empty.
-func (m consoleMount) without(strip string) consoleMount {
+func (m mount) without(strip string) mount {
 	strip = strings.Trim(strip, "/")
 	if strip == "" {
 		return m
@@ -105,45 +112,33 @@ func hasPrefixFold(s, prefix string) bool {
 	return len(s) >= len(prefix) && strings.EqualFold(s[:len(prefix)], prefix)
 }
 
-// A consolePage is where a browser finds a console.
-type consolePage struct {
-	URL string `json:"url"`
+// A Page is where a browser finds a handler.
+type Page struct {
+	URL string
 	// Socket is the Unix socket behind which URL is, if the server has no port.
-	Socket string `json:"socket,omitempty"`
+	Socket string
 }
 
-// pagesOf returns the page of each mount, at the first address of a server that has started.
-func pagesOf(ctx caddy.Context, server *caddyhttp.Server, mounts []consoleMount) (pages []consolePage) {
-	var listen caddy.NetworkAddress
-	if len(server.Listen) > 0 {
-		listen, _ = caddy.ParseNetworkAddress(server.Listen[0]) // Caddy is listening on it.
-	}
+// Pages returns the page of each mount, at the first address of a server that has started.
+func (s *Site) Pages() (pages []Page) {
+	listen := s.listen[0]
 	scheme, usualPort := "http", uint(caddyhttp.DefaultHTTPPort)
-	if len(server.TLSConnPolicies) > 0 && listen.StartPort != plainPort(ctx) {
+	if s.Secure() && listen.StartPort != s.server.httpPort {
 		scheme, usualPort = "https", caddyhttp.DefaultHTTPSPort
 	}
 	var socket string
 	if listen.IsUnixNetwork() {
 		socket = listen.Host
 	}
-	for _, mount := range mounts {
+	for _, m := range s.mounts() {
 		// A wildcard stands for any one label.
-		named := strings.ReplaceAll(caddy.NewReplacer().ReplaceAll(mount.host, ""), "*", "console")
+		named := strings.ReplaceAll(caddy.NewReplacer().ReplaceAll(m.host, ""), "*", "console")
 		port := strconv.FormatUint(uint64(cmp.Or(listen.StartPort, usualPort)), 10)
 		host := strings.TrimSuffix(net.JoinHostPort(cmp.Or(named, localHost(listen)), port), ":"+strconv.FormatUint(uint64(usualPort), 10))
-		page := url.URL{Scheme: scheme, Host: host, Path: mount.stripped + mount.prefix + "/"}
-		pages = append(pages, consolePage{URL: page.String(), Socket: socket})
+		page := url.URL{Scheme: scheme, Host: host, Path: m.stripped + m.prefix + "/"}
+		pages = append(pages, Page{URL: page.String(), Socket: socket})
 	}
 	return pages
-}
-
-// plainPort is the one on which Caddy never serves TLS.
-func plainPort(ctx caddy.Context) uint {
-	app, _ := ctx.AppIfConfigured("http")
-	if app, ok := app.(*caddyhttp.App); ok && app.HTTPPort != 0 {
-		return uint(app.HTTPPort)
-	}
-	return caddyhttp.DefaultHTTPPort
 }
 
 // localHost is the host at which this machine reaches a listener.
