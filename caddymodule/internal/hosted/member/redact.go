@@ -1,8 +1,14 @@
 package member
 
 import (
+	"bytes"
+	"errors"
 	"regexp"
+	"strings"
+	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/server/v3/etcdserver/txn"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
 )
@@ -25,6 +31,20 @@ func redact(fields []zapcore.Field) []zapcore.Field {
 		}
 	}
 	return kept
+}
+
+// CheckRedaction fails if the token of a slow login would reach the log. redact knows etcd's log
+// fields by their names, which another release of etcd may change.
+func CheckRedaction() error {
+	const secret = "secret-prefix"
+	var logged bytes.Buffer
+	core := zapcore.NewCore(zapcore.NewJSONEncoder(zapcore.EncoderConfig{}), zapcore.AddSync(&logged), zap.WarnLevel)
+	login := &pb.InternalRaftRequest{Authenticate: &pb.InternalAuthenticateRequest{Name: "root", SimpleToken: secret}}
+	txn.WarnOfExpensiveRequest(zap.New(redactingCore{core}), 0, time.Now().Add(-time.Second), &pb.InternalRaftStringer{Request: login}, nil, nil)
+	if strings.Contains(logged.String(), secret) {
+		return errors.New("a hosted member would log the token of a slow login")
+	}
+	return nil
 }
 
 // A redactingCore passes every entry's fields through redact.

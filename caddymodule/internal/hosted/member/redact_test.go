@@ -20,4 +20,5 @@ func TestASlowLoginIsLoggedWithoutItsToken(t *testing.T) {
 	fields := logs.All()[0].ContextMap()
 	require.Equal(t, "authenticate", fields["request"])
 	require.Contains(t, fields, "took")
+	require.NoError(t, CheckRedaction())
 }
