@@ -25,8 +25,7 @@ const (
 	watchTimeout = time.Minute
 )
 
-// ErrUnknownToken is a token that the service does not have.
-var ErrUnknownToken = errors.New("the discovery service does not know the token; it may have expired")
+var errUnknownToken = errors.New("the discovery service does not know the token; it may have expired")
 
 // A Client speaks the v3 protocol, to this package's service or to any etcd.
 type Client struct {
@@ -47,7 +46,7 @@ type Registration struct {
 // nil it first registers that, if a slot is free.
 func (c Client) Await(ctx context.Context, self *Registration) (members types.URLsMap, err error) {
 	for _, endpoint := range c.Endpoints {
-		if members, err = c.awaitAt(ctx, endpoint, self); err == nil || errors.Is(err, ErrUnknownToken) {
+		if members, err = c.awaitAt(ctx, endpoint, self); err == nil || errors.Is(err, errUnknownToken) {
 			break
 		}
 		err = fmt.Errorf("discovery service %s: %s", endpoint, status.Convert(err).Message())
@@ -100,7 +99,7 @@ func (c Client) read(ctx context.Context, kv pb.KVClient) (size int, list *pb.Ra
 		return 0, nil, err
 	}
 	if len(resp.Kvs) == 0 {
-		return 0, nil, ErrUnknownToken
+		return 0, nil, errUnknownToken
 	}
 	if size, err = strconv.Atoi(string(resp.Kvs[0].Value)); err != nil || size < 1 {
 		return 0, nil, errors.New("the token's size is not a positive number")

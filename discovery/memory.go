@@ -83,9 +83,6 @@ func (r Resolver) remember(ctx context.Context, known remembered) error {
 
 // load leaves value as it is if nothing is stored. format points into value.
 func load[T remembered | rememberedIDs](ctx context.Context, from Memory, value *T, format *int) error {
-	if from == nil {
-		return nil
-	}
 	data, err := from.Load(ctx)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
@@ -100,9 +97,6 @@ func load[T remembered | rememberedIDs](ctx context.Context, from Memory, value 
 }
 
 func store[T remembered | rememberedIDs](ctx context.Context, to Memory, value T) error {
-	if to == nil {
-		return nil
-	}
 	data, err := json.Marshal(value)
 	if err != nil {
 		return err

@@ -28,15 +28,13 @@ type Resolver struct {
 	Client Client
 	// PeerTLS is for asking members at their peer URLs.
 	PeerTLS upstream.TLS
-	// Memory keeps the members' URLs, and IDs, unless it is nil, whose they are.
+	// Memory keeps the members' URLs, and IDs whose they are.
 	Memory, IDs Memory
 	Upstream    *upstream.Upstream
 	// Hosted returns the peer URL of a member of the cluster in this process, or "".
 	// It is asked when nothing is remembered and the token cannot be read.
 	Hosted func() string
-	// Found, unless it is nil, is told of the URLs that are suggested to Upstream.
-	Found func(clientURLs []string)
-	Log   *zap.Logger
+	Log    *zap.Logger
 }
 
 // Run resolves until ctx ends.
@@ -89,9 +87,6 @@ func (r Resolver) suggest(known remembered) bool {
 		return false
 	}
 	r.Upstream.Suggest(known.listing)
-	if r.Found != nil {
-		r.Found(known.ClientURLs)
-	}
 	return true
 }
 
