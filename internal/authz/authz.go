@@ -15,6 +15,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"golang.org/x/sync/singleflight"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -42,8 +43,9 @@ const (
 
 // An Authorizer is safe for concurrent use.
 type Authorizer struct {
-	up       *upstream.Upstream
-	vouching vouching
+	up *upstream.Upstream
+	// vouching shares the question about a JWT among its callers.
+	vouching singleflight.Group
 	tracking wake.Bell
 
 	// mu guards memory, and the readers and grants in it.

@@ -3,12 +3,10 @@ package authz
 import (
 	"bytes"
 	"context"
-	"sync"
 	"time"
 
 	"github.com/golang-jwt/jwt/v5"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-	"golang.org/x/sync/singleflight"
 
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
@@ -19,16 +17,6 @@ import (
 // vouchTimeout bounds the wait for etcd's word on a JWT.
 const vouchTimeout = 5 * time.Second
 
-// vouching is the questions about JWTs that are under way. The zero value is ready.
-type vouching struct {
-	tokens singleflight.Group
-
-	// mu is held while etcd is asked whether auth is on, and guards the last answer.
-	mu      sync.Mutex
-	authOn  bool
-	expires time.Time
-}
-
 // UserOf returns the user that a JWT names, if etcd shows that it has signed it. For that it asks
 // whether the token may read a range, or with no key, any.
 func (a *Authorizer) UserOf(ctx context.Context, token string, key, end []byte) (user string, accepted bool) {
@@ -38,7 +26,7 @@ func (a *Authorizer) UserOf(ctx context.Context, token string, key, end []byte) 
 	if key, end = bytes.Clone(key), bytes.Clone(end); len(key) == 0 {
 		key = []byte(keyspace.Lowest)
 	}
-	answer := a.vouching.tokens.DoChan(token, func() (any, error) {
+	answer := a.vouching.DoChan(token, func() (any, error) {
 		return nil, contain.Do(func() error { return a.Try(context.Background(), upstream.ByToken(token), key, end) })
 	})
 	ctx, cancel := wake.Briefly(ctx, vouchTimeout)
@@ -75,13 +63,7 @@ func claimsOf(token string) (c claims) {
 }
 
 func (a *Authorizer) authEnabled() bool {
-	v := &a.vouching
-	v.mu.Lock()
-	defer v.mu.Unlock()
-	if time.Now().After(v.expires) {
-		ctx, cancel := context.WithTimeout(context.Background(), lifetime)
-		defer cancel()
-		v.authOn, v.expires = a.up.AuthEnabled(ctx), time.Now().Add(lifetime)
-	}
-	return v.authOn
+	ctx, cancel := context.WithTimeout(context.Background(), lifetime)
+	defer cancel()
+	return a.up.Auth(ctx, lifetime) == upstream.AuthOn
 }

@@ -12,7 +12,6 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
-	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
 
@@ -25,8 +24,6 @@ const (
 	pageInterval = 10 * time.Second
 	// alarmCallGap is the least time between two Alarm calls.
 	alarmCallGap = 5 * time.Second
-	// alarmWait is how long a caller waits for news, before it takes what is known.
-	alarmWait = 250 * time.Millisecond
 )
 
 // An Alarm is one that a member has raised. It holds for the whole cluster.
@@ -38,66 +35,63 @@ type Alarm struct {
 }
 
 // Alarms returns those that were last read. While no member answers, there are none.
-func (u *Upstream) Alarms() []Alarm {
-	if alarms := u.alarms.Load(); alarms != nil {
+func (f *facts) Alarms() []Alarm {
+	if alarms := f.alarms.Load(); alarms != nil {
 		return *alarms
 	}
 	return nil
 }
 
 // CheckAlarms brings Alarms up to date, if etcd is prompt. Callers that come together share one question.
-func (u *Upstream) CheckAlarms(ctx context.Context) {
-	select {
-	case <-u.alarmCheck.DoChan("", func() (any, error) { return nil, contain.Do(u.askForAlarms) }):
-	case <-time.After(alarmWait):
-	case <-ctx.Done():
-	}
+func (f *facts) CheckAlarms(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, refreshWait)
+	defer cancel()
+	_, _ = f.alarmCheck.Get(ctx, 0, f.askAlarms) // A failure keeps the last answer.
 }
 
-func (u *Upstream) pollAlarms(ctx context.Context) {
+func (f *facts) pollAlarms(ctx context.Context) {
 	for interval := alarmInterval; wake.Sleep(ctx, interval); {
-		u.CheckAlarms(ctx)
+		f.CheckAlarms(ctx)
 		interval = alarmInterval
-		if u.statusRefused.Load() {
+		if f.statusRefused.Load() {
 			interval = pageInterval
 		}
 	}
 }
 
-// askForAlarms runs once at a time.
-func (u *Upstream) askForAlarms() error {
-	lead, rank := u.currentLead()
-	if rank == unusable {
-		u.alarms.Store(nil)
+// askAlarms runs once at a time.
+func (f *facts) askAlarms(ctx context.Context) error {
+	if !f.source.hasMember() {
+		f.alarms.Store(nil)
 		return ErrUnreachable
 	}
-	status, err := lead.status(lead.ctx)
-	u.statusRefused.Store(Denied(err))
+	status, err := f.promptStatus(ctx)
+	f.statusRefused.Store(Denied(err))
 	if !Denied(err) {
 		if err == nil {
-			u.alarms.Store(new(alarmsIn(status)))
+			f.alarms.Store(new(alarmsIn(status)))
 		}
 		return err
 	}
 
-	ctx, cancel := context.WithTimeout(lead.ctx, lateTicks*tick)
-	defer cancel()
-	alarms, err := lead.alarmsOnPage(ctx)
-	if err != nil && time.Since(u.alarmCallAt) >= alarmCallGap {
-		u.alarmCallAt = time.Now()
-		alarms, err = lead.listAlarms()
+	alarms, err := f.alarmsOnPage(ctx)
+	if err != nil && time.Since(f.alarmCallAt) >= alarmCallGap {
+		f.alarmCallAt = time.Now()
+		alarms, err = f.listAlarms(ctx)
 	}
 	if err == nil {
-		u.alarms.Store(&alarms)
+		f.alarms.Store(&alarms)
 	}
 	return err
 }
 
 // alarmsOnPage reads /health, which names the first alarm that the query does not exclude.
-func (c *conn) alarmsOnPage(ctx context.Context) (alarms []Alarm, _ error) {
+func (f *facts) alarmsOnPage(ctx context.Context) (alarms []Alarm, _ error) {
+	ctx, cancel := context.WithTimeout(ctx, questionTimeout)
+	defer cancel()
 	query := url.Values{"serializable": {"true"}}
 	for range pb.AlarmType_name {
-		body, err := c.page(ctx, "/health?"+query.Encode(), nil)
+		body, err := f.source.page(ctx, "/health?"+query.Encode(), nil)
 		var answer struct{ Health, Reason string }
 		_ = json.Unmarshal(body, &answer) // Another page says nothing.
 		if answer.Health == "true" {
@@ -115,21 +109,14 @@ func (c *conn) alarmsOnPage(ctx context.Context) (alarms []Alarm, _ error) {
 
 var errNoAlarmPage = errors.New("/health does not say which alarms there are")
 
-func (c *conn) listAlarms() (alarms []Alarm, _ error) {
-	ctx, cancel := context.WithTimeout(c.ctx, lateTicks*tick)
+func (f *facts) listAlarms(ctx context.Context) (alarms []Alarm, _ error) {
+	ctx, cancel := context.WithTimeout(ctx, questionTimeout)
 	defer cancel()
-	resp, err := pb.NewMaintenanceClient(c.own).Alarm(ctx, &pb.AlarmRequest{Action: pb.AlarmRequest_GET})
+	resp, err := pb.NewMaintenanceClient(f.source.Own()).Alarm(ctx, &pb.AlarmRequest{Action: pb.AlarmRequest_GET})
 	for _, a := range resp.GetAlarms() {
 		alarms = append(alarms, Alarm{a.MemberID, a.Alarm.String()})
 	}
 	return alarms, err
-}
-
-// status needs no quorum.
-func (c *conn) status(ctx context.Context) (*pb.StatusResponse, error) {
-	ctx, cancel := context.WithTimeout(ctx, lateTicks*tick)
-	defer cancel()
-	return pb.NewMaintenanceClient(c.own).Status(withoutLeader(ctx), &pb.StatusRequest{})
 }
 
 // alarmText is an AlarmMember in protobuf's text format, whose spacing varies.

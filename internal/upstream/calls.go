@@ -134,26 +134,25 @@ func (c caller) newStream(ctx context.Context, key poolKey, desc *grpc.StreamDes
 	return stream, err
 }
 
-// Version returns the current member's answer to GET /version, for a request
-// that has passed the proxies in via.
+// Version is the member's own page. VersionPage replaces it.
 func (u *Upstream) Version(ctx context.Context, via []string) ([]byte, error) {
+	return u.page(ctx, "/version", via)
+}
+
+// page is get at the address in use, for a request that has passed the proxies in via.
+func (u *Upstream) page(ctx context.Context, path string, via []string) ([]byte, error) {
 	ctx, cancel := context.WithTimeout(ctx, failoverWait)
 	defer cancel()
-	c, err := u.acquire(ctx, poolKey{class: shortCalls})
+	c, err := u.acquire(ctx, poolKey{class: ownCalls})
 	if err != nil {
 		return nil, err
 	}
 	c.release()
-	return c.page(ctx, "/version", via)
-}
-
-// page is get at the connection's address.
-func (c *conn) page(ctx context.Context, path string, via []string) ([]byte, error) {
 	// The page comes over a connection of its own, which cannot prove itself.
 	var shared bool
 	c.locked(func() { shared = time.Since(c.address.strangerAt) < takeoverWait })
 	if shared {
 		return nil, fmt.Errorf("%s also leads to another cluster", c.endpoint)
 	}
-	return c.get(ctx, path, append(slices.Clip(via), c.up.id))
+	return c.get(ctx, path, append(slices.Clip(via), u.id))
 }

@@ -11,7 +11,6 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"go.uber.org/zap"
 
-	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
 
@@ -114,15 +113,12 @@ func (u *Upstream) RequireLeader(ctx context.Context) context.Context {
 	// A context that has ever had a child is 300 bytes larger, and a stream keeps its own for long.
 	ctx, cancel := context.WithTimeout(context.Background(), wake.Allowance(ctx, leaderCheckWait+searchWait))
 	defer cancel()
-	select {
-	case answer := <-u.leaderCheck.DoChan("", func() (any, error) { return nil, contain.Do(u.askForLeader) }):
-		// One member's word is not the cluster's, and Run may not have heard it yet.
-		if answer.Err == nil {
-			_ = u.await(ctx, func() bool { return !u.noLeader && u.leader.Err() == nil })
-		} else if Is(answer.Err, rpctypes.ErrGRPCNoLeader) {
-			_ = u.await(ctx, func() bool { return u.noLeader || u.leadRank() >= slow })
-		}
-	case <-ctx.Done():
+	answer, err := u.leaderCheck.Get(ctx, 0, u.askForLeader)
+	// One member's word is not the cluster's, and Run may not have heard it yet.
+	if err == nil && answer == nil {
+		_ = u.await(ctx, func() bool { return !u.noLeader && u.leader.Err() == nil })
+	} else if Is(answer, rpctypes.ErrGRPCNoLeader) {
+		_ = u.await(ctx, func() bool { return u.noLeader || u.leadRank() >= slow })
 	}
 
 	u.mu.Lock()
@@ -135,7 +131,7 @@ func (u *Upstream) RequireLeader(ctx context.Context) context.Context {
 }
 
 // askForLeader returns nil if the lead's member has a leader.
-func (u *Upstream) askForLeader() error {
+func (u *Upstream) askForLeader(context.Context) error {
 	lead, was := u.currentLead()
 	if was < leaderless {
 		return ErrUnreachable
@@ -158,4 +154,9 @@ func (u *Upstream) currentLead() (*conn, rank) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	return u.lead, u.leadRank()
+}
+
+func (u *Upstream) hasMember() bool {
+	_, rank := u.currentLead()
+	return rank != unusable
 }

@@ -15,11 +15,7 @@ var errNoOtherLeader = errors.New("the member in use leads, or its leader is not
 // VisitLeader returns a proven connection to the leader. It fails if that is the member in use, and
 // with rpctypes.ErrNoLeader during an election.
 func (u *Upstream) VisitLeader(ctx context.Context) (*Visit, error) {
-	lead, rank := u.currentLead()
-	if rank == unusable {
-		return nil, ErrUnreachable
-	}
-	status, err := lead.status(ctx)
+	status, err := u.promptStatus(ctx)
 	if err != nil {
 		return nil, err
 	}

@@ -8,8 +8,6 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc/status"
-
-	"github.com/caddyetcd/caddy-etcd/internal/contain"
 )
 
 // rosterWait is within the 5 s that etcdctl gives a call.
@@ -31,21 +29,15 @@ type SurveyedMember struct {
 
 // Roster asks every member. Callers that come together share the answers.
 func (u *Upstream) Roster(ctx context.Context) (Roster, error) {
-	answered := u.rosterCheck.DoChan("", func() (any, error) {
-		var roster Roster
-		err := contain.Do(func() error { roster = u.takeRoster(); return nil })
-		return roster, err
-	})
-	select {
-	case answer := <-answered:
-		return answer.Val.(Roster), answer.Err
-	case <-ctx.Done():
-		return Roster{}, status.FromContextError(ctx.Err()).Err()
+	roster, err := u.roster.Get(ctx, 0, u.takeRoster)
+	if err != nil && ctx.Err() != nil {
+		err = status.FromContextError(ctx.Err()).Err()
 	}
+	return roster, err
 }
 
-func (u *Upstream) takeRoster() (roster Roster) {
-	ctx, cancel := context.WithTimeout(context.Background(), rosterWait)
+func (u *Upstream) takeRoster(ctx context.Context) (roster Roster) {
+	ctx, cancel := context.WithTimeout(ctx, rosterWait)
 	defer cancel()
 	members, proxied := u.Started(ctx)
 	if proxied {

@@ -1,12 +1,10 @@
 package upstream
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
-	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
@@ -14,7 +12,6 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
-	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 )
 
 // ProxiedKey is in the header of a member list in which one proxy gives another its own address
@@ -56,36 +53,14 @@ func (u *Upstream) conditionOf(ctx context.Context, m *pb.Member) Condition {
 		defer v.Close()
 		c, fault = v.conn, v.conn.trouble
 	}
-	status, err := c.status(ctx)
+	ctx, cancel := context.WithTimeout(ctx, questionTimeout)
+	defer cancel()
+	status, err := askStatus(ctx, c.own)
 	if fault == nil && err != nil && !Denied(err) {
 		fault = plain(err)
 	}
 	return Condition{fault, status}
 }
-
-// AuthEnabled reports whether etcd refuses a caller that has no credential.
-func (u *Upstream) AuthEnabled(ctx context.Context) bool {
-	lead, rank := u.currentLead()
-	if rank == unusable {
-		return false
-	}
-	_, err := pb.NewKVClient(lead.client).Range(ctx, &pb.RangeRequest{Key: []byte(keyspace.Lowest), CountOnly: true, Serializable: true})
-	if err == nil {
-		u.authOffAt.Store(new(time.Now()))
-	} else if Denied(err) {
-		u.ForgetAuthOff()
-	}
-	return Denied(err)
-}
-
-// AuthOffAt is when AuthEnabled last found auth off, or zero if it may have been turned on since.
-func (u *Upstream) AuthOffAt() time.Time { return *cmp.Or(u.authOffAt.Load(), new(time.Time)) }
-
-// ForgetAuthOff is for any sign that auth is on.
-func (u *Upstream) ForgetAuthOff() { u.authOffAt.Store(new(time.Time)) }
-
-// RecallAuthOff gives AuthOffAt its value from before a restart, unless it has had another since.
-func (u *Upstream) RecallAuthOff(at time.Time) { u.authOffAt.CompareAndSwap(nil, &at) }
 
 // Started returns the members that have client URLs, as the list is now if it can be read, and
 // whether that came with ProxiedKey.

@@ -12,9 +12,9 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.uber.org/zap"
-	"golang.org/x/sync/singleflight"
 
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/recent"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
 
@@ -38,6 +38,8 @@ type Config struct {
 
 // An Upstream does nothing until Run.
 type Upstream struct {
+	facts
+
 	log *zap.Logger
 	id  string
 
@@ -48,16 +50,11 @@ type Upstream struct {
 	// probing is the goroutines of all connections.
 	probing contain.Group
 	// leaderCheck shares one question among the streams that open together.
-	leaderCheck singleflight.Group
-	alarmCheck  singleflight.Group
-	rosterCheck singleflight.Group
+	leaderCheck recent.Answer[error]
+	roster      recent.Answer[Roster]
 
 	origin  atomic.Pointer[Origin]
 	members atomic.Pointer[[]*pb.Member]
-	alarms  atomic.Pointer[[]Alarm]
-	// statusRefused is whether the last question for alarms was. alarmCallAt belongs to alarmCheck.
-	statusRefused atomic.Bool
-	alarmCallAt   time.Time
 
 	names nameChecks
 
@@ -72,8 +69,6 @@ type Upstream struct {
 
 	// prefix is that of the keys which the proxy's own credential has to read.
 	prefix string
-	// authOffAt is nil until anything is known of that.
-	authOffAt atomic.Pointer[time.Time]
 
 	succession
 	addressBook
@@ -92,6 +87,7 @@ type Upstream struct {
 // New returns an Upstream with no endpoints.
 func New(log *zap.Logger) *Upstream {
 	u := &Upstream{log: log, id: rand.Text(), steerNow: wake.NewBell(), syncNow: wake.NewBell()}
+	u.source = u
 	u.certified = map[poolKey]*certifiedPool{}
 	for k := range classes {
 		u.pools[k].class = k

@@ -23,6 +23,7 @@ import (
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cluster"
 	"github.com/caddyetcd/caddy-etcd/internal/browser"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/recent"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/snapshot"
 )
@@ -45,7 +46,7 @@ type Console struct {
 	gate         *gate
 	logins       *loginLimits
 	reads, tails places
-	inspection   recent[cluster.Status]
+	inspection   recent.Answer[cluster.Status]
 	noSnapshots  *snapshot.Pool
 
 	start   sync.Once

@@ -37,15 +37,6 @@ var (
 	errNoEtcd     = refuse(http.StatusServiceUnavailable, "etcd does not answer, so it cannot say who may see this. %s", runStatus)
 )
 
-// An authMode is whether etcd has auth on.
-type authMode int32
-
-const (
-	authUnknown authMode = iota
-	authOff
-	authOn
-)
-
 // A gate decides who is asking.
 //
 //	auth                who gets in
@@ -55,8 +46,7 @@ const (
 //	unknown, last on    a login that was root's lately, without keys
 type gate struct {
 	cluster *cluster.Cluster
-	mode    recent[authMode]
-	// lastKnown is the last authMode other than authUnknown. Until etcd has answered, it is what the config implies.
+	// lastKnown is the last AuthMode that was known. Until etcd has answered, it is what the config implies.
 	lastKnown atomic.Int32
 
 	sessions        *sessions
@@ -71,9 +61,9 @@ func newGate(c *cluster.Cluster, expectAuth bool) *gate {
 		tickets: newSecretSet(TicketLife, maxTickets), passes: newSecretSet(passLife, maxPasses), ended: newSecretSet(endedLife, maxEnded),
 	}
 	g.sessions = newSessions(g.confirmLogin)
-	g.lastKnown.Store(int32(authOff))
+	g.lastKnown.Store(int32(upstream.AuthOff))
 	if expectAuth {
-		g.lastKnown.Store(int32(authOn))
+		g.lastKnown.Store(int32(upstream.AuthOn))
 	}
 	return g
 }
@@ -83,7 +73,7 @@ func newGate(c *cluster.Cluster, expectAuth bool) *gate {
 func (g *gate) run(ctx context.Context) {
 	for {
 		pause := modeInterval
-		if g.askMode(ctx) == authUnknown {
+		if g.askMode(ctx) == upstream.AuthUnknown {
 			pause = answerLife
 		}
 		if !wake.Sleep(ctx, pause) {
@@ -120,47 +110,42 @@ func (g *gate) try(ctx context.Context, who upstream.Credential, question *pb.Ra
 	}
 }
 
-// askMode takes auth to be off only if etcd has let a caller without a credential read everything.
-func (g *gate) askMode(ctx context.Context) authMode {
+// askMode asks etcd afresh.
+func (g *gate) askMode(ctx context.Context) upstream.AuthMode {
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
-	// A member without a quorum can still tell this.
-	question := mayRead(keyspace.Range{})
-	question.Serializable = true
-	mode := authOff
-	if err := g.try(ctx, upstream.Credential{}, question); upstream.Denied(err) {
-		mode = authOn
-	} else if err != nil {
-		return authUnknown
+	mode := g.cluster.Upstream.AskAuth(ctx)
+	if mode != upstream.AuthUnknown {
+		g.lastKnown.Store(int32(mode))
 	}
-	g.lastKnown.Store(int32(mode))
 	return mode
 }
 
 // modes returns the mode now, and the last that was known. That is the same unless it is unknown now.
-func (g *gate) modes(ctx context.Context) (now, last authMode) {
-	now, _ = g.mode.get(ctx, answerLife, g.askMode) // An error leaves it unknown.
-	if now != authUnknown {
+func (g *gate) modes(ctx context.Context) (now, last upstream.AuthMode) {
+	now = g.cluster.Upstream.Auth(ctx, answerLife)
+	if now != upstream.AuthUnknown {
+		g.lastKnown.Store(int32(now))
 		return now, now
 	}
-	return now, authMode(g.lastKnown.Load())
+	return now, upstream.AuthMode(g.lastKnown.Load())
 }
 
 func (g *gate) admit(r Request) (visitor, error) {
 	now, last := g.modes(r.Context())
-	if last == authOn {
+	if last == upstream.AuthOn {
 		return g.admitLogin(r, now)
 	}
 	if r.CaddyUser == "" && !g.passes.has(r.cookie()) {
 		return visitor{}, errNoPass
 	}
-	return visitor{rights: rootRights, unconfirmed: now == authUnknown}, nil
+	return visitor{rights: rootRights, unconfirmed: now == upstream.AuthUnknown}, nil
 }
 
-func (g *gate) admitLogin(r Request, now authMode) (visitor, error) {
+func (g *gate) admitLogin(r Request, now upstream.AuthMode) (visitor, error) {
 	who, ok := parseLogin(r.cookie())
 	switch {
-	case !ok && now == authOn:
+	case !ok && now == upstream.AuthOn:
 		return visitor{}, errLogIn
 	case !ok:
 		return visitor{}, errLogInLater
@@ -169,7 +154,7 @@ func (g *gate) admitLogin(r Request, now authMode) (visitor, error) {
 	}
 	v := visitor{user: who.user, credential: upstream.ByToken(who.token)}
 	var err error = errNoEtcd
-	if now == authOn {
+	if now == upstream.AuthOn {
 		v.rights, err = g.sessions.rightsOf(r.Context(), who)
 	}
 	if !errors.Is(err, errNoEtcd) {

@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+
+	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
 // While etcd's auth is off, nothing in a request shows that it is the operator's: a relay on this
@@ -38,7 +40,7 @@ func (c *Console) enter(call call) error {
 	if err := call.decode(ctx, &form); err != nil {
 		return refuse(http.StatusBadRequest, `Send {"ticket": …}, in at most %d bytes.`, maxLoginBytes)
 	}
-	if _, last := c.gate.modes(ctx); last == authOn {
+	if _, last := c.gate.modes(ctx); last == upstream.AuthOn {
 		return errLogIn
 	}
 	if !c.gate.tickets.take(form.Ticket) {

@@ -21,7 +21,7 @@ func (c *Console) overview(call call) error {
 }
 
 func (c *Console) members(call call) error {
-	status, err := c.inspection.get(call.Context(), inspectionLife, c.cluster.Inspect)
+	status, err := c.inspection.Get(call.Context(), inspectionLife, c.cluster.Inspect)
 	if err != nil {
 		return err
 	}

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"golang.org/x/sync/semaphore"
+
+	"github.com/caddyetcd/caddy-etcd/internal/recent"
 )
 
 const (
@@ -31,7 +33,7 @@ type sessions struct {
 
 // A session is a login that etcd has accepted.
 type session struct {
-	verdict recent[verdict]
+	verdict recent.Answer[verdict]
 	// confirmed is when etcd last did so, and with which rights. They change only while verdict is asked for.
 	confirmed time.Time
 	rights
@@ -59,9 +61,10 @@ func (s *sessions) rightsOf(ctx context.Context, who login) (rights, error) {
 			return rights{}, busy("The console is checking too many logins.")
 		}
 		defer s.strangers.Release(1)
-		known = new(session)
+		// The question counts until it is answered, although its caller may have gone.
+		known, ctx = new(session), context.WithoutCancel(ctx)
 	}
-	v, err := known.verdict.get(ctx, answerLife, func(ctx context.Context) verdict {
+	v, err := known.verdict.Get(ctx, answerLife, func(ctx context.Context) verdict {
 		found, err := s.ask(ctx, who, known.rights)
 		if err == nil {
 			s.confirm(key, known, found)

@@ -95,7 +95,7 @@ func (g *gate) askRights(ctx context.Context, who login) (rights, error) {
 	}
 	found.roles, found.listed = user.Roles, time.Now()
 	// If auth has just been turned off, etcd has given those answers without a look at the token.
-	if g.askMode(ctx) != authOn {
+	if g.askMode(ctx) != upstream.AuthOn {
 		return rights{}, errNoEtcd
 	}
 	return found, nil
