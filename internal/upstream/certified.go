@@ -1,9 +1,7 @@
 package upstream
 
 import (
-	"context"
 	"errors"
-	"iter"
 	"slices"
 	"time"
 
@@ -16,7 +14,7 @@ import (
 
 // etcd takes a name from a connection's certificate, so an Identity with an issuer needs
 // connections of its own. They prove themselves and are probed like any other. But they only
-// follow the lead, and have no say in which member or cluster that is, since what etcd shows
+// follow the primary, and have no say in which member or cluster that is, since what etcd shows
 // them depends on their user's rights.
 
 const (
@@ -34,7 +32,7 @@ var (
 )
 
 // A certifiedPool is the pool of one identity and class. It exists only while it has a connection
-// or a call that waits. Like all in this file, it needs Upstream.mu.
+// or a call that waits.
 type certifiedPool struct {
 	pool
 	// conns has those that are being dialled too.
@@ -45,45 +43,30 @@ type certifiedPool struct {
 	logged bool
 }
 
-func (u *Upstream) poolOf(key poolKey) (*pool, error) {
+func (cs *connections) poolOf(key poolKey) (*pool, error) {
 	if key.identity == (Identity{}) {
-		return &u.pools[key.class], nil
+		return &cs.pools[key.class], nil
 	}
-	if u.certified[key] == nil {
-		if len(u.certified) >= maxCertifiedPools {
+	if cs.certified[key] == nil {
+		if len(cs.certified) >= maxCertifiedPools {
 			return nil, errTooManyNames
 		}
-		u.certified[key] = &certifiedPool{pool: pool{poolKey: key}, redial: wake.NewBackoff(retryInterval, probeInterval)}
+		cs.certified[key] = &certifiedPool{pool: pool{poolKey: key}, redial: wake.NewBackoff(retryInterval, probeInterval)}
 	}
-	return &u.certified[key].pool, nil
+	return &cs.certified[key].pool, nil
 }
 
-// allConns gives those of u.conns, and those of the certified pools.
-func (u *Upstream) allConns() iter.Seq[*conn] {
-	return func(yield func(*conn) bool) {
-		stopped := func(c *conn) bool { return !yield(c) }
-		if slices.ContainsFunc(u.conns, stopped) {
-			return
-		}
-		for _, p := range u.certified {
-			if slices.ContainsFunc(p.conns, stopped) {
-				return
-			}
-		}
-	}
-}
-
-// steerCertified comes after the lead has been chosen.
-func (u *Upstream) steerCertified(ctx context.Context, now time.Time) {
+// fillCertified has dial open connections at the primary's address, for the pools that need one.
+func (cs *connections) fillCertified(primary *conn, dial func(Identity) (*conn, error), now time.Time) {
 	var needy []*certifiedPool
 	open, trials := 0, 0
-	for key, p := range u.certified {
-		trying := u.reviewCertified(p, now)
+	for key, p := range cs.certified {
+		trying := cs.reviewCertified(p, primary, now)
 		open, trials = open+len(p.conns), trials+trying
 		switch {
 		case p.queue.Len() == 0 && len(p.conns) == 0 && now.After(p.nextDial):
-			delete(u.certified, key)
-		case p.queue.Len() == 0 || u.lead == nil || now.Before(p.nextDial) || len(p.usable) >= maxConns[p.class]:
+			delete(cs.certified, key)
+		case p.queue.Len() == 0 || primary == nil || now.Before(p.nextDial) || len(p.usable) >= maxConns[p.class]:
 		case !slices.ContainsFunc(p.conns, func(c *conn) bool { return c.pool == nil && now.Sub(c.dialedAt) < dialPatience }):
 			needy = append(needy, p)
 		}
@@ -91,39 +74,45 @@ func (u *Upstream) steerCertified(ctx context.Context, now time.Time) {
 	slices.SortFunc(needy, func(a, b *certifiedPool) int { return a.emptySince.Compare(b.emptySince) })
 	for _, p := range needy[:min(len(needy), max(0, maxCertifiedTrials-trials))] {
 		switch {
-		case !u.lead.endpoint.TLS:
+		case !primary.endpoint.TLS:
 			p.refuse(errIssuerNeedsTLS)
+			continue
 		case open < maxCertified:
 			open++
-			u.dialCertified(ctx, p, now)
-		case u.closeIdlestCertified():
-			u.dialCertified(ctx, p, now)
-		default:
+		case !cs.closeIdlestCertified():
 			p.refuse(errTooManyNames)
+			continue
 		}
+		c, err := dial(p.identity)
+		if err != nil {
+			cs.failedCertified(p, primary, err, now)
+			continue
+		}
+		p.conns = append(p.conns, c)
+		cs.probing.Go(c.run)
 	}
 }
 
 // reviewCertified takes up a pool's new connections, gives up its useless ones, and serves or
 // refuses its queue. It returns how many are still being dialled.
-func (u *Upstream) reviewCertified(p *certifiedPool, now time.Time) (trials int) {
+func (cs *connections) reviewCertified(p *certifiedPool, primary *conn, now time.Time) (trials int) {
 	p.usable = p.usable[:0]
 	p.conns = slices.DeleteFunc(p.conns, func(c *conn) bool {
-		if u.lead != nil && c.address != u.lead.address {
+		if primary != nil && c.address != primary.address {
 			c.retire()
 		}
-		if u.fit(c) {
+		if c.fits(primary) {
 			c.pool, p.usable = &p.pool, append(p.usable, c)
 			p.redial.Reset()
 			p.serveQueue()
 		}
-		reason := u.reasonToClose(c, now)
+		reason := cs.reasonToClose(c, primary, now)
 		switch {
 		case reason != nil && c.pool == nil && !c.retired:
 			if !errors.Is(reason, errUnneeded) {
 				c.trouble = reason
 			}
-			u.failedCertified(p, c.describe(), now)
+			cs.failedCertified(p, primary, c.describe(), now)
 		case reason == nil && c.pool == nil:
 			trials++
 		}
@@ -133,37 +122,26 @@ func (u *Upstream) reviewCertified(p *certifiedPool, now time.Time) (trials int)
 		return reason != nil
 	})
 	track(&p.emptySince, p.queue.Len() > 0 && len(p.usable) == 0, now)
-	if err := u.refusal(&p.pool, now); err != nil {
+	if err := cs.refusal(&p.pool, now); err != nil {
 		p.refuse(err)
 	}
 	return trials
 }
 
-func (u *Upstream) failedCertified(p *certifiedPool, err error, now time.Time) {
+func (cs *connections) failedCertified(p *certifiedPool, primary *conn, err error, now time.Time) {
 	p.nextDial = now.Add(p.redial.Next())
-	if u.leadRank() == healthy && !p.logged {
+	if primary.rank() == healthy && !p.logged {
 		p.logged = true
-		u.log.Error("cannot connect as an identity; etcd must trust its issuer", zap.String("name", p.identity.User), zap.Error(err))
+		cs.log.add(zap.ErrorLevel, "cannot connect as an identity; etcd must trust its issuer", zap.String("name", p.identity.User), zap.Error(err))
 	}
-}
-
-func (u *Upstream) dialCertified(ctx context.Context, p *certifiedPool, now time.Time) {
-	files := u.cfg.TLS
-	files.signFor = p.identity
-	c, err := u.open(ctx, u.lead.address, files, u.login, narrowWindow)
-	if err != nil {
-		u.failedCertified(p, err, now)
-		return
-	}
-	p.conns = append(p.conns, c)
-	u.probing.Go(c.run)
 }
 
 // closeIdlestCertified reports whether there was a connection with no call.
-func (u *Upstream) closeIdlestCertified() bool {
+func (cs *connections) closeIdlestCertified() bool {
 	var idlest *conn
-	for c := range u.allConns() {
-		if c.pool != nil && c.pool.identity != (Identity{}) && c.calls == 0 && c.ctx.Err() == nil && (idlest == nil || c.idleSince.Before(idlest.idleSince)) {
+	for _, c := range cs.all() {
+		idle := c.pool != nil && c.pool.identity != Identity{} && c.calls == 0 && c.ctx.Err() == nil
+		if idle && (idlest == nil || c.idleSince.Before(idlest.idleSince)) {
 			idlest = c
 		}
 	}

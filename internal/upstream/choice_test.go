@@ -40,18 +40,18 @@ func newScene(t *testing.T, given ...string) *scene {
 	s.Configure(cfg)
 	s.Suggest(Listing{"a": {1}, "b": {2}, "c": {3}})
 	s.members.Store(&[]*pb.Member{{ID: 1}, {ID: 2}, {ID: 3}})
-	s.succession = succession{history: &history{cluster: ourCluster}, confirmed: true}
+	s.cluster = newClusterChoice(ourCluster, true)
 	return s
 }
 
 // meet adds a connection that has had its first probe.
 func (s *scene) meet(url string, cluster, member uint64, state health) *conn {
 	a := s.addresses[endpoint(s.t, url)]
-	c := &conn{target: target{endpoint: a.endpoint}, up: s.Upstream, address: a, dialedAt: s.now, health: state, trouble: errSlow}
-	c.own = newOwnConn(nil, s.login, a)
-	c.proof = proof{asked: true, who: Origin{Cluster: cluster, Member: member}, compared: s.history}
+	c := &conn{target: target{endpoint: a.endpoint}, mu: s.mu, choice: s.choice, address: a, dialedAt: s.now, health: state, trouble: errSlow}
+	c.own = newOwnConn(nil, s.logins.own.Load(), a)
+	c.proof = proof{asked: true, who: Origin{Cluster: cluster, Member: member}, compared: s.cluster.history}
 	c.ctx, c.giveUp = context.WithCancelCause(s.t.Context())
-	s.conns = append(s.conns, c)
+	s.conns.shared = append(s.conns.shared, c)
 	return c
 }
 
@@ -59,15 +59,16 @@ func (s *scene) meet(url string, cluster, member uint64, state health) *conn {
 func (s *scene) after(d time.Duration) {
 	s.now = s.now.Add(d)
 	s.decide(s.now)
+	s.readiness.update(s.now)
 }
 
-// settle gives the lead, short calls and waiting calls a connection each.
-func (s *scene) settle(url string, members ...uint64) (lead, short, waiting *conn) {
-	lead, short, waiting = s.meet(url, ourCluster, members[0], healthy), s.meet(url, ourCluster, members[1], healthy), s.meet(url, ourCluster, members[2], healthy)
+// settle gives the primary, short calls and waiting calls a connection each.
+func (s *scene) settle(url string, members ...uint64) (primary, short, waiting *conn) {
+	primary, short, waiting = s.meet(url, ourCluster, members[0], healthy), s.meet(url, ourCluster, members[1], healthy), s.meet(url, ourCluster, members[2], healthy)
 	s.after(0)
-	require.Same(s.t, lead, s.lead)
+	require.Same(s.t, primary, s.primary)
 	require.NoError(s.t, s.Fault())
-	return lead, short, waiting
+	return primary, short, waiting
 }
 
 func TestWhatAConnectionMustShow(t *testing.T) {
@@ -124,16 +125,16 @@ func TestAListingNeverLeadsOffTLS(t *testing.T) {
 
 func TestCallsLeaveASlowMemberOnlyForAHealthyOne(t *testing.T) {
 	s := newScene(t, "a", "b", "c")
-	lead, short, waiting := s.settle("a", 1, 1, 1)
+	primary, short, waiting := s.settle("a", 1, 1, 1)
 	link, leader := s.link, s.leader
-	lead.health, short.health, waiting.health, waiting.calls = slow, slow, slow, 1
+	primary.health, short.health, waiting.health, waiting.calls = slow, slow, slow, 1
 	s.meet("b", ourCluster, 2, leaderless)
 	s.after(0)
 	s.after(time.Minute)
 	require.Error(t, s.Fault())
 	require.NoError(t, leader.Err(), "slow is not leaderless")
 	require.NoError(t, link.ctx.Err())
-	require.Same(t, short, s.pools[shortCalls].take())
+	require.Same(t, short, s.conns.pools[shortCalls].take())
 
 	s.settle("b", 2, 2, 2)
 	require.Error(t, link.ctx.Err())
@@ -144,27 +145,27 @@ func TestCallsLeaveASlowMemberOnlyForAHealthyOne(t *testing.T) {
 
 func TestEachConnectionBehindABalancerIsJudgedByItself(t *testing.T) {
 	s := newScene(t, "balancer")
-	lead, short, _ := s.settle("balancer", 1, 2, 3)
+	primary, short, _ := s.settle("balancer", 1, 2, 3)
 	short.health, short.calls = leaderless, 1
 	again := s.meet("balancer", ourCluster, 2, leaderless)
 	s.after(0)
-	require.Nil(t, s.pools[shortCalls].take())
+	require.Nil(t, s.conns.pools[shortCalls].take())
 	require.Error(t, again.ctx.Err())
 	s.after(replaceWait)
 	require.Error(t, s.Fault())
 
 	better := s.meet("balancer", ourCluster, 3, healthy)
 	s.after(outdoneWait)
-	require.Same(t, better, s.pools[shortCalls].take())
+	require.Same(t, better, s.conns.pools[shortCalls].take())
 	require.Error(t, short.ctx.Err())
-	require.Same(t, lead, s.lead)
+	require.Same(t, primary, s.primary)
 	require.NoError(t, s.Fault())
 }
 
 func TestWaitingCallsOutlastAnElection(t *testing.T) {
 	s := newScene(t, "balancer")
-	lead, short, waiting := s.settle("balancer", 1, 2, 3)
-	lead.health, short.health, waiting.health, waiting.calls = leaderless, leaderless, leaderless, 1
+	primary, short, waiting := s.settle("balancer", 1, 2, 3)
+	primary.health, short.health, waiting.health, waiting.calls = leaderless, leaderless, leaderless, 1
 	leader := s.leader
 	s.after(0)
 	s.after(searchWait)
@@ -173,7 +174,7 @@ func TestWaitingCallsOutlastAnElection(t *testing.T) {
 	s.after(leaderGrace)
 	require.Error(t, leader.Err())
 
-	lead.health = healthy
+	primary.health = healthy
 	s.after(0)
 	short.health, waiting.health = healthy, healthy
 	s.after(time.Minute)
@@ -195,27 +196,27 @@ func TestAGivenAddressIsPreferredAndCallsFinishWhereTheyAre(t *testing.T) {
 
 func TestAConnectionThatItsPeerRetiresIsReplacedUnnoticed(t *testing.T) {
 	s := newScene(t, "a")
-	lead, _, _ := s.settle("a", 1, 1, 1)
+	primary, _, _ := s.settle("a", 1, 1, 1)
 	link := s.link
-	lead.calls = 1
-	lead.spend()
+	primary.calls = 1
+	primary.spend()
 	s.after(0)
 	require.NoError(t, s.Fault())
 	next := s.meet("a", ourCluster, 1, healthy)
 	s.after(replaceWait / 2)
-	require.Same(t, next, s.lead)
+	require.Same(t, next, s.primary)
 	require.Same(t, link, s.link)
-	require.NoError(t, lead.ctx.Err())
+	require.NoError(t, primary.ctx.Err())
 }
 
 func TestACallOnASpentConnectionEndsWhenItsMemberIsCutOff(t *testing.T) {
 	s := newScene(t, "a", "b", "c")
-	lead, short, spent := s.settle("a", 1, 1, 1)
+	primary, short, spent := s.settle("a", 1, 1, 1)
 	spent.calls = 1
 	spent.spend()
 	waiting := s.meet("a", ourCluster, 1, healthy)
 	s.after(0)
-	lead.health, short.health, waiting.health = leaderless, leaderless, leaderless
+	primary.health, short.health, waiting.health = leaderless, leaderless, leaderless
 	s.after(time.Second)
 	s.settle("b", 2, 2, 2)
 	require.NoError(t, spent.ctx.Err())
@@ -229,19 +230,19 @@ func TestNoCallGoesToAMemberBeforeItsHistoryIsCompared(t *testing.T) {
 	for _, state := range []health{leaderless, slow} {
 		s.meet("a", ourCluster, 1, state).compared = nil
 		s.after(searchWait)
-		require.Nil(t, s.lead)
+		require.Nil(t, s.primary)
 	}
 }
 
 func TestCallsWaitForAFailoverAndNotForALongOutage(t *testing.T) {
 	s := newScene(t, "a")
 	s.after(0)
-	_, place, err := s.takeOrQueue(poolKey{class: shortCalls})
+	_, place, err := s.conns.takeOrQueue(poolKey{class: shortCalls})
 	require.NoError(t, err)
 	s.after(failoverWait)
 	require.ErrorIs(t, place.Value.(*waiter).err, ErrUnreachable)
 	for k := range classes {
-		require.ErrorIs(t, s.refusal(&s.pools[k], s.now), ErrUnreachable)
+		require.ErrorIs(t, s.conns.refusal(&s.conns.pools[k], s.now), ErrUnreachable)
 	}
 }
 
@@ -270,7 +271,7 @@ func TestWhenAnotherClusterIsFollowed(t *testing.T) {
 			for _, a := range c.answers {
 				s.meet(a.url, a.cluster, a.member, a.health)
 			}
-			if s.after(time.Second); s.history.cluster == otherCluster {
+			if s.after(time.Second); s.cluster.history.cluster == otherCluster {
 				break
 			}
 		}

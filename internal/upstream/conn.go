@@ -23,7 +23,9 @@ var errSpent = errors.New("the connection to etcd has closed")
 // is never dialled again.
 type conn struct {
 	target
-	up       *Upstream
+	mu *stateLock
+	// choice is told what the probes find.
+	choice   *choice
 	address  *address
 	dialedAt time.Time
 
@@ -38,7 +40,7 @@ type conn struct {
 	closed     context.Context
 	noteClosed context.CancelFunc
 
-	// The rest is guarded by up.mu.
+	// The rest is guarded by mu.
 	proof
 	health health
 	// trouble is why it is not healthy.
@@ -55,10 +57,12 @@ type conn struct {
 	retired, spent bool
 }
 
-// open starts a connection, which lasts until it is given up or ctx ends. Each of its
-// streams has the given window. It needs u.mu.
-func (u *Upstream) open(ctx context.Context, a *address, files TLS, session *login, window int32) (*conn, error) {
-	c := &conn{target: target{a.endpoint, files, Resolver(u.cfg.Resolvers)}, up: u, address: a, dialedAt: time.Now(), probeNow: wake.NewBell()}
+// open starts a connection, which lasts until it is given up or ctx ends. It has a certificate for
+// signFor, unless that is zero. Each of its streams has the given window. It needs the lock.
+func (ch *choice) open(ctx context.Context, a *address, signFor Identity, own *login, window int32) (*conn, error) {
+	files := ch.book.cfg.TLS
+	files.signFor = signFor
+	c := &conn{target: target{a.endpoint, files, Resolver(ch.book.cfg.Resolvers)}, mu: ch.mu, choice: ch, address: a, dialedAt: time.Now(), probeNow: wake.NewBell()}
 	c.closed, c.noteClosed = context.WithCancel(context.Background())
 	ownCertificate := a.endpoint.TLS && files.Cert != "" && files.signFor == Identity{}
 	var dialed, named atomic.Bool
@@ -71,13 +75,13 @@ func (u *Upstream) open(ctx context.Context, a *address, files TLS, session *log
 			return c.dial(ctx, addr)
 		}),
 		grpc.WithTransportCredentials(tappedCredentials{c.credentials(&named), c}),
-		grpc.WithPerRPCCredentials(viaStamp{id: u.id, named: &named, certified: ownCertificate, login: session}),
+		grpc.WithPerRPCCredentials(viaStamp{id: ch.id, named: &named, certified: ownCertificate, login: own}),
 	)
 	if err != nil {
 		return nil, err
 	}
 	c.ctx, c.giveUp = context.WithCancelCause(ctx)
-	c.own = newOwnConn(c.client, session, a)
+	c.own = newOwnConn(c.client, own, a)
 	return c, nil
 }
 
@@ -89,7 +93,7 @@ func (c *conn) run() {
 		c.giveUp(err)
 	}
 	<-c.ctx.Done()
-	c.up.steerNow.Ring()
+	c.mu.changed.Ring()
 	watching.Wait()
 	// Its calls are ending with the socket's error, and would be told by Close that
 	// they were cancelled.
@@ -101,7 +105,7 @@ func (c *conn) awaitIdle() {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 	defer cancel()
 	for busy := true; busy; {
-		c.locked(func() { busy = c.calls > 0 })
+		c.mu.with(func() { busy = c.calls > 0 })
 		busy = busy && wake.Sleep(ctx, probeGap)
 	}
 }
@@ -121,22 +125,16 @@ func (c *conn) noticeClosing() {
 }
 
 func (c *conn) spend() {
-	c.locked(func() { c.retire(); c.spent = true })
-	c.up.steerNow.Ring()
+	c.mu.with(func() { c.retire(); c.spent = true })
+	c.mu.changed.Ring()
 }
 
-func (c *conn) locked(f func()) {
-	c.up.mu.Lock()
-	defer c.up.mu.Unlock()
-	f()
-}
-
-// retire, inPlay and verify need up.mu.
+// retire, inPlay and verify need the lock.
 func (c *conn) retire() { c.retired = true }
 
 func (c *conn) inPlay() bool { return !c.retired && c.ctx.Err() == nil }
 
-func (c *conn) verify() error { return c.address.verify(c.proof, c.up.history) }
+func (c *conn) verify() error { return c.address.verify(c.proof, c.choice.cluster.history) }
 
 // tappedCredentials puts a conn's tap between TLS and gRPC.
 type tappedCredentials struct {

@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"go.uber.org/zap"
 	"golang.org/x/net/http2"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -69,7 +70,7 @@ func zeros(t testing.TB) (*conn, *atomic.Int64) {
 func connTo(t testing.TB, listener net.Listener) *conn {
 	t.Helper()
 	at := &address{expectation: expectation{endpoint: Endpoint{Network: "tcp", Address: listener.Addr().String()}}}
-	c, err := (&Upstream{id: "test"}).open(t.Context(), at, TLS{}, new(login), narrowWindow)
+	c, err := New(zap.NewNop()).choice.open(t.Context(), at, Identity{}, new(login), narrowWindow)
 	require.NoError(t, err)
 	t.Cleanup(func() {
 		require.Empty(t, c.frames.queues.byStream)

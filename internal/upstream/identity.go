@@ -109,7 +109,7 @@ type viaStamp struct {
 // lendsRights reports whether etcd would give a call with no token any right for the certificate's
 // sake. One without a name still passes for logged in, which matters once auth is on.
 func (v viaStamp) lendsRights() bool {
-	return v.named.Load() || v.certified && v.login.token.Load() != nil
+	return v.named.Load() || v.certified && v.login.token.Load().issued()
 }
 
 func (v viaStamp) GetRequestMetadata(ctx context.Context, _ ...string) (map[string]string, error) {
@@ -136,7 +136,7 @@ func (l *Link) Explain(err error) error {
 	if err == nil {
 		return nil
 	}
-	user, prefix := l.user, l.up.confinedTo()
+	user, prefix := l.user, l.choice.confinedTo()
 	switch {
 	case Is(err, rpctypes.ErrGRPCAuthFailed):
 		return fmt.Errorf("%w: etcd refused the password of user %q", ErrCredential, user)

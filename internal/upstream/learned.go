@@ -24,7 +24,7 @@ import (
 // The ID of a member that was added to a running cluster is a hash of the time, so no other etcd
 // has it by accident. But the IDs of the founders, and the cluster's, are hashes of their peer URLs
 // and the cluster token. Every cluster that is started with the same flags has them. So a founder
-// must show more: the landmark, or with auth on, that it takes a token which our cluster has issued.
+// must show more: the known put, or with auth on, that it takes a token which our cluster has issued.
 //
 // That proof is needed just when the member in use is lost and can issue no token. So the proxy
 // keeps one that is good at the others, and visits them to see that it is: a member forgets a
@@ -43,10 +43,10 @@ const (
 )
 
 // noteMember keeps the IDs that are known by the first member list, which has every founder that is
-// left. It needs u.mu.
-func (u *Upstream) noteMember(id uint64) {
-	if u.Members() == nil && len(u.earliest) < maxFounders && !slices.Contains(u.earliest, id) {
-		u.earliest = append(u.earliest, id)
+// left.
+func (b *addressBook) noteMember(id uint64) {
+	if b.Members() == nil && len(b.earliest) < maxFounders && !slices.Contains(b.earliest, id) {
+		b.earliest = append(b.earliest, id)
 	}
 }
 
@@ -79,11 +79,11 @@ func foundedByDefault(m *pb.Member) bool {
 
 // mayBeFounder is false of a member that is known to have been added later. It is also false if
 // nothing is known either way and no member has served the proxy yet, since a proxy that starts
-// from remembered members could never be shown more than their IDs.
-func (u *Upstream) mayBeFounder(who Origin) bool {
-	u.mu.Lock()
-	earliest, members := u.earliest, u.Members()
-	u.mu.Unlock()
+// from remembered members could never be shown more than their IDs. It takes the lock.
+func (b *addressBook) mayBeFounder(who Origin) bool {
+	b.mu.Lock()
+	earliest, members := b.earliest, b.Members()
+	b.mu.Unlock()
 	founders := foundersAmong(append(slices.Clip(earliest), who.Member), who.Cluster)
 	for _, m := range members {
 		if foundedByDefault(m) {
@@ -99,18 +99,18 @@ func (u *Upstream) mayBeFounder(who Origin) bool {
 
 // proveLearned is compare for a learned address that has given the right IDs.
 func (c *conn) proveLearned(ctx context.Context, who Origin, h *history) (evidence, error) {
-	landmark, anonymous := h.landmark.Load(), c.readerWith(nil)
+	knownPut, anonymous := h.knownPut.Load(), c.readerWith(nil)
 	err := c.readFirstKey(withoutLeader(ctx), anonymous, true)
 	if Denied(err) {
 		return c.proveWithAuth(ctx, who, h)
 	} else if err != nil {
 		return unproved, err
 	}
-	found, err := compare(ctx, anonymous, landmark)
+	found, err := compare(ctx, anonymous, knownPut)
 	// If ours has neither keys nor auth, nothing could tell another from it. But too many etcds
 	// have the IDs of a lone founder.
-	nothingToShow := landmark == nil && h.token.Load() == nil && !who.foundedAlone()
-	if found == noEvidence && !nothingToShow && c.up.mayBeFounder(who) {
+	nothingToShow := knownPut == nil && !h.token.Load().issued() && !who.foundedAlone()
+	if found == noEvidence && !nothingToShow && c.choice.book.mayBeFounder(who) {
 		return unproved, err
 	}
 	return found, err
@@ -121,21 +121,23 @@ func (c *conn) proveWithAuth(ctx context.Context, who Origin, h *history) (evide
 		return unproved, nil
 	}
 	// Most other clusters fail this, and so never see the token.
-	landmark := h.landmark.Load()
-	reached, err := c.hasReached(ctx, landmark)
+	knownPut := h.knownPut.Load()
+	reached, err := c.hasReached(ctx, knownPut)
 	if err != nil || !reached {
 		return unproved, err
 	}
-	if c.up.mayBeFounder(who) {
+	if c.choice.book.mayBeFounder(who) {
 		token, err := c.tokenThatItTakes(ctx, h)
 		if token == nil {
 			return unproved, err
 		}
-		c.own.token.CompareAndSwap(nil, token)
-		return compare(ctx, c.readerWith(token), landmark)
+		if held := c.own.token.Load(); !held.issued() {
+			c.own.token.CompareAndSwap(held, token)
+		}
+		return compare(ctx, c.readerWith(token), knownPut)
 	}
 
-	c.locked(func() { c.own.answeredBy(who.Member, !c.retired) })
+	c.mu.with(func() { c.own.answeredBy(who.Member, !c.retired) })
 	kv := pb.NewKVClient(c.own)
 	err = c.readFirstKey(withoutLeader(ctx), kv, true)
 	if Denied(err) {
@@ -143,7 +145,7 @@ func (c *conn) proveWithAuth(ctx context.Context, who Origin, h *history) (evide
 	} else if err != nil {
 		return unproved, err
 	}
-	return compare(ctx, kv, landmark)
+	return compare(ctx, kv, knownPut)
 }
 
 // hasReached reports whether the member's cluster has come as far as a put, which may be nil. It
@@ -165,10 +167,10 @@ func (c *conn) hasReached(ctx context.Context, put *mvccpb.KeyValue) (bool, erro
 }
 
 // tokenThatItTakes returns nil if the member takes no token of h's cluster.
-func (c *conn) tokenThatItTakes(ctx context.Context, h *history) (*string, error) {
+func (c *conn) tokenThatItTakes(ctx context.Context, h *history) (*token, error) {
 	for range 2 {
 		token := h.token.Load()
-		if token == nil {
+		if !token.issued() {
 			break
 		}
 		brief, cancel := context.WithTimeout(withoutLeader(ctx), tokenWait)
@@ -181,7 +183,7 @@ func (c *conn) tokenThatItTakes(ctx context.Context, h *history) (*string, error
 		if !refused {
 			return nil, err
 		}
-		if h.token.Load() == token && !c.up.renewToken(ctx) {
+		if h.token.Load() == token && !c.choice.renewToken(ctx) {
 			break
 		}
 	}
@@ -189,47 +191,47 @@ func (c *conn) tokenThatItTakes(ctx context.Context, h *history) (*string, error
 }
 
 // readerWith makes the proxy's own reads with a token, which may be nil, and never logs in.
-func (c *conn) readerWith(token *string) pb.KVClient {
+func (c *conn) readerWith(t *token) pb.KVClient {
 	own := newOwnConn(c.client, new(login), c.address)
-	own.token.Store(token)
+	own.token.Store(t)
 	own.allowed.Store(true)
 	return pb.NewKVClient(own)
 }
 
 func (c *conn) readFirstKey(ctx context.Context, kv pb.KVClient, serializable bool) error {
-	first, _ := keyspace.Prefix(c.up.confinedTo())
+	first, _ := keyspace.Prefix(c.choice.confinedTo())
 	_, err := kv.Range(ctx, &pb.RangeRequest{Key: first, CountOnly: true, Serializable: serializable})
 	return err
 }
 
 // renewToken logs in at the member in use, and reports whether that has worked.
-func (u *Upstream) renewToken(ctx context.Context) bool {
-	lead, rank := u.currentLead()
-	if rank != healthy || lead.own.renew(ctx, lead.own.token.Load()) != nil {
+func (ch *choice) renewToken(ctx context.Context) bool {
+	primary, rank := ch.currentPrimary()
+	if rank != healthy || primary.own.replaceToken(ctx, primary.own.token.Load()) != nil {
 		return false
 	}
-	lead.locked(lead.shareToken)
+	ch.mu.with(primary.shareToken)
 	return true
 }
 
-// shareToken keeps the token of a proved connection with its history. It needs up.mu.
+// shareToken keeps the token of a proved connection with its history. It needs the lock.
 func (c *conn) shareToken() {
-	if (c.up.lead == c || c.up.lead == nil) && !c.retired && c.own.user != "" && c.verify() == nil {
-		c.up.history.token.Store(c.own.currentToken())
+	if (c.choice.primary == c || c.choice.primary == nil) && !c.retired && c.own.user != "" && c.verify() == nil {
+		c.choice.cluster.history.token.Store(c.own.currentToken())
 	}
 }
 
 // keepTokenGood runs until ctx ends.
-func (u *Upstream) keepTokenGood(ctx context.Context) {
+func (vs *visits) keepTokenGood(ctx context.Context) {
 	for renewedAt := time.Now(); wake.Sleep(ctx, visitInterval); {
-		founders := u.learnedFounders()
-		if len(founders) > 0 && time.Since(renewedAt) >= tokenRenewal && u.renewToken(ctx) {
+		founders := vs.choice.learnedFounders()
+		if len(founders) > 0 && time.Since(renewedAt) >= tokenRenewal && vs.choice.renewToken(ctx) {
 			renewedAt = time.Now()
 		}
 		var visiting contain.Group
 		for _, way := range founders {
 			visiting.Go(func() {
-				v, _, err := u.try(ctx, way, &pb.Member{ID: way.members[0]}, Identity{})
+				v, _, err := vs.try(ctx, way, way.members[0], Identity{}, vs.choice.logins.own.Load())
 				if err == nil {
 					v.Close()
 				}
@@ -239,17 +241,17 @@ func (u *Upstream) keepTokenGood(ctx context.Context) {
 	}
 }
 
-// learnedFounders returns the addresses at which a new connection would need the token.
-func (u *Upstream) learnedFounders() (ways []expectation) {
-	u.mu.Lock()
-	h := u.history
-	for _, a := range u.addresses {
-		if !a.named && len(a.members) > 0 && h.token.Load() != nil {
+// learnedFounders returns the addresses at which a new connection would need the token. It takes the lock.
+func (ch *choice) learnedFounders() (ways []expectation) {
+	ch.mu.Lock()
+	h := ch.cluster.history
+	for _, a := range ch.book.addresses {
+		if !a.named && len(a.members) > 0 && h.token.Load().issued() {
 			ways = append(ways, a.expectation)
 		}
 	}
-	u.mu.Unlock()
+	ch.mu.Unlock()
 	return slices.DeleteFunc(ways, func(way expectation) bool {
-		return !u.mayBeFounder(Origin{Cluster: h.cluster, Member: way.members[0]})
+		return !ch.book.mayBeFounder(Origin{Cluster: h.cluster, Member: way.members[0]})
 	})
 }

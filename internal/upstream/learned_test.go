@@ -38,8 +38,8 @@ func TestFoundersAreToldFromMembersThatWereAddedLater(t *testing.T) {
 
 		u := New(zap.NewNop())
 		u.Configure(Config{MemberSync: DefaultMemberSync})
-		u.takeMembers(nil, members[:len(members)-1])
-		u.takeMembers(nil, members[1:])
+		u.takeMembers(members[:len(members)-1])
+		u.takeMembers(members[1:])
 		for _, m := range members[1:] {
 			want := m.Name != "after" && (m.Name != "before" || c.inDoubt)
 			require.Equal(t, want, u.mayBeFounder(Origin{Cluster: uint64(cluster.ID()), Member: m.ID}), "%s: %s", name, m.Name)

@@ -2,187 +2,244 @@ package upstream
 
 import (
 	"context"
+	"maps"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/golang-jwt/jwt/v5"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"go.uber.org/zap"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 )
 
-// refusalLife is how long a refused password is not sent again to that address. Each
-// try costs etcd a bcrypt.
-const refusalLife = time.Second
+const (
+	// refusalLife is how long a refused password is not sent again. Each try costs etcd a bcrypt.
+	refusalLife = time.Second
+	// loginTimeout is for an etcd that is short of CPU.
+	loginTimeout = 30 * time.Second
+	// loginIdle is how long an identity's login is kept while nobody uses it. It is below etcd's
+	// default lifetime for a simple token, which each use starts again.
+	loginIdle = 4 * time.Minute
+	// maxLogins is how often an identity's call may find its token stale and get another. A JWT goes
+	// stale with every change to a user or a role.
+	maxLogins = 3
+	// anyMember stands for the member in a login that goes wherever calls do.
+	anyMember = 0
+)
 
-// loginTimeout is for an etcd that is short of CPU.
-const loginTimeout = 30 * time.Second
+// A token is what one login gave. It never changes, so its address tells it from the next.
+type token struct {
+	// text is empty if auth was off.
+	text string
+	// renewAt is zero if the token does not say when it expires.
+	renewAt time.Time
+}
 
-// A turn is full while a login is under way.
-type turn chan struct{}
-
-// take waits for the turn and runs logIn, which it leaves running if ctx ends. etcd would finish
-// the bcrypt anyway, and one that is overloaded would only get further behind with each new try.
-func (t turn) take(ctx context.Context, logIn func(context.Context) error) error {
-	select {
-	case t <- struct{}{}:
-	case <-ctx.Done():
-		return status.FromContextError(ctx.Err()).Err()
+func newToken(text string) *token {
+	t := &token{text: text}
+	var claims jwt.RegisteredClaims
+	// etcd has just made the token, and is the one to check it.
+	_, _, err := jwt.NewParser().ParseUnverified(text, &claims)
+	if err == nil && claims.ExpiresAt != nil {
+		// A clock that is far ahead of etcd's must not make every call log in.
+		t.renewAt = time.Now().Add(max(time.Second, time.Until(claims.ExpiresAt.Time)*2/3))
 	}
+	return t
+}
+
+// issued reports whether there is anything to send. t may be nil.
+func (t *token) issued() bool { return t != nil && t.text != "" }
+
+func (t *token) due() bool { return !t.renewAt.IsZero() && time.Now().After(t.renewAt) }
+
+// A login is a user's password, and the token that all who act as that user share.
+//
+// Each login costs etcd a bcrypt, which it finishes even if the caller has gone, so an overloaded
+// etcd would only get further behind with each new try. Hence at most one is under way at a member,
+// it outlasts its caller, and those who waited for it take its token.
+type login struct {
+	user, password string
+	// token is nil until the first login, and after it has been dropped.
+	token atomic.Pointer[token]
+
+	mu sync.Mutex
+	// semaphores is by member ID. With one for all members, a frozen one could hold up the others.
+	semaphores map[uint64]chan struct{}
+}
+
+func (l *login) semaphoreAt(member uint64) chan struct{} {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.semaphores == nil {
+		l.semaphores = map[uint64]chan struct{}{}
+	}
+	if l.semaphores[member] == nil {
+		l.semaphores[member] = make(chan struct{}, 1)
+	}
+	return l.semaphores[member]
+}
+
+// A loginRoute is a way to log in.
+type loginRoute struct {
+	member uint64
+	// refusedAt is when the password was last refused on this way.
+	refusedAt *atomic.Pointer[time.Time]
+	logIn     func(context.Context) (*token, error)
+}
+
+// renew returns a token in place of old, which may be nil.
+func (l *login) renew(ctx context.Context, old *token, route loginRoute) (*token, error) {
+	semaphore := l.semaphoreAt(route.member)
+	select {
+	case semaphore <- struct{}{}:
+	case <-ctx.Done():
+		return nil, status.FromContextError(ctx.Err()).Err()
+	}
+	var fresh *token
 	done := make(chan error, 1)
 	contain.Go(func() {
-		defer func() { <-t }()
-		lasting, cancel := context.WithTimeout(context.WithoutCancel(ctx), loginTimeout)
-		defer cancel()
-		done <- contain.Do(func() error { return logIn(lasting) })
+		defer func() { <-semaphore }()
+		done <- contain.Do(func() (err error) {
+			fresh, err = l.replace(context.WithoutCancel(ctx), old, route)
+			return err
+		})
 	})
 	select {
 	case err := <-done:
-		return err
+		return fresh, err
 	case <-ctx.Done():
-		return status.FromContextError(ctx.Err()).Err()
+		return nil, status.FromContextError(ctx.Err()).Err()
 	}
 }
 
-// A login is the proxy's own credential, and the token that it has bought.
-type login struct {
-	user, password string
-	token          atomic.Pointer[string]
+// replace needs the route's semaphore.
+func (l *login) replace(ctx context.Context, old *token, route loginRoute) (*token, error) {
+	if latest := l.token.Load(); latest != nil && latest != old {
+		return latest, nil
+	}
+	if at := route.refusedAt.Load(); at != nil && time.Since(*at) < refusalLife {
+		return nil, rpctypes.ErrGRPCAuthFailed
+	}
+	ctx, cancel := context.WithTimeout(ctx, loginTimeout)
+	defer cancel()
+	fresh, err := route.logIn(ctx)
+	if err == nil {
+		l.token.Store(fresh)
+	} else if Is(err, rpctypes.ErrGRPCAuthFailed) {
+		route.refusedAt.Store(new(time.Now()))
+	}
+	return fresh, err
+}
+
+// authenticate is the only place from which a configured password is sent.
+func (l *login) authenticate(ctx context.Context, conn grpc.ClientConnInterface) (*token, error) {
+	resp, err := pb.NewAuthClient(conn).Authenticate(asProxy(ctx, nil), &pb.AuthenticateRequest{Name: l.user, Password: l.password})
+	if err != nil && !Is(err, rpctypes.ErrGRPCAuthNotEnabled) {
+		return nil, err
+	}
+	return newToken(resp.GetToken()), nil
+}
+
+// logins has the proxy's own login, and one for each Identity with a password that is in use.
+//
+// They all belong to one history of the cluster. etcd does not refuse a simple token from a raft index
+// that it has not reached, but waits for that index. So all are replaced whenever the cluster may have
+// been restored; a connection that is already open keeps the login that it was dialled with.
+type logins struct {
+	log *zap.Logger
+	own atomic.Pointer[login]
 
 	mu sync.Mutex
-	// turns is by member ID. All the connections to a member share one, since a slow member is
-	// dialled again and again. With one for all members, a frozen one could hold up the others.
-	turns map[uint64]turn
+	// identities is bounded by the config.
+	identities map[Identity]*identityLogin
 }
 
-func (l *login) turnAt(member uint64) turn {
+type identityLogin struct {
+	login
+	refusedAt atomic.Pointer[time.Time]
+	// unreported is whether that refusal has yet to be logged.
+	unreported atomic.Bool
+	// usedAt is guarded by logins.mu.
+	usedAt time.Time
+}
+
+// reset drops every token, and gives the proxy's own credential from now on.
+func (l *logins) reset(user, password string) {
+	l.own.Store(&login{user: user, password: password})
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.turns == nil {
-		l.turns = map[uint64]turn{}
+	l.identities = map[Identity]*identityLogin{}
+}
+
+// OwnCredential is the token that etcd last gave the proxy itself. It is anonymous if there is none, as
+// with auth off or without a password.
+func (l *logins) OwnCredential() Credential {
+	if held := l.own.Load().token.Load(); held != nil {
+		return ByToken(held.text)
 	}
-	if l.turns[member] == nil {
-		l.turns[member] = make(turn, 1)
+	return Credential{}
+}
+
+func (l *logins) dropIdle(now time.Time) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	maps.DeleteFunc(l.identities, func(_ Identity, known *identityLogin) bool { return now.Sub(known.usedAt) > loginIdle })
+}
+
+func (l *logins) of(id Identity) *identityLogin {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	known := l.identities[id]
+	if known == nil {
+		known = &identityLogin{login: login{user: id.User, password: id.Password}}
+		l.identities[id] = known
 	}
-	return l.turns[member]
+	known.usedAt = time.Now()
+	return known
 }
 
-// forgetToken has new connections and identities log in again, when the cluster may have been
-// restored. etcd does not refuse a simple token from a raft index that it has not reached, but
-// waits for that index. It needs u.mu.
-func (u *Upstream) forgetToken() {
-	u.login, u.sessions = &login{user: u.cfg.Username, password: u.cfg.Password}, map[Identity]*session{}
-}
-
-// An ownConn makes calls as the proxy itself, and logs in when etcd asks.
-type ownConn struct {
-	*login
-	client *grpc.ClientConn
-	// refusedAt is its address's.
-	refusedAt *atomic.Pointer[time.Time]
-	// allowed is whether the password and the token may go on this connection.
-	allowed atomic.Bool
-	// member is the ID of the member that answers on it.
-	member atomic.Uint64
-	// loggingIn is whether closing it would lose a login that etcd is working on.
-	loggingIn atomic.Bool
-}
-
-func newOwnConn(client *grpc.ClientConn, l *login, a *address) *ownConn {
-	return &ownConn{login: l, client: client, refusedAt: &a.refusedAt}
-}
-
-// answeredBy says which member is at the other end, and whether it may have the credential.
-func (c *ownConn) answeredBy(member uint64, allowed bool) {
-	c.member.Store(member)
-	c.allowed.Store(allowed)
-}
-
-func (c *ownConn) currentToken() *string {
-	if !c.allowed.Load() {
-		return nil
-	}
-	return c.token.Load()
-}
-
-func (c *ownConn) Invoke(ctx context.Context, method string, req, resp any, opts ...grpc.CallOption) error {
-	for retries := 2; ; retries-- {
-		token := c.currentToken()
-		err := c.client.Invoke(asProxy(ctx, token), method, req, resp, opts...)
-		// A certificate's name can turn "no token" into "permission denied".
-		loginHelps := Stale(err) || token == nil && Denied(err)
-		if !loginHelps || c.user == "" || !c.allowed.Load() || retries == 0 {
+// invokeAs has invoke make a call with id's token, and again if etcd finds that stale; see
+// repeatable. Logins go on conn.
+func (l *logins) invokeAs(ctx context.Context, id Identity, conn grpc.ClientConnInterface, invoke func(context.Context) error) error {
+	for retries := maxLogins; ; retries-- {
+		as := l.of(id)
+		sent, err := l.tokenOf(ctx, as, conn)
+		if err != nil {
 			return err
 		}
-		if err := c.renew(ctx, token); err != nil {
+		err = invoke(withOnlyToken(ctx, sent.text))
+		if !Stale(err) || retries == 0 {
 			return err
 		}
+		as.token.CompareAndSwap(sent, nil)
 	}
 }
 
-// NewStream uses the token that the last unary call left.
-func (c *ownConn) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	return c.client.NewStream(asProxy(ctx, c.currentToken()), desc, method, opts...)
-}
-
-// ownCallKey marks the context of a call that may act under the name in the proxy's
-// certificate.
-type ownCallKey struct{}
-
-type withoutLeaderKey struct{}
-
-// withoutLeader marks an own call as one that does not require a leader.
-func withoutLeader(ctx context.Context) context.Context {
-	return context.WithValue(ctx, withoutLeaderKey{}, true)
-}
-
-// asProxy replaces the metadata of ctx, which may be a caller's.
-func asProxy(ctx context.Context, token *string) context.Context {
-	md := metadata.MD{}
-	if ctx.Value(withoutLeaderKey{}) == nil {
-		md[rpctypes.MetadataRequireLeaderKey] = []string{rpctypes.MetadataHasLeader}
+// tokenOf logs in if it must. While one caller renews a token that is due, others go on with it.
+func (l *logins) tokenOf(ctx context.Context, as *identityLogin, conn grpc.ClientConnInterface) (*token, error) {
+	held := as.token.Load()
+	if held != nil && (!held.due() || len(as.semaphoreAt(anyMember)) > 0) {
+		return held, nil
 	}
-	if token != nil {
-		md[rpctypes.TokenFieldNameGRPC] = []string{*token}
+	logIn := func(ctx context.Context) (*token, error) {
+		fresh, err := as.authenticate(ctx, conn)
+		if Is(err, rpctypes.ErrGRPCAuthFailed) {
+			as.token.Store(nil)
+			as.unreported.Store(true)
+		} else if err != nil && held != nil {
+			// The token is only due, and may be good for a while yet.
+			return &token{held.text, time.Now().Add(refusalLife)}, nil
+		}
+		return fresh, err
 	}
-	return metadata.NewOutgoingContext(context.WithValue(ctx, ownCallKey{}, true), md)
-}
-
-func (c *ownConn) renew(ctx context.Context, expired *string) error {
-	return c.turnAt(c.member.Load()).take(ctx, func(ctx context.Context) error { return c.replaceToken(ctx, expired) })
-}
-
-func (c *ownConn) replaceToken(ctx context.Context, expired *string) error {
-	if c.token.Load() != expired {
-		return nil
+	fresh, err := as.renew(ctx, held, loginRoute{anyMember, &as.refusedAt, logIn})
+	if as.unreported.Swap(false) {
+		l.log.Error("etcd refused the password of an identity", zap.String("username", as.user))
 	}
-	if at := c.refusedAt.Load(); at != nil && time.Since(*at) < refusalLife {
-		return rpctypes.ErrGRPCAuthFailed
-	}
-	token, err := c.logIn(ctx)
-	switch {
-	case err == nil:
-		c.token.Store(&token)
-	case Is(err, rpctypes.ErrGRPCAuthNotEnabled):
-		c.token.Store(nil)
-		return nil
-	case Is(err, rpctypes.ErrGRPCAuthFailed):
-		c.refusedAt.Store(new(time.Now()))
-	}
-	return err
-}
-
-// logIn is the only place from which the proxy's own password is sent.
-func (c *ownConn) logIn(ctx context.Context) (token string, err error) {
-	if !c.allowed.Load() {
-		return "", ErrUnreachable
-	}
-	c.loggingIn.Store(true)
-	defer c.loggingIn.Store(false)
-	resp, err := pb.NewAuthClient(c.client).Authenticate(asProxy(ctx, nil), &pb.AuthenticateRequest{Name: c.user, Password: c.password})
-	return resp.GetToken(), err
+	return fresh, err
 }

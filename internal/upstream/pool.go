@@ -2,7 +2,6 @@ package upstream
 
 import (
 	"container/list"
-	"context"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -63,7 +62,7 @@ func (k poolKey) idleTimeout() time.Duration {
 }
 
 // A pool is the connections of one key, and the calls that wait for room on them.
-// It is guarded by Upstream.mu.
+// It needs the lock.
 type pool struct {
 	poolKey
 	// usable is the connections that take new calls, as of Run's last decision.
@@ -132,68 +131,4 @@ func (p *pool) refuse(err error) {
 		w.err = err
 		close(w.done)
 	}
-}
-
-// refusal is why a call that finds no room should not wait for it, or nil. It needs
-// u.mu.
-func (u *Upstream) refusal(p *pool, now time.Time) error {
-	switch {
-	case u.stopped, lasted(p.emptySince, failoverWait, now), lasted(u.pools[shortCalls].emptySince, failoverWait, now):
-		return ErrUnreachable
-	case p.class == waitingCalls && len(p.usable) >= maxConns[p.class]:
-		return errPoolFull
-	}
-	return nil
-}
-
-// acquire returns a connection with room for one call, which must be released. It
-// waits out a failover, as a request not yet sent need not fail.
-func (u *Upstream) acquire(ctx context.Context, k poolKey) (*conn, error) {
-	c, place, err := u.takeOrQueue(k)
-	if place == nil {
-		return c, err
-	}
-	u.steerNow.Ring()
-	w := place.Value.(*waiter)
-	select {
-	case <-w.done:
-		return w.conn, w.err
-	case <-ctx.Done():
-	}
-	if c := u.leaveQueue(place); c != nil {
-		c.release()
-	}
-	return nil, status.FromContextError(ctx.Err()).Err()
-}
-
-func (u *Upstream) takeOrQueue(k poolKey) (*conn, *list.Element, error) {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	p, err := u.poolOf(k)
-	if err != nil {
-		return nil, nil, err
-	}
-	if c := p.take(); c != nil {
-		return c, nil, nil
-	}
-	if err := u.refusal(p, time.Now()); err != nil {
-		return nil, nil, err
-	}
-	return nil, p.queue.PushBack(&waiter{pool: p, done: make(chan struct{})}), nil
-}
-
-// leaveQueue returns the connection that the waiter was given meanwhile, if any.
-func (u *Upstream) leaveQueue(place *list.Element) *conn {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	w := place.Value.(*waiter)
-	w.pool.queue.Remove(place)
-	return w.conn
-}
-
-func (c *conn) release() {
-	c.up.mu.Lock()
-	defer c.up.mu.Unlock()
-	c.calls, c.idleSince = c.calls-1, time.Time{}
-	c.pool.serveQueue()
 }

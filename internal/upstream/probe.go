@@ -53,19 +53,24 @@ const (
 	healthy
 )
 
+// A rank orders connections by how well they would serve. It is their health, if
+// they may be used at all.
+type rank = health
+
+const unusable rank = untried
+
+// rank needs the lock. c may be nil.
+func (c *conn) rank() rank {
+	if c == nil || !c.inPlay() || c.health == silent || c.verify() != nil {
+		return unusable
+	}
+	return c.health
+}
+
 var (
 	errSilent = errors.New("it does not answer")
 	errSlow   = errors.New("it answers pings, and has not finished a read in time")
 )
-
-// Recheck has the current member probed now.
-func (u *Upstream) Recheck() {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	if u.lead != nil {
-		u.lead.probeNow.Ring()
-	}
-}
 
 // keepProbing returns once there is nothing more to learn of the connection. An
 // error is a reason to give it up.
@@ -94,13 +99,13 @@ func (c *conn) keepProbing() error {
 }
 
 func (c *conn) setHealth(state health, trouble error) {
-	c.locked(func() {
+	c.mu.with(func() {
 		if c.health != state || c.pool == nil {
-			c.up.steerNow.Ring()
+			c.mu.changed.Ring()
 		}
 		c.health, c.trouble = state, trouble
-		if state == healthy && c == c.up.lead {
-			c.up.servedAt = time.Now()
+		if state == healthy && c == c.choice.primary {
+			c.choice.servedAt = time.Now()
 		}
 	})
 }
@@ -122,11 +127,12 @@ func (c *conn) examine() (health, error) {
 		select {
 		case err := <-probed:
 			if ctx.Err() != nil && c.ctx.Err() == nil {
-				c.own.token.Store(nil) // It may be what the member waits for; see forgetToken.
+				c.own.token.Store(nil) // It may be what the member waits for; see logins.
 			}
 			return diagnose(err, late >= lateTicks, c.frames.heard.Load() > 0)
 		case err := <-pinged:
-			if pinging = false; err != nil {
+			pinging = false
+			if err != nil {
 				return diagnose(err, false, true)
 			}
 		case <-ticker.C:
@@ -182,7 +188,7 @@ func (c *conn) ping(ctx context.Context) error {
 func (c *conn) probe(ctx context.Context) error {
 	var shown proof
 	var h *history
-	c.locked(func() { shown, h = c.proof, c.up.history })
+	c.mu.with(func() { shown, h = c.proof, c.choice.cluster.history })
 	if !shown.asked {
 		who, err := Identify(ctx, c.client)
 		if err != nil {
@@ -195,13 +201,13 @@ func (c *conn) probe(ctx context.Context) error {
 		c.proof, expected = shown, c.address.expectation
 		c.own.answeredBy(shown.who.Member, expected.trusts(shown, h) && !c.retired)
 	}
-	c.locked(record)
+	c.mu.with(record)
 
 	kv := pb.NewKVClient(c.own)
 	if shown.compared != h && (shown.who.Cluster == h.cluster || shown.who.Cluster == 0) {
 		found, err := unproved, error(nil)
 		if expected.named {
-			found, err = compare(ctx, kv, h.landmark.Load())
+			found, err = compare(ctx, kv, h.knownPut.Load())
 		} else if shown.who.Cluster != 0 && expected.allows(shown.who.Member) {
 			found, err = c.proveLearned(ctx, shown.who, h)
 		}
@@ -209,30 +215,31 @@ func (c *conn) probe(ctx context.Context) error {
 			return err
 		}
 		shown.compared, shown.evidence = h, found
-		c.locked(record)
+		c.mu.with(record)
 	}
 
 	// etcd checks the credential after it has heard from a quorum, so a refusal says as
 	// much of its health as an answer.
-	first, _ := keyspace.Prefix(c.up.confinedTo())
+	first, _ := keyspace.Prefix(c.choice.confinedTo())
 	resp, err := kv.Range(ctx, &pb.RangeRequest{Key: first, CountOnly: true})
 	if Denied(err) {
 		return nil
 	} else if err != nil {
 		return err
 	}
-	c.locked(func() { c.answeredAs(originOf(resp.Header)); c.shareToken() })
+	c.mu.with(func() { c.answeredAs(originOf(resp.Header)); c.shareToken() })
 	return nil
 }
 
 // answeredAs takes note of a probe's header. Behind another proxy, the member and
-// even the cluster can change under one connection. It needs up.mu.
+// even the cluster can change under one connection. It needs the lock.
 func (c *conn) answeredAs(who Origin) {
 	if c.who.Cluster != who.Cluster {
-		c.up.steerNow.Ring()
+		c.mu.changed.Ring()
 	}
-	if c.who = who; c.up.lead == c && c.verify() == nil {
-		c.up.origin.Store(&who)
+	c.who = who
+	if c.choice.primary == c && c.verify() == nil {
+		c.choice.origin.Store(&who)
 	}
 }
 

@@ -31,10 +31,10 @@ import (
 type history struct {
 	// cluster is 0 until a member has said who it is.
 	cluster uint64
-	// landmark is a put that the history holds, or nil.
-	landmark atomic.Pointer[mvccpb.KeyValue]
+	// knownPut is a put that the history holds, or nil.
+	knownPut atomic.Pointer[mvccpb.KeyValue]
 	// token is the last that the cluster gave the proxy, or nil.
-	token atomic.Pointer[string]
+	token atomic.Pointer[token]
 }
 
 // An expectation is what the proxy knows of an endpoint before it dials.
@@ -44,19 +44,6 @@ type expectation struct {
 	named bool
 	// members are the IDs that may answer there. If it is empty, any may.
 	members []uint64
-}
-
-// expect describes an endpoint that is listed for some members, and reports whether
-// it may be used at all. It needs u.mu.
-func (u *Upstream) expect(e Endpoint, members []uint64) (_ expectation, usable bool) {
-	if slices.Contains(u.cfg.Endpoints, e) {
-		return expectation{endpoint: e, named: true}, true
-	}
-	byToken := len(u.cfg.Endpoints) == 0
-	// A member list must not be able to move passwords and tokens off TLS.
-	needsTLS := u.usedTLS || byToken && u.cfg.TLS != TLS{} ||
-		slices.ContainsFunc(u.cfg.Endpoints, func(given Endpoint) bool { return given.TLS })
-	return expectation{e, byToken, members}, (byToken || u.cfg.MemberSync != 0) && (e.TLS || !needsTLS)
 }
 
 func (e expectation) allows(member uint64) bool {
@@ -72,7 +59,7 @@ func (e expectation) trusts(p proof, h *history) bool {
 	return p.who.Cluster == 0 || p.who.Cluster == h.cluster && e.allows(p.who.Member)
 }
 
-// An evidence is what a member's answer about the landmark showed.
+// An evidence is what a member's answer about the known put showed.
 type evidence uint8
 
 const (
@@ -93,8 +80,8 @@ type proof struct {
 	evidence evidence
 }
 
-// errStranger marks a member of another cluster, or of another history.
-var errStranger = errors.New("it is not the cluster that the proxy serves")
+// errForeign marks a member of another cluster, or of another history.
+var errForeign = errors.New("it is not the cluster that the proxy serves")
 
 // errUncompared marks a member with the right IDs that has yet to answer for its history.
 var errUncompared = errors.New("its history has not been compared yet")
@@ -107,11 +94,11 @@ func (e expectation) verify(p proof, h *history) error {
 	case !e.allows(p.who.Member):
 		return fmt.Errorf("member %x answers there, and is not the one listed", p.who.Member)
 	case p.who.Cluster != h.cluster:
-		return fmt.Errorf("%w: its ID is %x", errStranger, p.who.Cluster)
+		return fmt.Errorf("%w: its ID is %x", errForeign, p.who.Cluster)
 	case p.compared != h:
 		return errUncompared
 	case p.evidence == otherHistory:
-		return fmt.Errorf("%w: its history is not the mirror's", errStranger)
+		return fmt.Errorf("%w: its history is not the mirror's", errForeign)
 	case p.evidence == unproved:
 		return errors.New("another etcd could have its IDs, and its history proves nothing; if it is a member, add it to endpoints")
 	}
@@ -120,7 +107,7 @@ func (e expectation) verify(p proof, h *history) error {
 
 // Identify asks who answers on a connection that has no credential.
 func Identify(ctx context.Context, anonymous grpc.ClientConnInterface) (Origin, error) {
-	resp, err := pb.NewKVClient(anonymous).Range(ctx, &pb.RangeRequest{Key: []byte(keyspace.Lowest), CountOnly: true, Serializable: true})
+	resp, err := pb.NewKVClient(anonymous).Range(ctx, cheapestRead())
 	if !Denied(err) {
 		return originOf(resp.GetHeader()), err
 	}
@@ -132,6 +119,11 @@ func Identify(ctx context.Context, anonymous grpc.ClientConnInterface) (Origin, 
 		return Origin{}, nil
 	}
 	return originOf(refusal.GetHeader()), err
+}
+
+// cheapestRead is for when only the header or the refusal matters.
+func cheapestRead() *pb.RangeRequest {
+	return &pb.RangeRequest{Key: []byte(keyspace.Lowest), CountOnly: true, Serializable: true}
 }
 
 // askEmptyWatch asks for an empty range, so that no watch is made whatever the
@@ -152,13 +144,13 @@ func originOf(h *pb.ResponseHeader) Origin {
 	return Origin{h.GetClusterId(), h.GetMemberId(), h.GetRaftTerm()}
 }
 
-// compare looks for the landmark in a member's history.
-func compare(ctx context.Context, kv pb.KVClient, landmark *mvccpb.KeyValue) (evidence, error) {
-	if landmark == nil {
+// compare looks for the known put in a member's history.
+func compare(ctx context.Context, kv pb.KVClient, knownPut *mvccpb.KeyValue) (evidence, error) {
+	if knownPut == nil {
 		return noEvidence, nil
 	}
 	// A member that has come so far can answer by itself, even with no leader.
-	read := &pb.RangeRequest{Key: landmark.Key, Revision: landmark.ModRevision, Serializable: true}
+	read := &pb.RangeRequest{Key: knownPut.Key, Revision: knownPut.ModRevision, Serializable: true}
 	resp, err := kv.Range(withoutLeader(ctx), read)
 	if Is(err, rpctypes.ErrGRPCFutureRev) {
 		read.Serializable = false
@@ -166,8 +158,8 @@ func compare(ctx context.Context, kv pb.KVClient, landmark *mvccpb.KeyValue) (ev
 	}
 	if Is(err, rpctypes.ErrGRPCCompacted) {
 		// The put is still there, unless the key has changed since.
-		resp, err = kv.Range(withoutLeader(ctx), &pb.RangeRequest{Key: landmark.Key, Serializable: true})
-		if err == nil && (len(resp.Kvs) == 0 || resp.Kvs[0].ModRevision > landmark.ModRevision) {
+		resp, err = kv.Range(withoutLeader(ctx), &pb.RangeRequest{Key: knownPut.Key, Serializable: true})
+		if err == nil && (len(resp.Kvs) == 0 || resp.Kvs[0].ModRevision > knownPut.ModRevision) {
 			return noEvidence, nil
 		}
 	}
@@ -178,7 +170,7 @@ func compare(ctx context.Context, kv pb.KVClient, landmark *mvccpb.KeyValue) (ev
 		return otherHistory, nil
 	case err != nil:
 		return noEvidence, err
-	case len(resp.Kvs) == 1 && proto.Equal(resp.Kvs[0], landmark):
+	case len(resp.Kvs) == 1 && proto.Equal(resp.Kvs[0], knownPut):
 		return sameHistory, nil
 	}
 	return otherHistory, nil

@@ -1,10 +1,10 @@
 package upstream
 
 import (
+	"cmp"
 	"context"
-	"errors"
-	"fmt"
 	"slices"
+	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
@@ -18,9 +18,6 @@ import (
 // for every member. Calls that take turns then do so there.
 const ProxiedKey = "caddy-etcd-proxied"
 
-// triesPerMember bounds the connections with which a member is sought at one address.
-const triesPerMember = 8
-
 // A Condition is how one member is doing.
 type Condition struct {
 	// Fault says why it would not serve a read now, or is nil.
@@ -30,23 +27,23 @@ type Condition struct {
 }
 
 // Survey asks all of members at once, and returns their conditions in the same order.
-func (u *Upstream) Survey(ctx context.Context, members []*pb.Member) []Condition {
+func (vs *visits) Survey(ctx context.Context, members []*pb.Member) []Condition {
 	conditions := make([]Condition, len(members))
 	var asking contain.Group
 	for i, m := range members {
-		asking.Go(func() { conditions[i] = u.conditionOf(ctx, m) })
+		asking.Go(func() { conditions[i] = vs.conditionOf(ctx, m) })
 	}
 	asking.Wait()
 	return conditions
 }
 
-func (u *Upstream) conditionOf(ctx context.Context, m *pb.Member) Condition {
+func (vs *visits) conditionOf(ctx context.Context, m *pb.Member) Condition {
 	var fault error
-	c, rank := u.currentLead()
-	if rank != unusable && u.Origin().Member == m.ID {
-		c.locked(func() { fault = c.trouble })
+	c, rank := vs.choice.currentPrimary()
+	if rank != unusable && vs.choice.Origin().Member == m.ID {
+		c.mu.with(func() { fault = c.trouble })
 	} else {
-		v, err := u.reach(ctx, m, Identity{})
+		v, err := vs.reach(ctx, m, Identity{})
 		if err != nil {
 			return Condition{Fault: err}
 		}
@@ -64,112 +61,61 @@ func (u *Upstream) conditionOf(ctx context.Context, m *pb.Member) Condition {
 
 // Started returns the members that have client URLs, as the list is now if it can be read, and
 // whether that came with ProxiedKey.
-func (u *Upstream) Started(ctx context.Context) (members []*pb.Member, proxied bool) {
+func (vs *visits) Started(ctx context.Context) (members []*pb.Member, proxied bool) {
 	var header metadata.MD
-	members = u.Members()
-	if list, err := pb.NewClusterClient(u.Own()).MemberList(withoutLeader(ctx), &pb.MemberListRequest{}, grpc.Header(&header)); err == nil {
+	members = vs.choice.book.Members()
+	if list, err := pb.NewClusterClient(vs.own).MemberList(withoutLeader(ctx), &pb.MemberListRequest{}, grpc.Header(&header)); err == nil {
 		members = list.Members
 	}
 	return slices.DeleteFunc(slices.Clone(members), func(m *pb.Member) bool { return len(m.ClientURLs) == 0 }), len(header[ProxiedKey]) > 0
 }
 
-// InvokeAt makes a unary call as Callers would, but at m, on a connection of its own.
-func (u *Upstream) InvokeAt(ctx context.Context, m *pb.Member, method string, req, resp any, opts ...grpc.CallOption) error {
-	return caller{up: u}.invokeAsCaller(ctx, method, req, func(ctx context.Context, key poolKey) error {
-		v, err := u.reach(ctx, m, key.identity)
-		if err != nil {
-			return err
-		}
-		defer v.Close()
-		return v.conn.client.Invoke(ctx, method, req, resp, opts...)
-	})
+// rosterWait is within the 5 s that etcdctl gives a call.
+const rosterWait = 3 * time.Second
+
+// A Roster is the members that have started, and how they are now. It must not be changed.
+type Roster struct {
+	// Members has the one in use first, and those that are not healthy last.
+	Members []SurveyedMember
+	// Proxied is whether another proxy stands in for the members. Members is then empty.
+	Proxied bool
 }
 
-// reach returns a proven connection to m, with a certificate for signFor unless that is zero.
-// The member need not be healthy: the connection's trouble says so.
-func (u *Upstream) reach(ctx context.Context, m *pb.Member, signFor Identity) (*Visit, error) {
-	// The caller's token must not go to an address that has yet to prove itself.
-	ctx = metadata.NewOutgoingContext(ctx, nil)
-	var failure error
-	for _, way := range u.waysTo(m) {
-		// A balancer may give each connection any member, so each that is met there earns more tries.
-		met := map[uint64]bool{}
-		for tries := 1; ; tries++ {
-			v, member, err := u.try(ctx, way, m, signFor)
-			if err == nil {
-				return v, nil
-			}
-			if failure == nil {
-				failure = fmt.Errorf("%s: %w", way.endpoint, err)
-			}
-			if met[member] = true; member == 0 || tries >= triesPerMember*len(met) || ctx.Err() != nil {
-				break
-			}
-		}
-	}
-	if failure == nil {
-		failure = errors.New("it has no address that the proxy may use; add one to endpoints, or turn member_sync on")
-	}
-	return nil, failure
+// A SurveyedMember is a member and its condition.
+type SurveyedMember struct {
+	*pb.Member
+	Condition
 }
 
-// waysTo returns m's own addresses that may be used, and then the endpoints that are not known to
-// be another member's.
-func (u *Upstream) waysTo(m *pb.Member) (ways []expectation) {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	listed := map[Endpoint]bool{}
-	for _, member := range append([]*pb.Member{m}, u.Members()...) {
-		for _, url := range member.ClientURLs {
-			e, err := ParseEndpoint(url, false)
-			if err != nil {
-				continue
-			}
-			if way, usable := u.expect(e, []uint64{m.ID}); usable && member == m && !listed[e] {
-				ways = append(ways, way)
-			}
-			listed[e] = true
-		}
+// Roster asks every member. Callers that come together share the answers.
+func (vs *visits) Roster(ctx context.Context) (Roster, error) {
+	roster, err := vs.roster.Get(ctx, 0, vs.takeRoster)
+	if err != nil && ctx.Err() != nil {
+		err = status.FromContextError(ctx.Err()).Err()
 	}
-	for _, e := range u.cfg.Endpoints {
-		if !listed[e] {
-			ways = append(ways, expectation{endpoint: e, named: true})
-		}
-	}
-	return ways
+	return roster, err
 }
 
-// try makes one connection. If another member of the cluster answers on it, it says which.
-func (u *Upstream) try(ctx context.Context, way expectation, m *pb.Member, signFor Identity) (_ *Visit, other uint64, err error) {
-	u.mu.Lock()
-	files := u.cfg.TLS
-	files.signFor = signFor
-	c, err := u.open(context.Background(), &address{expectation: way}, files, u.login, wideWindow)
-	u.mu.Unlock()
-	if err != nil {
-		return nil, 0, err
+func (vs *visits) takeRoster(ctx context.Context) (roster Roster) {
+	ctx, cancel := context.WithTimeout(ctx, rosterWait)
+	defer cancel()
+	members, proxied := vs.Started(ctx)
+	if proxied {
+		return Roster{Proxied: true}
 	}
-	trouble := plain(c.examineOnce(ctx))
-	c.locked(func() {
-		switch c.trouble, err = trouble, c.verify(); {
-		case err != nil && trouble != nil && (!c.asked || errors.Is(err, errUncompared)):
-			err = trouble
-		case err == nil && c.who.Member != m.ID:
-			other, err = c.who.Member, fmt.Errorf("member %x answers there", c.who.Member)
+	for i, condition := range vs.Survey(ctx, members) {
+		roster.Members = append(roster.Members, SurveyedMember{members[i], condition})
+	}
+	inUse := vs.choice.Origin().Member
+	place := func(m SurveyedMember) int {
+		switch {
+		case m.ID == inUse:
+			return 0
+		case m.Fault == nil:
+			return 1
 		}
-	})
-	v := &Visit{c}
-	if err != nil {
-		v.Close()
-		return nil, other, err
+		return 2
 	}
-	return v, 0, nil
-}
-
-// plain returns a status as an error that has only its message.
-func plain(err error) error {
-	if err == nil {
-		return nil
-	}
-	return errors.New(status.Convert(err).Message())
+	slices.SortStableFunc(roster.Members, func(a, b SurveyedMember) int { return cmp.Compare(place(a), place(b)) })
+	return roster
 }

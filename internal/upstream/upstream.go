@@ -2,24 +2,24 @@ package upstream
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"reflect"
-	"slices"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
+	"google.golang.org/grpc"
 
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
-	"github.com/caddyetcd/caddy-etcd/internal/recent"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
 
-// steerInterval is how often Run looks at what time alone has changed.
-const steerInterval = 100 * time.Millisecond
+// decisionInterval is how often Run looks at what time alone has changed.
+const decisionInterval = 100 * time.Millisecond
+
+// ErrStopped is final: Run has ended.
+var ErrStopped = errors.New("the proxy has let go of the cluster")
 
 // Config says how to reach the cluster.
 type Config struct {
@@ -36,66 +36,39 @@ type Config struct {
 	MemberSync time.Duration
 }
 
-// An Upstream does nothing until Run.
+// An Upstream composes the package's parts, and has their exported methods. It does nothing until Run.
 type Upstream struct {
-	facts
+	*logins
+	*addressBook
+	*choice
+	*readiness
+	*facts
+	*nameChecks
+	*visits
+	conns   *connections
+	callers *callers
+	own     grpc.ClientConnInterface
 
-	log *zap.Logger
-	id  string
-
-	// steerNow asks Run to decide again, and steered tells that it has.
-	steerNow wake.Bell
-	steered  wake.Signal
-	syncNow  wake.Bell
-	// probing is the goroutines of all connections.
-	probing contain.Group
-	// leaderCheck shares one question among the streams that open together.
-	leaderCheck recent.Answer[error]
-	roster      recent.Answer[Roster]
-
-	origin  atomic.Pointer[Origin]
-	members atomic.Pointer[[]*pb.Member]
-
-	names nameChecks
-
-	mu  sync.Mutex
-	cfg Config
-	// login is what new connections log in with.
-	login *login
-	// sessions are the logins of identities, of which the config bounds the number.
-	sessions map[Identity]*session
-	// stopped is set when Run ends. No call is taken after that.
-	stopped bool
-
-	// prefix is that of the keys which the proxy's own credential has to read.
-	prefix string
-
-	succession
-	addressBook
-	report
-
-	// conns is every connection that is open, but for those of certified. Each has at most one pool.
-	conns     []*conn
-	pools     [classes]pool
-	certified map[poolKey]*certifiedPool
-	// lead is the connection by which the cluster is judged, and is in the pool of
-	// the proxy's own calls. link is for its address, and may outlast it briefly.
-	lead *conn
-	link *Link
+	mu      *stateLock
+	log     *zap.Logger
+	logs    *logQueue
+	syncNow wake.Bell
 }
 
 // New returns an Upstream with no endpoints.
 func New(log *zap.Logger) *Upstream {
-	u := &Upstream{log: log, id: rand.Text(), steerNow: wake.NewBell(), syncNow: wake.NewBell()}
-	u.source = u
-	u.certified = map[poolKey]*certifiedPool{}
-	for k := range classes {
-		u.pools[k].class = k
-	}
-	u.history, u.fault = new(history), errNotReached
-	u.leader, u.loseLeader = context.WithCancel(context.Background())
-	u.origin.Store(&Origin{})
-	u.forgetToken()
+	u := &Upstream{mu: &stateLock{changed: wake.NewBell()}, log: log, logs: new(logQueue), syncNow: wake.NewBell()}
+	u.logins = &logins{log: log}
+	u.addressBook = &addressBook{mu: u.mu, log: u.logs}
+	u.conns = newConnections(u.mu, u.logs)
+	u.own = u.conns.pool(poolKey{class: ownCalls})
+	u.choice = newChoice(u.addressBook, u.conns, u.logins)
+	u.readiness = newReadiness(u.choice)
+	u.facts = &facts{source: u}
+	u.nameChecks = &nameChecks{conns: u.conns, readiness: u.readiness, facts: u.facts, log: log}
+	u.nameChecks.cfg.Store(new(Config))
+	u.callers = &callers{conns: u.conns, logins: u.logins, names: u.nameChecks, short: u.conns.pool(poolKey{class: shortCalls})}
+	u.visits = &visits{choice: u.choice, facts: u.facts, callers: u.callers, own: u.own}
 	return u
 }
 
@@ -103,106 +76,103 @@ func New(log *zap.Logger) *Upstream {
 func (u *Upstream) Configure(cfg Config) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	if reflect.DeepEqual(u.cfg, cfg) {
-		return
+	if !reflect.DeepEqual(u.addressBook.cfg, cfg) {
+		u.choice.configure(cfg)
+		u.nameChecks.cfg.Store(&cfg)
+		u.mu.changed.Ring()
 	}
-	// The given endpoints may be long gone, so what was learned from them lasts as
-	// long as they do. Other endpoints may mean another cluster.
-	if !slices.Equal(u.cfg.Endpoints, cfg.Endpoints) || u.cfg.TokenKey != cfg.TokenKey {
-		u.confirmed, u.addressBook = false, addressBook{}
-		u.members.Store(nil)
-	}
-	u.cfg, u.addresses, u.sightings = cfg, nil, nil
-	u.listAddresses()
-	for c := range u.allConns() {
-		c.retire()
-	}
-	u.unlink()
-	u.forgetToken()
-	u.troubleSince = time.Time{}
-	for class := range u.pools {
-		u.pools[class].emptySince = time.Time{}
-	}
-	u.steerNow.Ring()
-}
-
-// Confine says that the proxy's own credential need read only the keys under a prefix.
-func (u *Upstream) Confine(prefix string) {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	u.prefix = prefix
-}
-
-func (u *Upstream) confinedTo() string {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	return u.prefix
 }
 
 // Run keeps connections to healthy members until ctx ends.
 func (u *Upstream) Run(ctx context.Context) {
 	ctx, cancel := context.WithCancel(ctx)
-	var syncing contain.Group
-	defer syncing.Wait()
-	defer u.probing.Wait()
+	var loops contain.Group
+	defer u.logs.writeTo(u.log)
+	defer loops.Wait()
+	defer u.conns.probing.Wait()
 	defer cancel()
-	defer u.steered.Broadcast()
-	defer u.stop()
-	syncing.Essential(ctx, u.syncMembers)
-	syncing.Essential(ctx, u.pollAlarms)
-	syncing.Essential(ctx, u.keepTokenGood)
-	for ok := true; ok; ok = u.steerNow.Wait(ctx, steerInterval) {
-		u.steer(ctx, time.Now())
-		u.steered.Broadcast()
+	defer u.mu.decided.Broadcast()
+	defer u.mu.with(func() {
+		u.readiness.fault = ErrStopped
+		u.choice.unlink()
+		u.conns.stop()
+	})
+	loops.Essential(ctx, u.syncMembers)
+	loops.Essential(ctx, u.facts.pollAlarms)
+	loops.Essential(ctx, u.visits.keepTokenGood)
+	for ok := true; ok; ok = u.mu.changed.Wait(ctx, decisionInterval) {
+		now := time.Now()
+		u.mu.with(func() {
+			needed := u.choice.decide(now)
+			u.readiness.update(now)
+			u.choice.dialForNeeds(ctx, needed, now)
+		})
+		u.mu.decided.Broadcast()
+		u.logins.dropIdle(now)
+		u.logs.writeTo(u.log)
 	}
 }
 
-func (u *Upstream) stop() {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	u.stopped, u.fault = true, ErrStopped
-	u.unlink()
-	for c := range u.allConns() {
-		c.giveUp(ErrStopped)
-	}
-	for class := range u.pools {
-		u.pools[class].refuse(ErrUnreachable)
-	}
-	for _, p := range u.certified {
-		p.refuse(ErrUnreachable)
-	}
+// Callers makes calls with no credential but what their context carries: a token, or an
+// Identity. A call ends with Unavailable if its connection is given up.
+func (u *Upstream) Callers() grpc.ClientConnInterface { return u.callers }
+
+// Own is Callers with the proxy's own credential. Its calls require a leader.
+func (u *Upstream) Own() grpc.ClientConnInterface { return u.own }
+
+// KV is clientv3's way of writing requests, on Own. It does not retry.
+func (u *Upstream) KV() clientv3.KV {
+	return clientv3.NewKVFromKVClient(pb.NewKVClient(u.Own()), nil)
 }
 
-// ErrStopped is final: Run has ended.
-var ErrStopped = errors.New("the proxy has let go of the cluster")
-
-// Looped reports whether a request with these ViaKey values came from here.
-func (u *Upstream) Looped(via []string) bool { return slices.Contains(via, u.id) }
-
-// An Origin is the part of a response header that says who answered.
-type Origin struct {
-	Cluster, Member, Term uint64
+// Renew keeps a lease of the proxy's own alive, and reports whether it still exists.
+func (u *Upstream) Renew(ctx context.Context, lease int64) (alive bool, _ error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	stream, err := pb.NewLeaseClient(u.Own()).LeaseKeepAlive(ctx)
+	if err != nil {
+		return false, err
+	}
+	_ = stream.Send(&pb.LeaseKeepAliveRequest{ID: lease}) // Recv has the reason if this fails.
+	resp, err := stream.Recv()
+	return resp.GetTTL() > 0, err
 }
 
-// Origin describes the current member, at the highest term seen.
-func (u *Upstream) Origin() Origin { return *u.origin.Load() }
+// Version is the member's own page. VersionPage replaces it.
+func (u *Upstream) Version(ctx context.Context, via []string) ([]byte, error) {
+	return u.page(ctx, "/version", via)
+}
 
-// ObserveTerm takes note of a reply's raft term.
-func (u *Upstream) ObserveTerm(cluster, term uint64) {
-	for {
-		old := u.origin.Load()
-		if cluster != old.Cluster || term <= old.Term || u.origin.CompareAndSwap(old, &Origin{cluster, old.Member, term}) {
+// Resync has the member list read again soon, after a change to it.
+func (u *Upstream) Resync() { u.syncNow.Ring() }
+
+// syncMembers reads the member list until ctx ends. With MemberSync off the list is
+// still read, for the status, but its URLs are not used.
+func (u *Upstream) syncMembers(ctx context.Context) {
+	for ctx.Err() == nil {
+		link, err := u.Link(ctx)
+		if err != nil {
 			return
 		}
+		bound, unbind := link.Bind(ctx)
+		u.syncNow.Wait(bound, u.readMembers(bound, link))
+		unbind()
 	}
 }
 
-// await returns once done holds. It tests that under the lock, after each of Run's
-// decisions.
-func (u *Upstream) await(ctx context.Context, done func() bool) error {
-	return u.steered.Until(ctx, func() bool {
-		u.mu.Lock()
-		defer u.mu.Unlock()
-		return done()
-	})
+// readMembers returns when to read the list again.
+func (u *Upstream) readMembers(ctx context.Context, link *Link) (next time.Duration) {
+	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
+	defer cancel()
+	list, err := pb.NewClusterClient(link.Own()).MemberList(ctx, &pb.MemberListRequest{})
+	if err != nil {
+		u.log.Debug("cannot read the member list", zap.Error(err))
+		return probeInterval
+	}
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if u.choice.link != link {
+		return 0 // The list may be another cluster's by now.
+	}
+	return u.addressBook.takeMembers(list.Members)
 }

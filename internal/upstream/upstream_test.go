@@ -23,10 +23,14 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m, goleak.IgnoreTopFunction(
 func start(t *testing.T, cfg Config) *Upstream {
 	u := New(zap.NewNop())
 	u.Configure(cfg)
-	var run sync.WaitGroup
-	run.Go(func() { u.Run(t.Context()) })
-	t.Cleanup(run.Wait)
+	run(t, u)
 	return u
+}
+
+func run(t *testing.T, u *Upstream) {
+	var running sync.WaitGroup
+	running.Go(func() { u.Run(t.Context()) })
+	t.Cleanup(running.Wait)
 }
 
 func running(t *testing.T, addr string) *Upstream {
@@ -52,7 +56,7 @@ func TestStreamsGrowThePoolAndGiveTheirRoomBack(t *testing.T) {
 	count := func() (conns, calls int) {
 		u.mu.Lock()
 		defer u.mu.Unlock()
-		for _, c := range u.pools[waitingCalls].usable {
+		for _, c := range u.conns.pools[waitingCalls].usable {
 			conns, calls = conns+1, calls+c.calls
 		}
 		return conns, calls

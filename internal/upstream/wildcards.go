@@ -10,6 +10,7 @@ import (
 	"os"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -40,8 +41,15 @@ const nameCheckLife = time.Second
 // etcd, so that no tier adds to the age of the answer.
 const ImpossibleRevision = math.MaxInt64
 
-// nameChecks are the latest checks of the names that wildcards matched. The zero value is ready.
+// nameChecks has the latest checks of the names that wildcards matched. No check is made under its lock.
 type nameChecks struct {
+	conns     *connections
+	readiness *readiness
+	facts     *facts
+	log       *zap.Logger
+	// cfg says who the proxy's own user is.
+	cfg atomic.Pointer[Config]
+
 	mu sync.Mutex
 	// latest is emptied when it holds maxCertifiedPools.
 	latest map[Identity]*nameCheck
@@ -90,10 +98,10 @@ func (n *nameChecks) join(id Identity, afresh bool) (check *nameCheck, isNew, wa
 }
 
 // ForgetRoles is for a change to etcd's users or roles.
-func (u *Upstream) ForgetRoles() {
-	u.names.mu.Lock()
-	defer u.names.mu.Unlock()
-	u.names.latest = nil
+func (n *nameChecks) ForgetRoles() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.latest = nil
 }
 
 // administers reports whether a method is of a service with which root could do lasting harm, such
@@ -105,29 +113,29 @@ func administers(method string) bool {
 
 // Reserves reports whether a call for who will be anonymous, although who has an identity. It is
 // only for naming the caller, and is false if etcd does not answer promptly.
-func (u *Upstream) Reserves(ctx context.Context, who Credential, method string, stream bool) bool {
-	if !who.hasIdentity() || !who.identity.Value().ByWildcard || u.Fault() != nil {
+func (n *nameChecks) Reserves(ctx context.Context, who Credential, method string, stream bool) bool {
+	if !who.hasIdentity() || !who.identity.Value().ByWildcard || n.readiness.Fault() != nil {
 		return false
 	}
 	ctx, cancel := wake.Briefly(ctx, nameCheckLife)
 	defer cancel()
 	// Of a watch, etcd sees only short questions.
-	class := caller{up: u}.classOf(method, stream && method != pb.Watch_Watch_FullMethodName)
-	reserved, _ := u.reserved(ctx, poolKey{class: class, identity: who.identity.Value()}, false)
+	class := classOf(method, stream && method != pb.Watch_Watch_FullMethodName)
+	reserved, _ := n.reserved(ctx, poolKey{class: class, identity: who.identity.Value()}, false)
 	return reserved
 }
 
 // reserved reports whether a call for the pool of key must be anonymous instead.
-func (u *Upstream) reserved(ctx context.Context, key poolKey, afresh bool) (bool, error) {
+func (n *nameChecks) reserved(ctx context.Context, key poolKey, afresh bool) (bool, error) {
 	if !key.identity.ByWildcard {
 		return false, nil
 	}
 	for {
-		check, isNew, wasReserved := u.names.join(key.identity, afresh)
+		check, isNew, wasReserved := n.join(key.identity, afresh)
 		if isNew {
-			u.checkName(ctx, key, check)
+			n.checkName(ctx, key, check)
 			if check.reserved && !wasReserved {
-				u.log.Warn("a certificate that only a wildcard matches is named as the proxy's user, or as one with the root role, "+
+				n.log.Warn("a certificate that only a wildcard matches is named as the proxy's user, or as one with the root role, "+
 					"so its callers are anonymous; to let them in, give identity the name in full", zap.String("name", key.identity.User))
 			}
 			return check.reserved, check.err
@@ -143,12 +151,12 @@ func (u *Upstream) reserved(ctx context.Context, key poolKey, afresh bool) (bool
 	}
 }
 
-func (u *Upstream) checkName(ctx context.Context, key poolKey, check *nameCheck) {
+func (n *nameChecks) checkName(ctx context.Context, key poolKey, check *nameCheck) {
 	defer close(check.done)
 	check.err = contain.Do(func() (err error) {
-		check.reserved, err = u.isOwnUser(key.identity.User)
+		check.reserved, err = n.isOwnUser(key.identity.User)
 		if err == nil && !check.reserved {
-			check.reserved, err = u.hasRootRole(ctx, key)
+			check.reserved, err = n.hasRootRole(ctx, key)
 		}
 		return err
 	})
@@ -156,25 +164,24 @@ func (u *Upstream) checkName(ctx context.Context, key poolKey, check *nameCheck)
 }
 
 // isOwnUser knows the proxy by its username, and by the name in its certificate.
-func (u *Upstream) isOwnUser(name string) (bool, error) {
-	u.mu.Lock()
-	username, certFile := u.cfg.Username, u.cfg.TLS.Cert
-	u.mu.Unlock()
+func (n *nameChecks) isOwnUser(name string) (bool, error) {
+	cfg := n.cfg.Load()
+	username, certFile := cfg.Username, cfg.TLS.Cert
 	if name == username || certFile == "" {
 		return name == username, nil
 	}
 	commonName, err := commonNameIn(certFile)
 
-	u.names.mu.Lock()
-	defer u.names.mu.Unlock()
+	n.mu.Lock()
+	defer n.mu.Unlock()
 	// The file may be in the middle of a rotation.
 	if err == nil {
-		u.names.ownName = &commonName
+		n.ownName = &commonName
 	}
-	if u.names.ownName == nil {
+	if n.ownName == nil {
 		return false, status.Error(codes.Unavailable, "etcd_proxy: the proxy's own certificate cannot be read; check cert in its tls block")
 	}
-	return name == *u.names.ownName, nil
+	return name == *n.ownName, nil
 }
 
 func commonNameIn(certFile string) (string, error) {
@@ -196,25 +203,19 @@ func commonNameIn(certFile string) (string, error) {
 }
 
 // hasRootRole asks on the connection that the call itself will need, and so opens no other.
-func (u *Upstream) hasRootRole(ctx context.Context, key poolKey) (bool, error) {
+func (n *nameChecks) hasRootRole(ctx context.Context, key poolKey) (bool, error) {
 	ctx = metadata.NewOutgoingContext(ctx, nil)
-	question := &pb.HashKVRequest{Revision: ImpossibleRevision}
-	err := caller{up: u}.invoke(ctx, key, pb.Maintenance_HashKV_FullMethodName, question, new(pb.HashKVResponse), nil)
+	_, err := pb.NewMaintenanceClient(n.conns.pool(key)).HashKV(ctx, &pb.HashKVRequest{Revision: ImpossibleRevision})
 	switch {
 	case Is(err, rpctypes.ErrGRPCPermissionDenied, rpctypes.ErrGRPCUserNotFound, rpctypes.ErrGRPCUserEmpty),
 		// Older releases word the refusals of this service so.
 		Is(err, auth.ErrPermissionDenied, auth.ErrUserNotFound, auth.ErrUserEmpty):
 		return false, nil
 	case err == nil, Is(err, rpctypes.ErrGRPCFutureRev):
-		return !u.authIsOff(ctx), nil
+		authOff := time.Since(n.facts.AuthOffAt()) < nameCheckLife || n.facts.AskAuth(ctx) == AuthOff
+		return !authOff, nil
 	}
 	return false, err
-}
-
-// authIsOff is false if etcd cannot be asked.
-func (u *Upstream) authIsOff(ctx context.Context) bool {
-	seenOff := func() bool { return time.Since(u.AuthOffAt()) < nameCheckLife }
-	return seenOff() || !u.AuthEnabled(ctx) && seenOff()
 }
 
 var errNowReserved = status.Error(codes.Unavailable, "etcd_proxy: the certificate's user has been given the root role, which a wildcard does not pass on")
