@@ -6,10 +6,10 @@ import (
 	"maps"
 	"net/http"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/coreos/go-semver/semver"
 	"go.uber.org/zap"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -17,6 +17,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cluster"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/web/gateway"
 	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/budget"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
@@ -65,7 +66,7 @@ type Handler struct {
 	opts    Options
 	// inFlight leaves out the replies of watch and keep-alive streams, whose queues have their own bounds.
 	inFlight *budget.Budget
-	gateway  func() (http.Handler, error)
+	gateway  *gateway.Gateway
 	release  releaseCache
 	// quota is nil if there is none.
 	quota *quota
@@ -84,7 +85,10 @@ func New(c *cluster.Cluster, opts Options) *Handler {
 	if opts.Quota > 0 {
 		h.quota = &quota{watches: c.Watches, prefix: string(opts.Namespace), limit: opts.Quota}
 	}
-	h.gateway = sync.OnceValues(h.newGateway)
+	h.gateway = gateway.New(gateway.Options{
+		Serve: h.serve, MaxRequestSize: opts.MaxRequestSize, InFlight: h.inFlight,
+		ReleaseBefore: func(release semver.Version) bool { return h.release.before(c.Upstream, release) },
+	})
 	return h
 }
 
@@ -94,8 +98,8 @@ func Classify(r *http.Request) (Shape, bool) {
 		m, ok := lookup(r.URL.Path)
 		return m.shape, ok
 	}
-	if path, ok := gatewayPath(r.URL.Path); ok {
-		if streamsBothWays(path) {
+	if duplex, ok := gateway.Takes(r); ok {
+		if duplex {
 			return Duplex, true
 		}
 		return Unary, true
@@ -109,10 +113,8 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		rpc.Serve(w, r, h.opts.MaxRequestSize, func(call *rpc.Stream) error { return h.serve(call, r) })
 	} else if page, ok := pages[r.URL.Path]; ok {
 		h.servePage(w, r, page)
-	} else if opensWebSocket(r) {
-		h.serveWebSocket(w, r)
 	} else {
-		h.serveGateway(w, r)
+		h.gateway.ServeHTTP(w, r)
 	}
 }
 

@@ -1,6 +1,7 @@
 package api
 
 import (
+	"net/http"
 	"strings"
 	"time"
 
@@ -22,6 +23,8 @@ const decodedPartSize = 256
 type operation struct {
 	call   *rpc.Stream
 	method method
+	// json is nil unless the call came through the gateway.
+	json   *http.Request
 	client *account.Call
 	// unproven is nil unless the call is to show whose its token is.
 	unproven *claim

@@ -9,7 +9,6 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/internal/budget"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
-	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 )
 
 // A reply that is converted on its way is in memory several times, and claims that much.
@@ -25,21 +24,22 @@ const (
 // take the bytes that the call itself holds, and add what the JSON gateway makes of them.
 type replyRoom struct {
 	claim budget.Claim
-	call  *rpc.Stream
+	json  *http.Request
 	unary bool
 	// gateway is the JSON request whose reply has been claimed, if any.
 	gateway *http.Request
 }
 
 func (h *Handler) roomFor(op *operation) replyRoom {
-	return replyRoom{claim: h.inFlight.Claim(), call: op.call, unary: op.method.shape == Unary}
+	return replyRoom{claim: h.inFlight.Claim(), json: op.json, unary: op.method.shape == Unary}
 }
 
 func (r *replyRoom) cost(size int) int {
 	if size <= budget.Small || !r.unary {
 		return size
 	}
-	if r.gateway, _ = r.call.Context().Value(requestKey{}).(*http.Request); r.gateway != nil {
+	r.gateway = r.json
+	if r.gateway != nil {
 		return size * jsonCopies
 	}
 	return size

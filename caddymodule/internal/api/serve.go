@@ -29,6 +29,9 @@ var errLoop = status.Error(codes.FailedPrecondition, "etcd_proxy: the request ca
 // serve answers a call, whichever protocol r brought it in.
 func (h *Handler) serve(call *rpc.Stream, r *http.Request) error {
 	op := h.begin(call, r)
+	if !rpc.IsGRPC(r) {
+		op.json = r
+	}
 	if h.cluster.Upstream.Looped(call.Metadata()[upstream.ViaKey]) {
 		return errLoop
 	}

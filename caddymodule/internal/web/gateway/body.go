@@ -1,4 +1,4 @@
-package api
+package gateway
 
 import (
 	"context"
@@ -19,10 +19,10 @@ const (
 	maxDrain = 1 << 20
 )
 
-// A gatewayBody is the body of a JSON request. For a stream, the generated code
+// A requestBody is the body of a JSON request. For a stream, the generated code
 // reads it in a goroutine that it never waits for. Reading after the handler
 // has returned can panic in net/http, where nothing would recover.
-type gatewayBody struct {
+type requestBody struct {
 	src    io.Reader
 	duplex bool
 	// refuse ends the call with a status.
@@ -41,14 +41,14 @@ type gatewayBody struct {
 	detached chan struct{}
 }
 
-func newGatewayBody(src io.Reader, duplex bool, refuse context.CancelCauseFunc, claim budget.Claim) *gatewayBody {
-	return &gatewayBody{
+func newRequestBody(src io.Reader, duplex bool, refuse context.CancelCauseFunc, claim budget.Claim) *requestBody {
+	return &requestBody{
 		src: src, duplex: duplex, refuse: refuse, claim: claim,
 		first: make(chan error, 1), turn: make(chan struct{}, 1), detached: make(chan struct{}),
 	}
 }
 
-func (b *gatewayBody) Read(p []byte) (int, error) {
+func (b *requestBody) Read(p []byte) (int, error) {
 	select {
 	case b.turn <- struct{}{}:
 		defer func() { <-b.turn }()
@@ -66,13 +66,13 @@ func (b *gatewayBody) Read(p []byte) (int, error) {
 }
 
 // nextMessage is for the reader to call between messages.
-func (b *gatewayBody) nextMessage() { b.message = 0 }
+func (b *requestBody) nextMessage() { b.message = 0 }
 
 // Close leaves the body to the server.
-func (*gatewayBody) Close() error { return nil }
+func (*requestBody) Close() error { return nil }
 
 // detach returns once no read of r's body is in progress, and none can start.
-func (b *gatewayBody) detach(w http.ResponseWriter, r *http.Request) {
+func (b *requestBody) detach(w http.ResponseWriter, r *http.Request) {
 	defer b.claim.Release()
 	if !b.duplex {
 		return

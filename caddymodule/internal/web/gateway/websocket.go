@@ -1,4 +1,4 @@
-package api
+package gateway
 
 import (
 	"bufio"
@@ -21,13 +21,13 @@ const socketGrace = time.Second
 // opensWebSocket is true only of the calls that etcd can answer that way. It waits for the end of
 // any other's request, which never comes.
 func opensWebSocket(r *http.Request) bool {
-	path, _ := gatewayPath(r.URL.Path)
+	path, _ := currentPath(r.URL.Path)
 	return streamsBothWays(path) && websocket.IsWebSocketUpgrade(r)
 }
 
 // serveWebSocket serves one call of the gateway, with a message for each request and each reply.
 // etcd's library for this reads messages of any size, and would let a panic end Caddy.
-func (h *Handler) serveWebSocket(w http.ResponseWriter, r *http.Request) {
+func (g *Gateway) serveWebSocket(w http.ResponseWriter, r *http.Request) {
 	upgrader := websocket.Upgrader{
 		ReadBufferSize: 1 << 10, WriteBufferSize: 1 << 10, Subprotocols: []string{authtoken.Subprotocol},
 		// The site has done that, for every kind of request.
@@ -56,7 +56,7 @@ func (h *Handler) serveWebSocket(w http.ResponseWriter, r *http.Request) {
 	if found {
 		call.Header.Set("Authorization", authorization)
 	}
-	h.serveGateway(socket, call)
+	g.serveJSON(socket, call)
 	_ = conn.WriteControl(websocket.CloseMessage, websocket.FormatCloseMessage(websocket.CloseNormalClosure, ""), time.Now().Add(socketGrace))
 }
 

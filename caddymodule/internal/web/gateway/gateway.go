@@ -1,4 +1,6 @@
-package api
+// Package gateway is etcd's own JSON gateway and its WebSocket, in front of the proxy's calls. So
+// every rule that holds for gRPC holds for JSON.
+package gateway
 
 import (
 	"context"
@@ -7,7 +9,9 @@ import (
 	"io"
 	"net/http"
 	"strings"
+	"sync"
 
+	"github.com/coreos/go-semver/semver"
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/etcdserverpb/gw"
@@ -29,8 +33,8 @@ import (
 // jsonSlack is what a JSON request may hold beyond the base64 of a full message.
 const jsonSlack = 64 << 10
 
-// gatewayPath returns a gateway request's path in its current spelling.
-func gatewayPath(path string) (string, bool) {
+// currentPath returns a gateway request's path in its current spelling.
+func currentPath(path string) (string, bool) {
 	if rest, ok := strings.CutPrefix(path, "/v3beta/"); ok {
 		return "/v3/" + rest, true
 	}
@@ -46,26 +50,58 @@ type (
 	streamedReplyKey struct{}
 )
 
-// newGateway returns etcd's own JSON gateway, in front of the handler's gRPC
-// services. So every rule that holds for gRPC holds for JSON.
-func (h *Handler) newGateway() (http.Handler, error) {
-	v1, errV1 := h.newMux(dialectV1)
-	v2, errV2 := h.newMux(dialectV2)
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if h.release.before(h.cluster.Upstream, version.V3_6) {
-			v1.ServeHTTP(w, r)
-		} else {
-			v2.ServeHTTP(w, r)
-		}
-	}), errors.Join(errV1, errV2)
+// Options are one handler's settings.
+type Options struct {
+	// Serve answers a call that came in r.
+	Serve          func(call *rpc.Stream, r *http.Request) error
+	MaxRequestSize int
+	InFlight       *budget.Budget
+	// ReleaseBefore reports whether etcd is older than a release.
+	ReleaseBefore func(semver.Version) bool
 }
 
-func (h *Handler) newMux(d dialect) (*runtime.ServeMux, error) {
+// A Gateway serves the requests that Takes claims, in the dialect of the etcd behind it.
+type Gateway struct {
+	opts Options
+	// v1 and v2 are built on first use, as most handlers never get JSON.
+	v1, v2 func() (*runtime.ServeMux, error)
+}
+
+// New returns a gateway.
+func New(opts Options) *Gateway {
+	g := &Gateway{opts: opts}
+	g.v1 = sync.OnceValues(func() (*runtime.ServeMux, error) { return g.newMux(dialectV1) })
+	g.v2 = sync.OnceValues(func() (*runtime.ServeMux, error) { return g.newMux(dialectV2) })
+	return g
+}
+
+// Takes reports whether r is for the gateway, and whether it holds a stream of requests.
+func Takes(r *http.Request) (duplex, ok bool) {
+	path, ok := currentPath(r.URL.Path)
+	return streamsBothWays(path), ok
+}
+
+func (g *Gateway) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if opensWebSocket(r) {
+		g.serveWebSocket(w, r)
+	} else {
+		g.serveJSON(w, r)
+	}
+}
+
+func (g *Gateway) mux() (*runtime.ServeMux, error) {
+	if g.opts.ReleaseBefore(version.V3_6) {
+		return g.v1()
+	}
+	return g.v2()
+}
+
+func (g *Gateway) newMux(d dialect) (*runtime.ServeMux, error) {
 	mux := runtime.NewServeMux(
 		runtime.WithMarshalerOption(runtime.MIMEWildcard, boundedJSON{
 			Marshaler: jsonV2,
 			dialect:   d,
-			limit:     base64.StdEncoding.EncodedLen(h.opts.MaxRequestSize) + jsonSlack,
+			limit:     base64.StdEncoding.EncodedLen(g.opts.MaxRequestSize) + jsonSlack,
 		}),
 		// The default would also send cookies and the like on to etcd.
 		runtime.WithIncomingHeaderMatcher(func(name string) (string, bool) {
@@ -79,7 +115,7 @@ func (h *Handler) newMux(d dialect) (*runtime.ServeMux, error) {
 	if d.refusesOddMetadata {
 		runtime.WithMetadata(oddMetadata)(mux)
 	}
-	conn := gatewayConn{rpc.Local{Limit: h.opts.MaxRequestSize, Handler: h.serveLocal}, d.awaitsFirstMessage}
+	conn := localConn{rpc.Local{Limit: g.opts.MaxRequestSize, Handler: g.serveLocal}, d.awaitsFirstMessage}
 	ctx := context.Background()
 	return mux, errors.Join(
 		gw.RegisterKVHandlerClient(ctx, mux, pb.NewKVClient(conn)),
@@ -93,17 +129,17 @@ func (h *Handler) newMux(d dialect) (*runtime.ServeMux, error) {
 	)
 }
 
-func (h *Handler) serveLocal(call *rpc.Stream) error {
-	return h.serve(call, call.Context().Value(requestKey{}).(*http.Request))
+func (g *Gateway) serveLocal(call *rpc.Stream) error {
+	return g.opts.Serve(call, call.Context().Value(requestKey{}).(*http.Request))
 }
 
-func (h *Handler) serveGateway(w http.ResponseWriter, r *http.Request) {
-	mux, err := h.gateway()
+func (g *Gateway) serveJSON(w http.ResponseWriter, r *http.Request) {
+	mux, err := g.mux()
 	if err != nil {
 		http.Error(w, err.Error(), http.StatusInternalServerError)
 		return
 	}
-	path, _ := gatewayPath(r.URL.Path)
+	path, _ := currentPath(r.URL.Path)
 	duplex := streamsBothWays(path)
 	if duplex {
 		// HTTP/1 would otherwise discard the request at the first reply.
@@ -113,11 +149,11 @@ func (h *Handler) serveGateway(w http.ResponseWriter, r *http.Request) {
 
 	ctx, refuse := context.WithCancelCause(context.WithValue(r.Context(), requestKey{}, r))
 	defer refuse(nil)
-	body := newGatewayBody(r.Body, duplex, refuse, h.inFlight.Claim())
+	body := newRequestBody(r.Body, duplex, refuse, g.opts.InFlight.Claim())
 	defer body.detach(w, r)
 	ctx = context.WithValue(ctx, bodyKey{}, body)
 	if !duplex {
-		reply := &streamedReply{claim: h.inFlight.Claim()}
+		reply := &streamedReply{claim: g.opts.InFlight.Claim()}
 		defer reply.claim.Release()
 		ctx = context.WithValue(ctx, streamedReplyKey{}, reply)
 	}
@@ -150,7 +186,7 @@ func keepChunks(_ context.Context, w http.ResponseWriter, msg proto.Message) err
 }
 
 // A streamedReply covers each message of a stream while its client reads it. The reply of a
-// unary call is covered by its replyRoom.
+// unary call is covered by the call itself.
 type streamedReply struct {
 	claim   budget.Claim
 	started bool
@@ -166,30 +202,30 @@ func claimStreamed(ctx context.Context, _ http.ResponseWriter, msg proto.Message
 	return reply.claim.Resize(proto.Size(msg))
 }
 
-// A gatewayConn leaves it to RecvMsg to say why a call has ended. The generated
+// A localConn leaves it to RecvMsg to say why a call has ended. The generated
 // code would report a refusal that came before its request was read as "EOF".
-type gatewayConn struct {
+type localConn struct {
 	rpc.Local
 	awaitsFirstMessage bool
 }
 
-func (c gatewayConn) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+func (c localConn) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
 	stream, err := c.Local.NewStream(ctx, desc, method, opts...)
-	return gatewayStream{stream, c.awaitsFirstMessage && desc.ClientStreams}, err
+	return localStream{stream, c.awaitsFirstMessage && desc.ClientStreams}, err
 }
 
-type gatewayStream struct {
+type localStream struct {
 	grpc.ClientStream
 	awaitsFirstMessage bool
 }
 
 // Header is the last thing that the generated code calls before it starts the
 // reply. An error from it is written as that of a unary call.
-func (s gatewayStream) Header() (metadata.MD, error) {
+func (s localStream) Header() (metadata.MD, error) {
 	if s.awaitsFirstMessage {
 		ctx := s.Context()
 		select {
-		case err := <-ctx.Value(bodyKey{}).(*gatewayBody).first:
+		case err := <-ctx.Value(bodyKey{}).(*requestBody).first:
 			if err != nil && !errors.Is(err, io.EOF) {
 				return nil, err
 			}
@@ -199,7 +235,7 @@ func (s gatewayStream) Header() (metadata.MD, error) {
 	return s.ClientStream.Header()
 }
 
-func (s gatewayStream) SendMsg(m any) error {
+func (s localStream) SendMsg(m any) error {
 	if err := s.ClientStream.SendMsg(m); !errors.Is(err, io.EOF) {
 		return err
 	}

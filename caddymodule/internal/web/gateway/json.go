@@ -1,4 +1,4 @@
-package api
+package gateway
 
 import (
 	"errors"
@@ -27,7 +27,7 @@ func (j boundedJSON) Marshal(v any) ([]byte, error) { return j.dialect.marshal(v
 func (boundedJSON) Delimiter() []byte { return nil }
 
 func (j boundedJSON) NewDecoder(r io.Reader) runtime.Decoder {
-	body := r.(*gatewayBody)
+	body := r.(*requestBody)
 	limited := &io.LimitedReader{R: body}
 	decoder := j.dialect.newDecoder(limited)
 	var first sync.Once
