@@ -164,11 +164,8 @@ func (c *Cluster) provision(name string, ctx caddy.Context) error {
 		return err
 	}
 	home := filepath.Join(caddy.AppDataDir(), "etcd", name)
-	c.config = cluster.Config{
-		Upstream: up, MirrorDir: cmp.Or(c.MirrorDir, filepath.Join(home, "mirror")), MaxLag: time.Duration(c.MaxLag),
-		StrictLeases: c.Leases == leasesStrict,
-	}
-	if c.config.Mirror, err = c.mirrorSettings(); err != nil {
+	c.config = cluster.Config{Upstream: up, StrictLeases: c.Leases == leasesStrict}
+	if c.config.Mirror, err = c.mirrorSettings(home); err != nil {
 		return err
 	}
 	c.config.PeerTLS, c.config.Storage = up.TLS, ctx.Storage()

@@ -123,7 +123,7 @@ func (h *Discovery) Provision(ctx caddy.Context) error {
 	if err := h.site.RequireHTTP2(); err != nil {
 		return err
 	}
-	h.service = discovery.New(cluster.Upstream, cluster.Watches, discovery.Options{
+	h.service = discovery.New(cluster.Upstream, cluster.Mirror, cluster.Watches, discovery.Options{
 		TokenTTL:             cmp.Or(time.Duration(h.TokenTTL), defaultTokenTTL),
 		MaxSize:              int(cmp.Or(h.MaxSize, defaultMaxSize)),
 		MaxTokens:            cmp.Or(h.MaxTokens, defaultMaxTokens),

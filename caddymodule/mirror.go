@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"path/filepath"
 	"strings"
 	"time"
 
@@ -29,8 +30,8 @@ func (c *Cluster) checkMirror() error {
 	return notNegative(map[string]int64{"max_lag": int64(c.MaxLag), "history": int64(c.History), "max_history_size": int64(c.MaxHistorySize)})
 }
 
-// mirrorSettings is for a cluster whose other options are expanded.
-func (c *Cluster) mirrorSettings() (mirror.Settings, error) {
+// mirrorSettings is for a cluster whose other options are expanded, and whose files go under home.
+func (c *Cluster) mirrorSettings(home string) (mirror.Settings, error) {
 	err := expand("mirror_prefix", &c.MirrorPrefix)
 	if err == nil && c.Leases == leasesStrict {
 		err = c.mirrors("leases strict", lease.OwnerPrefix)
@@ -40,6 +41,7 @@ func (c *Cluster) mirrorSettings() (mirror.Settings, error) {
 	}
 	return mirror.Settings{
 		Prefix: c.MirrorPrefix, Keep: c.MirrorKeep, Name: c.name,
+		Dir: cmp.Or(c.MirrorDir, filepath.Join(home, "mirror")), MaxLag: time.Duration(c.MaxLag),
 		History: time.Duration(c.History), HistorySize: int64(cmp.Or(c.MaxHistorySize, defaultMaxHistorySize)),
 		Check: max(0, cmp.Or(time.Duration(c.MirrorCheck), defaultMirrorCheck)),
 	}, err

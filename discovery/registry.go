@@ -61,9 +61,10 @@ const (
 
 // A registry keeps tokens in the cluster, so that any proxy serves any token.
 type registry struct {
-	up     *upstream.Upstream
-	mirror Mirror
-	census *census
+	up      *upstream.Upstream
+	mirror  Mirror
+	watches Watches
+	census  *census
 }
 
 func expiryKey(at time.Time, digest string) string {
@@ -304,7 +305,7 @@ func (r registry) await(ctx context.Context, t *token, done func(*token) bool) e
 	defer cancel()
 	errDone := errors.New("done")
 	key, end := keyspace.Prefix(t.key("/"))
-	err := r.mirror.FollowEach(ctx, watchproxy.Selection{Key: key, End: end, Resume: true, After: t.Rev}, func(u watchproxy.Update) (err error) {
+	err := r.watches.FollowEach(ctx, watchproxy.Selection{Key: key, End: end, Resume: true, After: t.Rev}, func(u watchproxy.Update) (err error) {
 		if u.Revision <= t.Rev && !u.Snapshot {
 			return nil
 		}

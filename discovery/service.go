@@ -45,9 +45,13 @@ type Options struct {
 type Mirror interface {
 	// Read is linearizable.
 	Read(context.Context, *pb.RangeRequest) (*pb.RangeResponse, error)
+}
+
+// Watches follow keys in the Mirror.
+type Watches interface {
 	// FollowEach calls its function with each update, until that or the context fails.
 	FollowEach(context.Context, watchproxy.Selection, func(watchproxy.Update) error) error
-	// Fault says why it is not following the cluster, or is nil.
+	// Fault says why they are not following the cluster, or is nil.
 	Fault() error
 }
 
@@ -61,8 +65,8 @@ type Service struct {
 }
 
 // New returns a Service that keeps its tokens in the cluster behind up.
-func New(up *upstream.Upstream, mirror Mirror, opts Options, log *zap.Logger) *Service {
-	return &Service{registry: registry{up, mirror, &census{read: mirror.Read}}, opts: opts, log: log, limits: &limits{
+func New(up *upstream.Upstream, mirror Mirror, watches Watches, opts Options, log *zap.Logger) *Service {
+	return &Service{registry: registry{up, mirror, watches, &census{read: mirror.Read}}, opts: opts, log: log, limits: &limits{
 		requestsPerMinute: opts.MaxRequestsPerMinute, tokensPerMinute: opts.MaxTokensPerMinute,
 		seed: maphash.MakeSeed(), clients: map[uint64]*allowance{},
 	}}

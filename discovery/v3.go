@@ -68,7 +68,7 @@ type storeError struct{ error }
 func (e storeError) Unwrap() error { return e.error }
 
 func (s *Service) health() error {
-	if err := errors.Join(s.registry.up.Fault(), s.registry.mirror.Fault()); err != nil {
+	if err := errors.Join(s.registry.up.Fault(), s.registry.watches.Fault()); err != nil {
 		return storeError{err}
 	}
 	return nil

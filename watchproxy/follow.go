@@ -20,8 +20,8 @@ import (
 // while etcd is away, it is the mirror's last known state.
 const syncPatience = time.Second
 
-// ErrBroken marks a mirror that may not be back soon. The Follower stays valid.
-var ErrBroken = errors.New("the mirror is out of order")
+// errBroken marks a mirror that may not be back soon. The Follower stays valid.
+var errBroken = errors.New("the mirror is out of order")
 
 // An Update is a snapshot, or all the changes of one revision.
 type Update struct {
@@ -92,14 +92,14 @@ type Follower struct {
 	encoded snapshot.Snapshot
 }
 
-// Follow returns a Follower, which must be closed. The Items that it yields are the
+// follow returns a Follower, which must be closed. The Items that it yields are the
 // caller's own.
-func (p *Proxy) Follow(sel Selection) *Follower {
+func (p *Proxy) follow(sel Selection) *Follower {
 	return &Follower{proxy: p, sel: sel, feed: p.hub.Follow(), snapshots: p.followers.itemSnapshots()}
 }
 
-// FollowEncoded is Follow for a caller that passes snapshots on as bytes. They come from
-// snapshots, and have no Items: see Encoded.
+// FollowEncoded returns a Follower, which must be closed, for a caller that passes snapshots on as
+// bytes. They come from snapshots, and have no Items: see Encoded.
 func (p *Proxy) FollowEncoded(sel Selection, snapshots *snapshot.Pool) *Follower {
 	return &Follower{proxy: p, sel: sel, feed: p.hub.Follow(), snapshots: snapshots, keepEncoded: true}
 }
@@ -201,7 +201,7 @@ func (f *Follower) decode(p *wire.Payload) (Update, error) {
 
 func (f *Follower) wait(ctx context.Context, until <-chan struct{}) error {
 	if f.feed.State().Fault != nil {
-		return errors.Join(ErrBroken, f.proxy.Fault())
+		return errors.Join(errBroken, f.proxy.Fault())
 	}
 	select {
 	case <-until:
@@ -386,7 +386,7 @@ func (f *Follower) Close() {
 // FollowEach calls f with each update of sel, until f fails or ctx ends. It
 // waits out a mirror that is broken.
 func (p *Proxy) FollowEach(ctx context.Context, sel Selection, f func(Update) error) error {
-	follower := p.Follow(sel)
+	follower := p.follow(sel)
 	defer follower.Close()
 	for {
 		adopted := follower.feed.Adopted()
@@ -394,7 +394,7 @@ func (p *Proxy) FollowEach(ctx context.Context, sel Selection, f func(Update) er
 		switch {
 		case err == nil:
 			err = f(update)
-		case errors.Is(err, ErrBroken):
+		case errors.Is(err, errBroken):
 			select {
 			case <-adopted:
 			case <-ctx.Done():

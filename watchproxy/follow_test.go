@@ -42,7 +42,7 @@ func newWorld(t *testing.T) *world {
 	w := &world{World: hubtest.New(t)}
 	w.hub = hub.New(2, w.Floor.Load)
 	w.Sink = w.hub
-	w.proxy = &Proxy{hub: w.hub, mirror: mirror.New(nil, w.hub, zap.NewNop())}
+	w.proxy = &Proxy{hub: w.hub, mirror: mirror.New(nil, zap.NewNop())}
 	w.Seed(0)
 	var running sync.WaitGroup
 	running.Go(func() { w.hub.Run(t.Context()) })
@@ -65,7 +65,7 @@ type consumer struct {
 // consume follows prefix as a proxy that cannot reach etcd would.
 func (w *world) consume(prefix string, sel Selection) *consumer {
 	sel.Key, sel.End = keyspace.Prefix(prefix)
-	return &consumer{Follower: w.proxy.Follow(sel), world: w, prefix: prefix, cursor: sel.After, fresh: !sel.Resume}
+	return &consumer{Follower: w.proxy.follow(sel), world: w, prefix: prefix, cursor: sel.After, fresh: !sel.Resume}
 }
 
 // step takes one update if that needs no wait, and reports whether there was one.
@@ -275,7 +275,7 @@ func TestAFollowerReportsABrokenMirrorAndGoesOnAfterIt(t *testing.T) {
 	require.True(t, c.step())
 	w.hub.Suspend(errors.New("the disk is full"))
 	_, err := c.Next(t.Context())
-	require.ErrorIs(t, err, ErrBroken)
+	require.ErrorIs(t, err, errBroken)
 	w.Commit(func(txn mvcc.TxnWrite) { txn.Put([]byte("a"), []byte("missed"), lease.NoLease) })
 	w.Seed(0)
 	c.settle()
@@ -410,7 +410,7 @@ func TestASnapshotOfOneKeyHasNoOther(t *testing.T) {
 	w := newWorld(t)
 	rev := w.Put("a", 0)
 	w.Put("b", 0)
-	f := w.proxy.Follow(Selection{Key: []byte("a")})
+	f := w.proxy.follow(Selection{Key: []byte("a")})
 	defer f.Close()
 	update, err := f.Next(t.Context())
 	require.NoError(t, err)

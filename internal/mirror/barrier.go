@@ -63,16 +63,10 @@ func (m *Mirror) Barrier(ctx context.Context) (_ *Store, term uint64, _ error) {
 	return s.readable.Load(), r.at.term, err
 }
 
-// Await returns when the mirror has reached rev, when it is not following, or when ctx ends.
-func (m *Mirror) Await(ctx context.Context, rev int64) {
-	_ = m.changed.Until(ctx, func() bool {
-		s := m.live.Load()
-		if s == nil || s.applied.Load() >= rev {
-			return true
-		}
-		s.wanted.Ring()
-		return false
-	})
+// Sync is Barrier for a caller that reads nothing.
+func (m *Mirror) Sync(ctx context.Context) error {
+	_, _, err := m.Barrier(ctx)
+	return err
 }
 
 // AwaitFit returns once the sink's store is fit for a new watch: it is of the prefix that is

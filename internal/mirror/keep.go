@@ -101,12 +101,12 @@ func checksum(path string) (size int64, sum uint32, _ error) {
 // keep closes the store, and leaves it for the next process. If that fails, it removes it.
 func (m *Mirror) keep() error {
 	store, settings := m.store, m.settings.Load()
-	m.sink.Suspend(nil)
+	m.suspend(nil)
 	m.store, m.adopted = nil, false
 	described := manifest{
 		Format: keptFormat, MVCC: version.Cluster(version.Version), Name: settings.Name, Source: m.source, Prefix: []byte(store.prefix),
 		Cluster: m.floor.Load().cluster, Revision: store.Rev(), Floor: m.Floor(), Horizon: store.Horizon(), Timeline: m.timeline,
-		CurrentAt: m.CurrentAt(), AuthOffAt: m.up.AuthOffAt(), Scrubbed: true,
+		CurrentAt: m.meter.currentAt(), AuthOffAt: m.up.AuthOffAt(), Scrubbed: true,
 	}
 	err := store.closeFile()
 	if err == nil {
@@ -135,7 +135,7 @@ type candidate struct {
 
 // candidates returns the newest first.
 func (m *Mirror) candidates() (all []candidate) {
-	for _, dir := range scratchesIn(*m.dir.Load()) {
+	for _, dir := range scratchesIn(m.settings.Load().Dir) {
 		text, err := os.ReadFile(filepath.Join(dir, manifestName))
 		if err != nil {
 			continue
@@ -154,7 +154,7 @@ func (m *Mirror) candidates() (all []candidate) {
 func (m *Mirror) takeKept() {
 	for _, c := range m.candidates() {
 		if m.store != nil && c.err == nil {
-			if m.CurrentAt().Sub(c.described.CurrentAt) < neighbourWait {
+			if m.meter.currentAt().Sub(c.described.CurrentAt) < neighbourWait {
 				continue
 			}
 			c.err = errors.New("no proxy has come for it")
@@ -203,7 +203,7 @@ func (m *Mirror) openKept(store *Store, described *manifest) error {
 	}
 	m.store, m.last, m.timeline, m.source, m.unproven, m.seededAt = store, last, described.Timeline, described.Source, true, time.Now()
 	m.floor.Store(&floor{cluster: described.Cluster})
-	m.Observe(described.Cluster, max(described.Floor, store.Rev()))
+	m.raiseFloor(described.Cluster, max(described.Floor, store.Rev()))
 	m.meter.reached.Store(store.Rev())
 	m.meter.note(reading{described.CurrentAt, store.Rev()})
 	if m.source == m.settings.Load().Source {
@@ -218,7 +218,7 @@ func (m *Mirror) offerKept() {
 	answering := m.up.Origin().Cluster
 	if m.unproven && !m.adopted && m.source == m.settings.Load().Source && (answering == 0 || answering == m.floor.Load().cluster) {
 		m.served, m.adopted = m.last, true
-		m.sink.Adopt(m.store)
+		m.publish(m.store)
 		m.log.Warn("etcd is away, so registries and etcd_watch serve the kept mirror", zap.Int64("revision", m.store.Rev()))
 	}
 }

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+	"golang.org/x/sync/semaphore"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -18,9 +19,6 @@ import (
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
-
-// DefaultMaxLag is how far behind etcd a mirror may be, unless it is told otherwise.
-const DefaultMaxLag = 5 * time.Second
 
 const (
 	minRetry = 50 * time.Millisecond
@@ -51,7 +49,6 @@ type Mirror struct {
 	up   *upstream.Upstream
 	sink Sink
 	log  *zap.Logger
-	dir  atomic.Pointer[string]
 	// reconfigured tells of new settings.
 	settings     atomic.Pointer[Settings]
 	reconfigured wake.Signal
@@ -67,7 +64,9 @@ type Mirror struct {
 	reseeds, watches     atomic.Int64
 	checked, differences atomic.Int64
 	meter                lagMeter
-	maxLag               atomic.Int64
+	// published is the sink's store, or nil.
+	published   atomic.Pointer[Store]
+	directReads *semaphore.Weighted
 
 	faultMu sync.Mutex
 	fault   error
@@ -105,50 +104,67 @@ type Mirror struct {
 	logged string
 }
 
-// New returns a mirror of up that reports to sink.
-func New(up *upstream.Upstream, sink Sink, log *zap.Logger) *Mirror {
+// New returns a mirror of up.
+func New(up *upstream.Upstream, log *zap.Logger) *Mirror {
 	m := &Mirror{
-		up: up, sink: sink, log: log, fault: errors.New("the mirror is not seeded yet"),
+		up: up, log: log, fault: errors.New("the mirror is not seeded yet"), directReads: semaphore.NewWeighted(maxDirectReads),
 		stallLimit: minStall, minBacklog: minBacklog, seedSpeed: seedSpeed(0, 0),
 	}
 	m.settings.Store(new(Settings))
 	return m
 }
 
-// SetDir says where the next store goes. It must be called before Run.
-func (m *Mirror) SetDir(dir string) { m.dir.Store(&dir) }
+// Stats is a Mirror's state at one moment.
+type Stats struct {
+	// Floor is the highest revision known to exist. Horizon is etcd's last compaction, or 0 while
+	// the sink has no store.
+	Floor, Horizon int64
+	// Lag is the age of the oldest write that the mirror lacks, or may lack while etcd does not
+	// answer. It is true to about a second.
+	Lag time.Duration
+	// Watches counts those open on etcd, and Reseeds the stores that had to be given up.
+	Watches, Reseeds int64
+	// Checks counts the comparisons with etcd, and Differences those that found one.
+	Checks, Differences int64
+}
 
-// SetMaxLag says how far behind etcd the mirror may be without a Fault. Zero is the default.
-func (m *Mirror) SetMaxLag(limit time.Duration) { m.maxLag.Store(int64(limit)) }
+// Stats asks etcd nothing.
+func (m *Mirror) Stats() Stats {
+	differences := m.differences.Load()
+	stats := Stats{
+		Floor: m.Floor(), Lag: m.meter.lag(time.Now()), Watches: m.watches.Load(), Reseeds: m.reseeds.Load(),
+		Checks: m.checked.Load() + differences, Differences: differences,
+	}
+	if store := m.published.Load(); store != nil {
+		stats.Horizon = store.Horizon()
+	}
+	return stats
+}
 
-// Lag is the age of the oldest write that the mirror lacks, or may lack while etcd does not
-// answer. It is true to about a second.
-func (m *Mirror) Lag() time.Duration { return m.meter.lag(time.Now()) }
-
-// Reseeds counts the stores that had to be given up.
-func (m *Mirror) Reseeds() int64 { return m.reseeds.Load() }
-
-// CurrentAt is when the mirror was last known to lack nothing, or zero.
-func (m *Mirror) CurrentAt() time.Time { return m.meter.currentAt() }
-
-// Cluster is the ID of the one that is mirrored, or 0.
-func (m *Mirror) Cluster() uint64 {
+// cluster is the ID of the one that is mirrored, or 0.
+func (m *Mirror) cluster() uint64 {
 	if f := m.floor.Load(); f != nil {
 		return f.cluster
 	}
 	return 0
 }
 
-// Checks counts the comparisons with etcd that have found no difference, and those that have.
-func (m *Mirror) Checks() (same, different int64) { return m.checked.Load(), m.differences.Load() }
+// publish gives the sink and the readers a store.
+func (m *Mirror) publish(store *Store) {
+	m.published.Store(store)
+	m.sink.Adopt(store)
+}
 
-// Watches counts the watches open on etcd.
-func (m *Mirror) Watches() int64 { return m.watches.Load() }
+// suspend takes it from both.
+func (m *Mirror) suspend(fault error) {
+	m.published.Store(nil)
+	m.sink.Suspend(fault)
+}
 
 // Fault says why the mirror is not following etcd closely, or is nil.
 func (m *Mirror) Fault() error {
 	if m.live.Load() != nil {
-		if lag, limit := m.Lag(), cmp.Or(time.Duration(m.maxLag.Load()), DefaultMaxLag); lag > limit {
+		if lag, limit := m.meter.lag(time.Now()), cmp.Or(m.settings.Load().MaxLag, defaultMaxLag); lag > limit {
 			return lagFault{lag.Round(time.Millisecond), limit}
 		}
 		return nil
@@ -178,8 +194,14 @@ func (m *Mirror) Floor() int64 {
 	return 0
 }
 
-// Observe raises the floor to the revision of a reply.
-func (m *Mirror) Observe(cluster uint64, rev int64) {
+// Observe must be told the header of every reply before a client gets it. No
+// watch "from now" then shows that client a write that it has already seen.
+func (m *Mirror) Observe(cluster uint64, rev int64, term uint64) {
+	m.raiseFloor(cluster, rev)
+	m.up.ObserveTerm(cluster, term)
+}
+
+func (m *Mirror) raiseFloor(cluster uint64, rev int64) {
 	for f := m.floor.Load(); f != nil && f.cluster == cluster; {
 		if old := f.rev.Load(); rev <= old || f.rev.CompareAndSwap(old, rev) {
 			return
@@ -188,7 +210,8 @@ func (m *Mirror) Observe(cluster uint64, rev int64) {
 }
 
 // Run follows etcd until ctx ends or a session panics, and then removes the store or keeps it.
-func (m *Mirror) Run(ctx context.Context) (err error) {
+func (m *Mirror) Run(ctx context.Context, sink Sink) (err error) {
+	m.sink = sink
 	defer m.discard()
 	m.startedAt, m.checks.lastAt = time.Now(), time.Now()
 	m.takeKept()
@@ -252,6 +275,7 @@ func (m *Mirror) recover(err error) (costly bool) {
 		if d, ok := errors.AsType[divergence](err); ok {
 			at = d.at
 		}
+		m.published.Store(nil)
 		m.sink.Replace(at.rev)
 		m.served, m.servedKeys, m.rescoped = mark{}, nil, false
 		m.meter.reset()
@@ -281,7 +305,7 @@ func (m *Mirror) recover(err error) (costly bool) {
 	}
 	if lasting {
 		m.adopted = false
-		m.sink.Suspend(PublicFault(err))
+		m.suspend(PublicFault(err))
 	} else if time.Since(m.startedAt) >= awayAfter && m.up.Fault() != nil {
 		m.offerKept()
 	}
@@ -292,7 +316,7 @@ func (m *Mirror) discard() {
 	if m.store == nil {
 		return
 	}
-	m.sink.Suspend(nil)
+	m.suspend(nil)
 	if err := m.store.Close(); err != nil {
 		m.log.Warn("cannot remove the mirror's files", zap.Error(err))
 	}

@@ -60,7 +60,7 @@ type seeder struct {
 }
 
 func (s *session) seed() (*Store, error) {
-	store, err := createStore(*s.dir.Load(), s.prefix)
+	store, err := createStore(s.settings.Load().Dir, s.prefix)
 	if err != nil {
 		return nil, err
 	}

@@ -194,7 +194,7 @@ func (s *session) startAfresh() (err error) {
 	}
 	s.timeline, s.checks = newTimeline(time.Now(), s.store), checks{lastAt: time.Now()}
 	s.last, err = s.store.markAt(s.store.Rev())
-	s.Observe(s.start.cluster, s.last.upTo)
+	s.raiseFloor(s.start.cluster, s.last.upTo)
 	s.resumeSeeded()
 	return err
 }
@@ -216,7 +216,7 @@ func (s *session) checkHead(compacted int64) (head, error) {
 	case at.rev < least:
 		return at, divergence{fmt.Errorf("%w: it is at revision %d, and had reached %d", errDiverged, at.rev, least), at}
 	}
-	s.Observe(at.cluster, at.rev)
+	s.raiseFloor(at.cluster, at.rev)
 	s.meter.note(reading{asked, at.rev})
 	return at, nil
 }
@@ -274,10 +274,10 @@ func (s *session) take(rev int64, events []*mvccpb.Event) error {
 	if err != nil {
 		return err
 	}
-	s.Observe(s.start.cluster, rev)
+	s.raiseFloor(s.start.cluster, rev)
 	if s.expected != nil && s.adopted {
 		// The sink gets these revisions with the store, once that has passed the sample.
-		s.sink.Suspend(nil)
+		s.suspend(nil)
 		s.adopted = false
 	}
 	if s.adopted {
@@ -393,6 +393,6 @@ func (s *session) adopt() error {
 		s.sink.Replace(s.last.upTo)
 	}
 	s.served, s.servedKeys, s.rescoped, s.adopted = s.last, nil, false, true
-	s.sink.Adopt(s.store)
+	s.publish(s.store)
 	return nil
 }

@@ -66,13 +66,13 @@ func (j *journal) await(entries ...string) {
 
 func follow(t *testing.T, addr string, adjust ...func(*Mirror)) (*Mirror, *journal) {
 	j := &journal{t: t}
-	m := New(upstreamtest.Connect(t, addr), j, zap.NewNop())
-	m.SetDir(t.TempDir())
+	m := New(upstreamtest.Connect(t, addr), zap.NewNop())
+	m.Configure(Settings{Dir: t.TempDir()})
 	for _, f := range adjust {
 		f(m)
 	}
 	var running sync.WaitGroup
-	running.Go(func() { _ = m.Run(t.Context()) })
+	running.Go(func() { _ = m.Run(t.Context(), j) })
 	t.Cleanup(running.Wait)
 	rig.Eventually(t, "the mirror to follow", func() bool { return m.Fault() == nil })
 	return m, j
@@ -112,7 +112,7 @@ func TestABarrierFollowsEveryEarlierWriteAcrossReconnects(t *testing.T) {
 	}
 	writing.Wait()
 	j.await("adopt 1")
-	require.EqualValues(t, 1, m.Watches())
+	require.EqualValues(t, 1, m.Stats().Watches)
 }
 
 func TestACompactionWaitsForTheFeedToReachIt(t *testing.T) {
@@ -157,7 +157,7 @@ func TestAReplayThatGainsNothingGivesWayToASeeding(t *testing.T) {
 	j.await("adopt 1", "suspend", "adopt 21")
 	rev := write(t, etcd.Client(), "k", 1)
 	rig.Eventually(t, "the next write to arrive", func() bool { return j.reached() == rev })
-	require.EqualValues(t, 1, m.Reseeds())
+	require.EqualValues(t, 1, m.Stats().Reseeds)
 }
 
 func TestASeedingOutlivesACompactionThatPassesItsSnapshot(t *testing.T) {
@@ -182,7 +182,7 @@ func TestASeedingOutlivesACompactionThatPassesItsSnapshot(t *testing.T) {
 	m, j := follow(t, relay.Addr)
 	overtaking.Wait()
 	j.await("adopt 2", "compact 7")
-	require.Zero(t, m.Reseeds())
+	require.Zero(t, m.Stats().Reseeds)
 	require.Equal(t, 1, relay.Calls(pb.Maintenance_Snapshot_FullMethodName))
 }
 
@@ -209,5 +209,5 @@ func TestAStoreIsKeptOnlyWhileItsHistoryGoesOn(t *testing.T) {
 	link.Drop()
 	link.Heal()
 	j.await("adopt 3", "suspend", "adopt 8", "replace", "suspend", "adopt 10")
-	require.EqualValues(t, 2, m.Reseeds())
+	require.EqualValues(t, 2, m.Stats().Reseeds)
 }

@@ -66,7 +66,7 @@ func (s *session) giveDiskBack() error {
 // shrink replaces the store with a copy. The old one serves until that has nearly caught up,
 // whereas defragmenting it in place would stop every watch for the length of the copy.
 func (s *session) shrink(old *Store) error {
-	fresh, err := old.copyTo(s.ctx, *s.dir.Load())
+	fresh, err := old.copyTo(s.ctx, s.settings.Load().Dir)
 	if err != nil {
 		return err
 	}
@@ -84,7 +84,7 @@ func (s *session) shrink(old *Store) error {
 		if err == nil {
 			fresh.horizon.Store(old.Horizon())
 			s.use(fresh)
-			s.sink.Adopt(fresh)
+			s.publish(fresh)
 		}
 		return err
 	})

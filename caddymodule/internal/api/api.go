@@ -83,7 +83,7 @@ func New(c *cluster.Cluster, opts Options) *Handler {
 	h.inFlight = budget.New(opts.MaxInFlight, status.Errorf(codes.ResourceExhausted,
 		"etcd_proxy: large messages in flight have reached max_in_flight_size (%d bytes)", opts.MaxInFlight))
 	if opts.Quota > 0 {
-		h.quota = &quota{watches: c.Watches, prefix: string(opts.Namespace), limit: opts.Quota}
+		h.quota = &quota{mirror: c.Mirror, prefix: string(opts.Namespace), limit: opts.Quota}
 	}
 	h.gateway = gateway.New(gateway.Options{
 		Serve: h.serve, MaxRequestSize: opts.MaxRequestSize, InFlight: h.inFlight,

@@ -83,7 +83,7 @@ func (h *Handler) findDeleted(op *operation) {
 		return
 	}
 	// The client may have gone, and the entry is still wanted.
-	store, err := h.cluster.Watches.Latest(context.Background())
+	store, err := h.cluster.Mirror.Latest(context.Background())
 	var page mirror.Page
 	if err == nil {
 		err = store.ReadPage(&page, op.revision, op.revision+1)

@@ -90,7 +90,7 @@ func (h *Handler) afterwards(call *rpc.Stream) {
 	if name == pb.KV_Compact_FullMethodName {
 		ctx, cancel := wake.Briefly(call.Context(), compactWait)
 		defer cancel()
-		_ = h.cluster.Watches.Sync(ctx) // If it fails, the next poll tells the mirror.
+		_ = h.cluster.Mirror.Sync(ctx) // If it fails, the next poll tells the mirror.
 	} else if strings.HasPrefix(name, authService) && rules[name]&reads == 0 {
 		h.cluster.Auth.Forget()
 	}
@@ -158,7 +158,7 @@ func (h *Handler) relay(fw *forwarding, msg mem.BufferSlice) error {
 		header = field(header, 1)
 	}
 	cluster, rev, term := readHeader(header)
-	h.cluster.Watches.Observe(cluster, rev, term)
+	h.cluster.Mirror.Observe(cluster, rev, term)
 	fw.revision = max(fw.revision, rev)
 	// A reply that has passed a gate has its room already.
 	if err := fw.awaitRoom(fw.call.Context(), msg.Len()); err != nil {

@@ -12,7 +12,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/caddyetcd/caddy-etcd/internal/budget"
-	"github.com/caddyetcd/caddy-etcd/watchproxy"
+	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 )
 
 // decodedKeySize is what a decoded KeyValue takes beside its key and value.
@@ -41,7 +41,7 @@ type listing struct {
 }
 
 // read returns the encoded reply, which l.room then covers.
-func (l *listing) read(ctx context.Context, view watchproxy.View) (mem.BufferSlice, error) {
+func (l *listing) read(ctx context.Context, view mirror.View) (mem.BufferSlice, error) {
 	attempt := l.readInPages
 	if l.req.CountOnly || l.req.SortTarget != pb.RangeRequest_KEY || l.readsAll() {
 		attempt = l.readAtOnce
@@ -64,7 +64,7 @@ func (l *listing) readsAll() bool {
 }
 
 // readInPages relies on this: an encoded message is its encoded fields, one after another.
-func (l *listing) readInPages(ctx context.Context, view watchproxy.View) (mem.BufferSlice, error) {
+func (l *listing) readInPages(ctx context.Context, view mirror.View) (mem.BufferSlice, error) {
 	reply, size := mem.BufferSlice{nil}, 0
 	rest, err := l.scan(ctx, view, l.req, func(page []*mvccpb.KeyValue) int {
 		piece := l.encode(&pb.RangeResponse{Kvs: page})
@@ -81,7 +81,7 @@ func (l *listing) readInPages(ctx context.Context, view watchproxy.View) (mem.Bu
 
 // readAtOnce leaves a request to etcd's code, which decodes all keys before it sorts or filters
 // them. A scan first claims the room for those, and for the reply.
-func (l *listing) readAtOnce(ctx context.Context, view watchproxy.View) (mem.BufferSlice, error) {
+func (l *listing) readAtOnce(ctx context.Context, view mirror.View) (mem.BufferSlice, error) {
 	if !l.req.CountOnly {
 		decoded := &pb.RangeRequest{
 			Key: l.req.Key, RangeEnd: l.req.RangeEnd, Revision: l.req.Revision,
@@ -112,7 +112,7 @@ func (l *listing) readAtOnce(ctx context.Context, view watchproxy.View) (mem.Buf
 
 // scan gives each page to take, which returns the room that all pages so far need. If that
 // cannot be had at once, scan sets l.estimate and returns errNoRoom.
-func (l *listing) scan(ctx context.Context, view watchproxy.View, req *pb.RangeRequest, take func([]*mvccpb.KeyValue) int) (*pb.RangeResponse, error) {
+func (l *listing) scan(ctx context.Context, view mirror.View, req *pb.RangeRequest, take func([]*mvccpb.KeyValue) int) (*pb.RangeResponse, error) {
 	keys, need, fits := 0, 0, true
 	rest, err := view.Scan(ctx, req, func(page []*mvccpb.KeyValue) bool {
 		keys += len(page)

@@ -9,7 +9,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/caddyetcd/caddy-etcd/watchproxy"
+	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 )
 
 // A rule says under which restrictions a method is offered.
@@ -76,7 +76,7 @@ func (h *Handler) restricted() bool { return h.opts.Namespace != "" || h.opts.Re
 func (h *Handler) permit(op *operation) (err error) {
 	switch method := op.call.Method(); {
 	case h.opts.Namespace != "" && method == pb.Maintenance_Snapshot_FullMethodName:
-		return watchproxy.ErrNamespaced
+		return mirror.ErrNamespaced
 	case h.opts.Namespace != "" && rules[method]&confined == 0 && !asksOnlyPermission(op.message):
 		return errUnconfined
 	case h.opts.ReadOnly && (rules[method]&reads == 0 || op.writes):

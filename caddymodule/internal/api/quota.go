@@ -15,7 +15,6 @@ import (
 	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
-	"github.com/caddyetcd/caddy-etcd/watchproxy"
 )
 
 // A quota bounds the live keys and values of a namespace.
@@ -25,7 +24,7 @@ import (
 // reservations waits for nothing. One that does not is judged again when the mirror has caught up,
 // and for a moment whenever a reservation is settled, if only those are in its way.
 type quota struct {
-	watches *watchproxy.Proxy
+	mirror  *mirror.Mirror
 	prefix  string
 	limit   int64
 	settled wake.Signal
@@ -53,7 +52,7 @@ func (q *quota) reserve(ctx context.Context, req proto.Message) (int64, error) {
 	if growth(req, func([]byte) int64 { return 0 }) == 0 {
 		return 0, nil
 	}
-	if store, err := q.watches.Store(); err == nil {
+	if store, err := q.mirror.Store(); err == nil {
 		if bytes, err := q.try(ctx, store, req); err == nil {
 			return bytes, nil
 		}
@@ -62,7 +61,7 @@ func (q *quota) reserve(ctx context.Context, req proto.Message) (int64, error) {
 	defer cancel()
 	for {
 		settled := q.settled.Next()
-		store, err := q.watches.Latest(ctx)
+		store, err := q.mirror.Latest(ctx)
 		if err != nil {
 			return 0, errNoUsage
 		}
@@ -87,7 +86,7 @@ func (q *quota) try(ctx context.Context, store *mirror.Store, req proto.Message)
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	// A revision above the floor is of a history that has been replaced.
-	mirrored, floor := store.Rev(), q.watches.Floor()
+	mirrored, floor := store.Rev(), q.mirror.Floor()
 	for len(q.written) > 0 && (q.written[0].revision <= mirrored || q.written[0].revision > floor) {
 		q.reserved, q.written = q.reserved-q.written[0].bytes, q.written[1:]
 	}

@@ -10,10 +10,10 @@ import (
 	"go.etcd.io/etcd/api/v3/version"
 	"google.golang.org/grpc/mem"
 
+	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
-	"github.com/caddyetcd/caddy-etcd/watchproxy"
 )
 
 const (
@@ -30,7 +30,7 @@ const (
 // etcd, whose answer or refusal is right by definition: an invalid request, a
 // caller who may not be allowed, a mirror that is not following or lacks some of the keys.
 func (h *Handler) rangeFromMirror(op *operation) error {
-	if err := h.tryMirror(op); !errors.Is(err, watchproxy.ErrNoAnswer) {
+	if err := h.tryMirror(op); !errors.Is(err, mirror.ErrNoAnswer) {
 		return err
 	}
 	return h.forward(op, h.filterFor(op))
@@ -42,8 +42,8 @@ func (h *Handler) tryMirror(op *operation) error {
 	defer l.room.leave()
 	_, knownOrder := pb.RangeRequest_SortOrder_name[int32(l.req.SortOrder)]
 	_, knownTarget := pb.RangeRequest_SortTarget_name[int32(l.req.SortTarget)]
-	if len(l.req.Key) == 0 || !knownOrder || !knownTarget || !h.cluster.Watches.Covers(l.req.Key, l.req.RangeEnd) {
-		return watchproxy.ErrNoAnswer
+	if len(l.req.Key) == 0 || !knownOrder || !knownTarget || !h.cluster.Mirror.Covers(l.req.Key, l.req.RangeEnd) {
+		return mirror.ErrNoAnswer
 	}
 	// The mirror has the code of 3.7, which answers keys_only from its index, where there
 	// are no leases. Older releases read each row and drop only its value.
@@ -68,42 +68,42 @@ func (h *Handler) list(call *rpc.Stream, l *listing) (mem.BufferSlice, error) {
 			view, err = h.staleViewFor(call.Context(), who, l.req)
 		}
 		if err != nil {
-			return nil, watchproxy.ErrNoAnswer
+			return nil, mirror.ErrNoAnswer
 		}
-		if reply, err := l.read(call.Context(), view); !errors.Is(err, watchproxy.ErrNoAnswer) {
+		if reply, err := l.read(call.Context(), view); !errors.Is(err, mirror.ErrNoAnswer) {
 			return reply, err
 		}
 	}
-	return nil, watchproxy.ErrNoAnswer
+	return nil, mirror.ErrNoAnswer
 }
 
 // viewFor returns the mirror, if that is current and who may read what req asks for.
-func (h *Handler) viewFor(ctx context.Context, who upstream.Credential, req *pb.RangeRequest) (watchproxy.View, error) {
+func (h *Handler) viewFor(ctx context.Context, who upstream.Credential, req *pb.RangeRequest) (mirror.View, error) {
 	ctx, cancel := wake.Briefly(ctx, mirrorPatience)
 	defer cancel()
 	if err := h.cluster.Fault(); err != nil {
-		return watchproxy.View{}, watchproxy.ErrNoAnswer
+		return mirror.View{}, mirror.ErrNoAnswer
 	}
 	if err := h.cluster.Auth.Try(ctx, who, req.Key, req.RangeEnd); err != nil {
-		return watchproxy.View{}, err
+		return mirror.View{}, err
 	}
-	return h.cluster.Watches.View(ctx)
+	return h.cluster.Mirror.View(ctx)
 }
 
 // staleViewFor returns the mirror if etcd is lost, the mirror was current lately, and etcd had let who
 // read what req asks for.
-func (h *Handler) staleViewFor(ctx context.Context, who upstream.Credential, req *pb.RangeRequest) (watchproxy.View, error) {
+func (h *Handler) staleViewFor(ctx context.Context, who upstream.Credential, req *pb.RangeRequest) (mirror.View, error) {
 	ctx, cancel := wake.Briefly(ctx, lastWordWait)
 	defer cancel()
 	// A member without a leader still answers a serializable read. And the upstream takes a moment to
 	// notice a loss.
 	fault := h.cluster.Upstream.Fault()
 	if errors.Is(fault, rpctypes.ErrNoLeader) || fault == nil && h.cluster.Auth.Answers(ctx, who, req.Key, req.RangeEnd) {
-		return watchproxy.View{}, watchproxy.ErrNoAnswer
+		return mirror.View{}, mirror.ErrNoAnswer
 	}
-	view, currentAt, err := h.cluster.Watches.StaleView()
+	view, currentAt, err := h.cluster.Mirror.StaleView()
 	if err != nil || time.Since(currentAt) > h.opts.StaleReads || !h.cluster.Auth.WasAllowed(who, req.Key, req.RangeEnd, currentAt) {
-		return watchproxy.View{}, watchproxy.ErrNoAnswer
+		return mirror.View{}, mirror.ErrNoAnswer
 	}
 	return view, nil
 }

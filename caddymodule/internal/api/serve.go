@@ -77,7 +77,7 @@ func (h *Handler) begin(call *rpc.Stream, r *http.Request) *operation {
 	op.client, op.unproven = h.cluster.Clients.Open(call, name, from.Entrance, kindOf(call.Method(), m.shape)), unproven
 	h.opts.Named(r, name)
 	if h.opts.Audit == AuditAll || h.opts.Audit == AuditWrites && (op.writes || m.shape == Unary) {
-		op.record = &record{remoteIP: from.IP, floor: h.cluster.Watches.Floor()}
+		op.record = &record{remoteIP: from.IP, floor: h.cluster.Mirror.Floor()}
 		call.Defer(func(st *status.Status) { h.audit(op, st) })
 	}
 	return op
@@ -184,6 +184,6 @@ func asksOnlyPermission(req proto.Message) bool {
 func (h *Handler) time(op *operation) {
 	h.cluster.Meters.Calls.WithLabelValues(op.method.name).Observe(time.Since(op.began).Seconds())
 	if op.writes && op.revision > 0 && strings.HasPrefix(op.call.Method(), kvService) {
-		h.cluster.Watches.Wrote(op.revision, op.began)
+		h.cluster.Meters.Wrote(op.revision, op.began)
 	}
 }

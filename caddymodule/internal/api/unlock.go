@@ -22,7 +22,7 @@ func (h *Handler) unlocks(ctx context.Context, req proto.Message) bool {
 		return false
 	}
 	var row *pb.RangeResponse
-	store, err := h.cluster.Watches.Latest(ctx)
+	store, err := h.cluster.Mirror.Latest(ctx)
 	if err == nil && store.Covers(key, nil) {
 		row, _ = store.Range(ctx, &pb.RangeRequest{Key: key})
 	}

@@ -12,7 +12,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.uber.org/zap"
@@ -40,8 +39,6 @@ type Config struct {
 	// Storage keeps the members' addresses, for discovery and for a standby.
 	Storage standby.Storage
 
-	MirrorDir string
-	MaxLag    time.Duration
 	// Mirror gets its Source from the rest.
 	Mirror       mirror.Settings
 	StrictLeases bool
@@ -56,6 +53,7 @@ type Config struct {
 type Cluster struct {
 	Upstream *upstream.Upstream
 	Auth     *authz.Authorizer
+	Mirror   *mirror.Mirror
 	Watches  *watchproxy.Proxy
 	Leases   *lease.Service
 	Clients  account.Book
@@ -95,9 +93,9 @@ type source struct {
 func New(name string, log *zap.Logger) *Cluster {
 	c := &Cluster{Upstream: upstream.New(log), Meters: newMeters(name), log: log, stopResolver: func() {}}
 	c.Auth = authz.New(c.Upstream)
-	c.Watches = watchproxy.New(c.Upstream, c.Auth, log)
-	c.Watches.OnEventQueued(c.Meters.noteEvent)
-	c.Leases = lease.New(c.Upstream, c.Watches, log)
+	c.Mirror = mirror.New(c.Upstream, log)
+	c.Watches = watchproxy.New(c.Upstream, c.Auth, c.Mirror)
+	c.Leases = lease.New(c.Upstream, c.Mirror, log)
 	c.config.Store(&Config{})
 	c.records.Store(&records{})
 	c.ctx, c.stop = context.WithCancel(c.loops.Context(context.Background()))
@@ -117,7 +115,7 @@ func (c *Cluster) Configure(cfg Config) {
 	}
 	cfg.Mirror.Source = fmt.Sprint(src.key(), " ", cfg.SRV)
 	c.config.Store(&cfg)
-	c.Watches.Configure(cfg.Mirror)
+	c.Mirror.Configure(cfg.Mirror)
 	c.configureUpstream()
 	c.source = src
 	if moved && src.resolves {
@@ -125,15 +123,22 @@ func (c *Cluster) Configure(cfg Config) {
 	} else if moved && src.srv.Domain != "" {
 		c.startResolver(func(ctx context.Context) { c.followRecords(ctx, src.srv) })
 	}
-	c.Watches.SetDir(cfg.MirrorDir)
-	c.Watches.SetMaxLag(cfg.MaxLag)
 	c.Leases.SetStrict(cfg.StrictLeases)
 	c.start.Do(func() {
 		c.running.Essential(c.ctx, c.Upstream.Run)
+		c.running.Essential(c.ctx, c.runMirror)
 		c.running.Essential(c.ctx, c.Watches.Run)
 		c.running.Essential(c.ctx, c.Auth.Run)
 		c.running.Essential(c.ctx, c.Leases.Run)
 	})
+}
+
+// runMirror feeds the watches. The mirror stops early only by a panic, and they must not then wait for it.
+func (c *Cluster) runMirror(ctx context.Context) {
+	err := contain.Do(func() error { return c.Mirror.Run(ctx, timedSink{c.Watches.Sink(), c.Meters.stopwatch}) })
+	if ctx.Err() == nil {
+		c.Watches.Fail(err)
+	}
 }
 
 func (c *Cluster) configureUpstream() {
@@ -188,6 +193,9 @@ func (m memory) Load(ctx context.Context) ([]byte, error) {
 func (m memory) Store(ctx context.Context, value []byte) error {
 	return m.cluster.config.Load().Storage.Store(ctx, m.key, value)
 }
+
+// Scoped returns ctx for a loop that another owner runs, and without which the cluster is not ready.
+func (c *Cluster) Scoped(ctx context.Context) context.Context { return c.loops.Context(ctx) }
 
 // Standby is nil unless this node may host a member.
 func (c *Cluster) Standby() *standby.Node { return c.config.Load().Standby }

@@ -14,21 +14,25 @@ type Meters struct {
 	// Calls is by method.
 	Calls        *prometheus.HistogramVec
 	WriteToEvent prometheus.Histogram
+	stopwatch    *stopwatch
 }
 
 func newMeters(cluster string) Meters {
 	options := func(name, help string) prometheus.HistogramOpts {
 		return prometheus.HistogramOpts{Name: "caddy_etcd_" + name, Help: help, Buckets: LatencyBounds, ConstLabels: prometheus.Labels{"cluster": cluster}}
 	}
-	return Meters{
+	m := Meters{
 		Calls: prometheus.NewHistogramVec(options("rpc_duration_seconds",
 			"The time of calls that were admitted, apart from streams, Lock and Campaign."), []string{"method"}),
 		WriteToEvent: prometheus.NewHistogram(options("write_to_event_seconds",
 			"The time from a write's arrival at this proxy until its events are queued for every live watch.")),
 	}
+	m.stopwatch = &stopwatch{report: m.WriteToEvent}
+	return m
 }
 
-func (m Meters) noteEvent(sinceWrite time.Duration) { m.WriteToEvent.Observe(sinceWrite.Seconds()) }
+// Wrote is told the revision in the reply to a write, and when that write arrived.
+func (m Meters) Wrote(rev int64, began time.Time) { m.stopwatch.note(lap{rev: rev, began: began}) }
 
 // Collect sends both histograms.
 func (m Meters) Collect(out chan<- prometheus.Metric) {

@@ -149,13 +149,14 @@ func (c *Cluster) alarms(of *pb.Member) []string {
 }
 
 func (c *Cluster) status(members []*pb.Member) Status {
-	w, l, clients := c.Watches.Stats(), c.Leases.Stats(), c.Clients.Totals()
+	copied, w, l, clients := c.Mirror.Stats(), c.Watches.Stats(), c.Leases.Stats(), c.Clients.Totals()
 	s := Status{
-		Ready: true, Role: c.role(), LagSeconds: w.Lag.Seconds(),
-		Revision: w.Revision, UpstreamRevision: w.UpstreamRevision, CompactRevision: w.CompactRevision,
-		UpstreamCompactRevision: w.UpstreamCompactRevision, MirrorPrefix: keyspace.Text(c.config.Load().Mirror.Prefix), MirrorChecks: w.Checks, MirrorDifferences: w.Differences,
+		Ready: true, Role: c.role(), LagSeconds: copied.Lag.Seconds(),
+		Revision: w.Revision, UpstreamRevision: max(w.Revision, copied.Floor), CompactRevision: w.CompactRevision,
+		UpstreamCompactRevision: max(w.CompactRevision, copied.Horizon),
+		MirrorPrefix:            keyspace.Text(c.config.Load().Mirror.Prefix), MirrorChecks: copied.Checks, MirrorDifferences: copied.Differences,
 		Watches: w.Watches, CatchingUp: w.CatchingUp, Streams: w.Streams,
-		UpstreamWatches: w.UpstreamWatches, Reseeds: w.Reseeds, Cancels: w.Cancels, Events: w.Events,
+		UpstreamWatches: copied.Watches, Reseeds: copied.Reseeds, Cancels: w.Cancels, Events: w.Events,
 		Clients: clients.Accounts, Refusals: clients.Refused.ByReason(),
 		Leases: l.Leases, StrictLeases: l.Owned, LeaseBacklog: l.Backlog,
 		LeasesRevoked: l.Revoked, LeaseTakeovers: l.Takeovers, KeepAliveStreams: l.UpstreamStreams,

@@ -133,9 +133,9 @@ func hotKeys(c *cluster.Cluster) []HotKey {
 	return hot
 }
 
-// listing returns every live key. It fails with watchproxy.ErrNoAnswer while the mirror is seeded.
+// listing returns every live key. It fails with mirror.ErrNoAnswer while the mirror is seeded.
 func listing(ctx context.Context, c *cluster.Cluster) (mirror.Listing, error) {
-	store, err := c.Watches.Latest(ctx)
+	store, err := c.Mirror.Latest(ctx)
 	if err != nil {
 		return mirror.Listing{}, err
 	}

@@ -34,12 +34,12 @@ type Histogram struct {
 
 // TrafficOf scans nothing.
 func TrafficOf(c *cluster.Cluster) Traffic {
-	w, clients := c.Watches.Stats(), c.Clients.Totals()
+	copied, w, clients := c.Mirror.Stats(), c.Watches.Stats(), c.Clients.Totals()
 	return Traffic{
 		Calls: clients.Calls, Refused: clients.Refused.Sum(), Events: w.Events,
 		CallLatency: sum(c.Meters.Calls), WriteToEvent: sum(c.Meters.WriteToEvent),
 		Clients: clients.Accounts, Watches: w.Watches, Streams: w.Streams,
-		Revision: w.Revision, LagRevisions: w.UpstreamRevision - w.Revision, LagSeconds: w.Lag.Seconds(),
+		Revision: w.Revision, LagRevisions: max(0, copied.Floor-w.Revision), LagSeconds: copied.Lag.Seconds(),
 	}
 }
 

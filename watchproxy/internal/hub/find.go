@@ -4,7 +4,6 @@ import (
 	"bytes"
 
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
-	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/index"
 )
 
@@ -44,12 +43,4 @@ func (sh *shard) positionOf(w *index.Watch) int64 {
 	default:
 		return max(w.Next, sh.ride(w.Lane()).at) - 1
 	}
-}
-
-// Store is nil while the mirror is being seeded.
-func (h *Hub) Store() *mirror.Store {
-	sh := h.shards[0]
-	sh.mu.Lock()
-	defer sh.mu.Unlock()
-	return sh.store
 }

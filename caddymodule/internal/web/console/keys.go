@@ -123,10 +123,10 @@ func (c *Console) beginRead(ctx context.Context, call call) (keyRead, error) {
 	if _, err := c.gate.readable(ctx, call.visitor, keyspace.RangeOf([]byte(key), nil)); err != nil {
 		return keyRead{}, err
 	}
-	if !c.cluster.Watches.Covers([]byte(key), nil) {
+	if !c.cluster.Mirror.Covers([]byte(key), nil) {
 		return keyRead{}, errNotMirrored
 	}
-	store, err := c.cluster.Watches.Latest(ctx)
+	store, err := c.cluster.Mirror.Latest(ctx)
 	return keyRead{store, []byte(key), revision}, err
 }
 

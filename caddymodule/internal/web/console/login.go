@@ -182,5 +182,5 @@ func (c *Console) session(call call) error {
 		Pass bool `json:"pass,omitempty"`
 		// Partial says that the proxy has a mirror_prefix.
 		Partial bool `json:"partial,omitempty"`
-	}{c.name, call.visitor.user, call.visitor.root, byPass, !c.cluster.Watches.Covers(keyspace.Prefix(""))})
+	}{c.name, call.visitor.user, call.visitor.root, byPass, !c.cluster.Mirror.Covers(keyspace.Prefix(""))})
 }

@@ -88,7 +88,7 @@ func (c *Console) tail(call call) error {
 	if err := t.check(ctx); err != nil {
 		return err
 	}
-	store, err := c.cluster.Watches.Latest(ctx)
+	store, err := c.cluster.Mirror.Latest(ctx)
 	if err != nil {
 		return err
 	}

@@ -1,4 +1,4 @@
-package watchproxy
+package mirror
 
 import (
 	"cmp"
@@ -13,13 +13,13 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
-	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
 
 const (
-	// mirrorPatience is how long Read waits for a mirror that lags.
-	mirrorPatience = 500 * time.Millisecond
+	// readPatience is how long Read waits for a mirror that lags, and latestPatience how long Latest does.
+	readPatience   = 500 * time.Millisecond
+	latestPatience = 2 * time.Second
 	// maxDirectReads is how many calls of Read may be at etcd at once. The mirror fails to answer
 	// mostly because etcd is slow, and a read for each caller who waits would keep it so.
 	maxDirectReads = 128
@@ -32,30 +32,55 @@ var ErrNoAnswer = errors.New("the mirror cannot answer")
 // was asked for. It checks no permission, and holds nothing, so it may be kept while a read
 // waits. Its reads fail with ErrNoAnswer once the mirror has replaced its store.
 type View struct {
-	proxy *Proxy
-	store *mirror.Store
+	mirror *Mirror
+	store  *Store
 	// term is etcd's when the view was taken. The upstream may hear of an election only at its next probe.
 	term uint64
 }
 
 // View waits for a mirror that lags, and fails with ErrNoAnswer if that is not following.
-func (p *Proxy) View(ctx context.Context) (View, error) {
-	store, term, err := p.mirror.Barrier(ctx)
+func (m *Mirror) View(ctx context.Context) (View, error) {
+	store, term, err := m.Barrier(ctx)
 	if err != nil {
 		return View{}, errors.Join(ErrNoAnswer, err)
 	}
-	return View{p, store, term}, nil
+	return View{m, store, term}, nil
 }
 
 // StaleView is for a mirror that cannot be shown to be current. It also returns when that last was.
-func (p *Proxy) StaleView() (_ View, currentAt time.Time, _ error) {
-	store, err := p.Store()
-	return View{proxy: p, store: store}, p.mirror.CurrentAt(), err
+func (m *Mirror) StaleView() (_ View, currentAt time.Time, _ error) {
+	store, err := m.Store()
+	return View{mirror: m, store: store}, m.meter.currentAt(), err
+}
+
+// Store returns the sink's store as it is, or fails with ErrNoAnswer while that has none.
+func (m *Mirror) Store() (*Store, error) {
+	if store := m.published.Load(); store != nil {
+		return store, nil
+	}
+	return nil, errors.Join(ErrNoAnswer, m.Fault())
+}
+
+// Latest is Store after a short wait for every write that a client here has been told of. Unlike
+// View, it asks etcd nothing.
+func (m *Mirror) Latest(ctx context.Context) (*Store, error) {
+	ctx, cancel := wake.Briefly(ctx, latestPatience)
+	defer cancel()
+	floor := m.Floor()
+	_ = m.changed.Until(ctx, func() bool {
+		s := m.live.Load()
+		if s == nil || s.applied.Load() >= floor {
+			return true
+		}
+		s.wanted.Ring()
+		return false
+	})
+	return m.Store()
 }
 
 // Covers reports whether the mirror has every key of a range, as on the wire.
-func (p *Proxy) Covers(key, end []byte) bool {
-	return keyspace.Namespace(p.mirror.Prefix()).Covers(key, end)
+func (m *Mirror) Covers(key, end []byte) bool {
+	return keyspace.Namespace(m.settings.Load().Prefix).Covers(key, end)
 }
 
 // Range answers a valid request.
@@ -66,7 +91,7 @@ func (v View) Range(ctx context.Context, req *pb.RangeRequest) (*pb.RangeRespons
 	return v.complete(v.store.Range(ctx, req))
 }
 
-// Scan is Range in pages, for a request with no order or filter; see mirror.Store.Scan.
+// Scan is Range in pages, for a request with no order or filter; see Store.Scan.
 func (v View) Scan(ctx context.Context, req *pb.RangeRequest, visit func([]*mvccpb.KeyValue) bool) (*pb.RangeResponse, error) {
 	if !v.store.Covers(req.Key, req.RangeEnd) {
 		return nil, ErrNoAnswer
@@ -84,42 +109,32 @@ func (v View) complete(resp *pb.RangeResponse, err error) (*pb.RangeResponse, er
 	case err != nil:
 		return nil, errors.Join(ErrNoAnswer, err)
 	}
-	origin := v.proxy.up.Origin()
-	origin.Cluster = cmp.Or(origin.Cluster, v.proxy.mirror.Cluster()) // No member may have answered since a restart.
+	origin := v.mirror.up.Origin()
+	origin.Cluster = cmp.Or(origin.Cluster, v.mirror.cluster()) // No member may have answered since a restart.
 	origin.Term = max(origin.Term, v.term)
 	resp.Header.ClusterId, resp.Header.MemberId, resp.Header.RaftTerm = origin.Cluster, origin.Member, origin.Term
 	// The store is a moment ahead of the watches.
-	v.proxy.Observe(origin.Cluster, resp.Header.Revision, origin.Term)
+	v.mirror.Observe(origin.Cluster, resp.Header.Revision, origin.Term)
 	return resp, nil
-}
-
-// Range answers a valid request linearizably, whether or not it asks for that.
-// It checks no permission.
-func (p *Proxy) Range(ctx context.Context, req *pb.RangeRequest) (*pb.RangeResponse, error) {
-	view, err := p.View(ctx)
-	if err != nil {
-		return nil, err
-	}
-	return view.Range(ctx, req)
 }
 
 // Read is a linearizable read for the proxy itself: from the mirror, or with
 // the proxy's own credential while the mirror cannot answer.
-func (p *Proxy) Read(ctx context.Context, req *pb.RangeRequest) (*pb.RangeResponse, error) {
-	brief, cancel := wake.Briefly(ctx, mirrorPatience)
+func (m *Mirror) Read(ctx context.Context, req *pb.RangeRequest) (*pb.RangeResponse, error) {
+	brief, cancel := wake.Briefly(ctx, readPatience)
 	defer cancel()
 	for patience := brief; ; patience = ctx {
 		var resp *pb.RangeResponse
-		view, err := p.View(patience)
+		view, err := m.View(patience)
 		if err == nil {
 			resp, err = view.Range(ctx, req)
 		}
 		if !errors.Is(err, ErrNoAnswer) {
 			return resp, err
 		}
-		if p.beginDirectRead(ctx) {
-			defer p.directReads.Release(1)
-			return pb.NewKVClient(p.up.Own()).Range(ctx, req)
+		if m.beginDirectRead(ctx) {
+			defer m.directReads.Release(1)
+			return pb.NewKVClient(m.up.Own()).Range(ctx, req)
 		}
 		if ctx.Err() != nil {
 			return nil, status.FromContextError(ctx.Err()).Err()
@@ -128,8 +143,8 @@ func (p *Proxy) Read(ctx context.Context, req *pb.RangeRequest) (*pb.RangeRespon
 	}
 }
 
-func (p *Proxy) beginDirectRead(ctx context.Context) bool {
-	ctx, cancel := context.WithTimeout(ctx, mirrorPatience)
+func (m *Mirror) beginDirectRead(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, readPatience)
 	defer cancel()
-	return p.directReads.Acquire(ctx, 1) == nil
+	return m.directReads.Acquire(ctx, 1) == nil
 }
