@@ -61,11 +61,13 @@ func (s *session) keepChecking() error {
 			s.checks.lastAt = time.Now()
 			err := s.check()
 			if errors.Is(err, errCorrupt) {
-				s.differences.Add(1)
+				s.counts.checks.Add(1)
+				s.counts.differences.Add(1)
 				return err
 			}
 			// One may well fail, as when a compaction overtakes it.
-			if s.checks.failures++; err == nil {
+			s.checks.failures++
+			if err == nil {
 				s.checks.failures = 0
 			} else if s.checks.failures == loudFailures {
 				s.log.Warn("the mirror cannot be compared with etcd", zap.Error(err))
@@ -76,7 +78,7 @@ func (s *session) keepChecking() error {
 }
 
 func (s *session) check() error {
-	if s.live.Load() != s {
+	if !s.isLive() {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(s.ctx, checkTimeout)
@@ -85,7 +87,7 @@ func (s *session) check() error {
 	budget := min(max(store.backend.SizeInUse()/checkParts, minChecked), maxChecked)
 	err := errors.Join(s.checks.keys(ctx, store, etcd, budget), s.checks.history(ctx, store, etcd, budget))
 	if err == nil {
-		s.checked.Add(1)
+		s.counts.checks.Add(1)
 	} else if errors.Is(err, errUnreadable) {
 		return errors.Join(errCorrupt, err)
 	}

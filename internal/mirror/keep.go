@@ -99,15 +99,15 @@ func checksum(path string) (size int64, sum uint32, _ error) {
 }
 
 // keep closes the store, and leaves it for the next process. If that fails, it removes it.
-func (m *Mirror) keep() error {
-	store, settings := m.store, m.settings.Load()
-	m.suspend(nil)
-	m.store, m.adopted = nil, false
+func (r *replicator) keep() error {
+	store, settings := r.store, r.settings.Load()
+	r.withhold(nil)
 	described := manifest{
-		Format: keptFormat, MVCC: version.Cluster(version.Version), Name: settings.Name, Source: m.source, Prefix: []byte(store.prefix),
-		Cluster: m.floor.Load().cluster, Revision: store.Rev(), Floor: m.Floor(), Horizon: store.Horizon(), Timeline: m.timeline,
-		CurrentAt: m.meter.currentAt(), AuthOffAt: m.up.AuthOffAt(), Scrubbed: true,
+		Format: keptFormat, MVCC: version.Cluster(version.Version), Name: settings.Name, Source: r.lastLive.source, Prefix: []byte(store.prefix),
+		Cluster: r.cluster(), Revision: store.Rev(), Floor: r.Floor(), Horizon: store.Horizon(), Timeline: r.timeline,
+		CurrentAt: r.CurrentAt(), AuthOffAt: r.up.AuthOffAt(), Scrubbed: true,
 	}
+	r.replica = replica{}
 	err := store.closeFile()
 	if err == nil {
 		described.Size, described.Checksum, err = checksum(store.scratch.file())
@@ -134,15 +134,15 @@ type candidate struct {
 }
 
 // candidates returns the newest first.
-func (m *Mirror) candidates() (all []candidate) {
-	for _, dir := range scratchesIn(m.settings.Load().Dir) {
+func (r *replicator) candidates() (all []candidate) {
+	for _, dir := range scratchesIn(r.settings.Load().Dir) {
 		text, err := os.ReadFile(filepath.Join(dir, manifestName))
 		if err != nil {
 			continue
 		}
 		if described, err := decodeManifest(text); err != nil {
 			all = append(all, candidate{dir, new(manifest), err})
-		} else if described.Name == m.settings.Load().Name {
+		} else if described.Name == r.settings.Load().Name {
 			all = append(all, candidate{dir, described, nil})
 		}
 	}
@@ -151,10 +151,10 @@ func (m *Mirror) candidates() (all []candidate) {
 }
 
 // takeKept goes on from a store that an earlier process has kept, if there is one that is sound.
-func (m *Mirror) takeKept() {
-	for _, c := range m.candidates() {
-		if m.store != nil && c.err == nil {
-			if m.meter.currentAt().Sub(c.described.CurrentAt) < neighbourWait {
+func (r *replicator) takeKept() {
+	for _, c := range r.candidates() {
+		if r.state != absent && c.err == nil {
+			if r.CurrentAt().Sub(c.described.CurrentAt) < neighbourWait {
 				continue
 			}
 			c.err = errors.New("no proxy has come for it")
@@ -163,21 +163,21 @@ func (m *Mirror) takeKept() {
 		if err != nil {
 			continue // Another process has taken it.
 		}
-		began, store := time.Now(), newStore(found, m.settings.Load().Prefix)
+		began, store := time.Now(), newStore(found, r.settings.Load().Prefix)
 		if err = errors.Join(c.err, os.Remove(filepath.Join(c.dir, manifestName))); err == nil {
-			err = m.openKept(store, c.described)
+			err = r.openKept(store, c.described)
 		}
 		if err == nil {
-			m.log.Info("opened the kept mirror", zap.Int64("revision", store.Rev()), zap.Duration("took", time.Since(began)))
+			r.log.Info("opened the kept mirror", zap.Int64("revision", store.Rev()), zap.Duration("took", time.Since(began)))
 		} else {
-			m.log.Warn("dropping a kept mirror", zap.String("dir", c.dir), zap.Error(errors.Join(err, store.Close())))
+			r.log.Warn("dropping a kept mirror", zap.String("dir", c.dir), zap.Error(errors.Join(err, store.Close())))
 		}
 	}
 }
 
-func (m *Mirror) openKept(store *Store, described *manifest) error {
+func (r *replicator) openKept(store *Store, described *manifest) error {
 	switch {
-	case !m.settings.Load().Keep:
+	case !r.settings.Load().Keep:
 		return errors.New("mirror_keep is off")
 	case string(described.Prefix) != store.prefix:
 		return fmt.Errorf("it has the prefix %q", described.Prefix)
@@ -201,37 +201,38 @@ func (m *Mirror) openKept(store *Store, described *manifest) error {
 	if err != nil {
 		return err
 	}
-	m.store, m.last, m.timeline, m.source, m.unproven, m.seededAt = store, last, described.Timeline, described.Source, true, time.Now()
-	m.floor.Store(&floor{cluster: described.Cluster})
-	m.raiseFloor(described.Cluster, max(described.Floor, store.Rev()))
-	m.meter.reached.Store(store.Rev())
-	m.meter.note(reading{described.CurrentAt, store.Rev()})
-	if m.source == m.settings.Load().Source {
-		m.up.RecallAuthOff(described.AuthOffAt)
+	r.replica = replica{state: kept, store: store, last: last, timeline: described.Timeline, checks: checks{lastAt: r.startedAt}, seededAt: time.Now()}
+	r.lastLive.source = described.Source
+	r.floor.Store(&floor{cluster: described.Cluster})
+	r.raiseFloor(described.Cluster, max(described.Floor, store.Rev()))
+	r.meter.reached.Store(store.Rev())
+	r.meter.note(reading{described.CurrentAt, store.Rev()})
+	if described.Source == r.settings.Load().Source {
+		r.up.RecallAuthOff(described.AuthOffAt)
 	}
 	return nil
 }
 
 // offerKept gives the sink a kept store that etcd is not there to vouch for, unless there is a sign
 // that it is another cluster's.
-func (m *Mirror) offerKept() {
-	answering := m.up.Origin().Cluster
-	if m.unproven && !m.adopted && m.source == m.settings.Load().Source && (answering == 0 || answering == m.floor.Load().cluster) {
-		m.served, m.adopted = m.last, true
-		m.publish(m.store)
-		m.log.Warn("etcd is away, so registries and etcd_watch serve the kept mirror", zap.Int64("revision", m.store.Rev()))
+func (r *replicator) offerKept() {
+	answering := r.up.Origin().Cluster
+	sameCluster := r.lastLive.source == r.settings.Load().Source && (answering == 0 || answering == r.cluster())
+	if r.state == kept && sameCluster {
+		r.publish(offered)
+		r.log.Warn("etcd is away, so registries and etcd_watch serve the kept mirror", zap.Int64("revision", r.store.Rev()))
 	}
 }
 
-// link waits for a member.
-func (m *Mirror) link(ctx context.Context) (*upstream.Link, error) {
-	if m.unproven && !m.adopted {
-		brief, cancel := context.WithDeadline(ctx, m.startedAt.Add(awayAfter))
+// awaitLink waits for a member.
+func (r *replicator) awaitLink(ctx context.Context) (*upstream.Link, error) {
+	if r.state == kept {
+		brief, cancel := context.WithDeadline(ctx, r.startedAt.Add(awayAfter))
 		defer cancel()
-		if link, err := m.up.Link(brief); err == nil {
+		if link, err := r.up.Link(brief); err == nil {
 			return link, nil
 		}
-		m.offerKept()
+		r.offerKept()
 	}
-	return m.up.Link(ctx)
+	return r.up.Link(ctx)
 }

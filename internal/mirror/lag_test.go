@@ -46,8 +46,8 @@ func TestALagMeterIsBoundedAndKeepsItsOldestReading(t *testing.T) {
 	require.Zero(t, meter.lag(second(10*maxReadings)))
 }
 
-func TestAChaseIsLostOnlyIfSeedingWouldBeQuicker(t *testing.T) {
-	c := chase{began: second(0), backlog: 100_000, seedTime: 10 * time.Second}
+func TestAReplayIsLostOnlyIfSeedingWouldBeQuicker(t *testing.T) {
+	c := replay{began: second(0), backlog: 100_000, seedTime: 10 * time.Second}
 	require.False(t, c.lost(second(4), 200_000), "it has not had its time")
 	require.True(t, c.lost(second(5), 110_000), "it is losing ground")
 	require.True(t, c.lost(second(5), 70_000), "it needs 11.7 s more")

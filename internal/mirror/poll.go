@@ -43,7 +43,7 @@ func (s *session) poll() error {
 			s.wanted.Ring()
 		}
 		// History ages whether or not anything is written.
-		if r.at.compacted > compacted || s.readable.Load().Compacted() < s.readable.Load().Horizon() && time.Since(settledAt) >= pollInterval/2 {
+		if r.at.compacted > compacted || s.readable.Load().outlastsEtcd() && time.Since(settledAt) >= pollInterval/2 {
 			compacted, settledAt = r.at.compacted, time.Now()
 			if err := s.locked(func() error { s.compactTo = compacted; return s.settle() }); err != nil {
 				return err
@@ -52,11 +52,11 @@ func (s *session) poll() error {
 		if err := s.weighSeeding(r.at.rev - s.applied.Load()); err != nil {
 			return err
 		}
-		if s.live.Load() != s && time.Since(reportedAt) >= pollInterval {
+		if !s.isLive() && time.Since(reportedAt) >= pollInterval {
 			reportedAt = time.Now()
 			s.log.Info("replaying history", zap.Int64("revision", s.applied.Load()), zap.Int64("target", s.start.rev))
 		}
-		if n := s.feed.received.Load(); n != received || s.applied.Load() >= r.at.rev && s.live.Load() == s {
+		if n := s.feed.received.Load(); n != received || s.applied.Load() >= r.at.rev && s.isLive() {
 			received, heardAt = n, time.Now()
 		} else if silence := time.Since(heardAt); silence >= minStall {
 			if err := s.locked(func() error { return s.stalled(silence) }); err != nil {
@@ -68,16 +68,16 @@ func (s *session) poll() error {
 }
 
 func (s *session) untilNextPoll() time.Duration {
-	if s.chase != nil {
-		return chaseInterval
+	if s.replay != nil {
+		return replayInterval
 	}
 	return pollInterval
 }
 
 func (s *session) stalled(silence time.Duration) error {
-	if silence < s.stallLimit {
+	if silence < s.pacing.stallLimit {
 		return nil
 	}
-	s.stallLimit *= 2
+	s.pacing.stallLimit *= 2
 	return fmt.Errorf("etcd is ahead, and its watch has been silent for %s", silence.Round(time.Second))
 }

@@ -17,15 +17,38 @@ import (
 // maxRepeatedGap is how far behind the store's revision its last change may be, and be repeated.
 const maxRepeatedGap = 10_000
 
+// An overlap says where the feed is among the revisions that the store has already. It only goes
+// forward, and a session may start at any of them.
+type overlap uint8
+
+const (
+	// repeatDue: the store's last change must come again, before any later revision.
+	repeatDue overlap = iota
+	// quiet: no change may come but that one, up to the store's revision.
+	quiet
+	// passed: the feed is beyond all that the store had. Until then the store is not written.
+	passed
+)
+
 // A resumption is how a feed goes on from a store.
 type resumption struct {
-	from int64
-	// repeats is whether the store's last change is still to come again.
-	repeats bool
-	// verified is whether the feed is past all that the store has.
-	verified bool
+	// from is the feed's first revision.
+	from    int64
+	overlap overlap
 	// expected is a sample of etcd's keys, until the store has got to its revision and been compared.
+	// The sink is told of no write meanwhile.
 	expected *sample
+}
+
+// proven reports whether etcd's history has been shown to be the store's.
+func (r *resumption) proven() bool { return r.overlap == passed && r.expected == nil }
+
+// feedFrom is for a feed that need not repeat the store's last change.
+func (s *session) feedFrom(from int64) {
+	s.from, s.overlap = from, quiet
+	if from > s.last.upTo {
+		s.overlap = passed
+	}
 }
 
 // firstFed is where the feed starts for a store that is seeded up to rev.
@@ -41,8 +64,10 @@ func (s *session) firstFed(rev, compacted int64) int64 {
 // resumeSeeded is for a store that this session has seeded.
 func (s *session) resumeSeeded() {
 	compacted := max(s.start.compacted, s.store.Compacted())
-	from := s.firstFed(s.last.upTo, compacted)
-	s.resumption = resumption{from: from, repeats: s.last.rev == from && from > max(1, compacted), verified: from > s.last.upTo}
+	s.feedFrom(s.firstFed(s.last.upTo, compacted))
+	if s.from == s.last.rev && s.from > max(1, compacted) {
+		s.overlap = repeatDue
+	}
 }
 
 // resume is for a store of an earlier session, or of an earlier process.
@@ -50,7 +75,8 @@ func (s *session) resume() error {
 	last, compacted := s.last, s.start.compacted
 	q := question{rev: max(compacted, last.upTo), prefix: s.prefix}
 	if last.whole && last.rev > max(1, compacted) && last.upTo-last.rev <= maxRepeatedGap {
-		if s.resumption = (resumption{from: last.rev, repeats: true}); !s.unproven {
+		s.from, s.overlap = last.rev, repeatDue
+		if !s.state.unproven() {
 			return nil
 		}
 		// Since an earlier process, there has been more time for a mix-up.
@@ -61,20 +87,21 @@ func (s *session) resume() error {
 	if compacted <= last.upTo && s.prefix != "" {
 		from = last.upTo
 	}
-	s.resumption = resumption{from: from, verified: from > last.upTo}
+	s.feedFrom(from)
 	q.quietFrom, q.quietTo = last.rev+1, last.upTo
 	return s.expect(q)
 }
 
 // expect samples etcd for checkSample.
 func (s *session) expect(q question) (err error) {
-	if q.keys, err = s.store.someKeys(s.last.key); err == nil {
+	q.keys, err = s.store.someKeys(s.last.key)
+	if err == nil {
 		s.expected, err = sampleEtcd(s.ctx, s.link, q)
 	}
 	return err
 }
 
-// verify takes what the feed brings until it is verified, and reports whether the store has that already.
+// verify takes what the feed brings until the overlap is passed, and reports whether the store has that already.
 func (s *session) verify(rev int64, events []*mvccpb.Event) (old bool, _ error) {
 	changed := func() error {
 		return divergence{fmt.Errorf("%w: revision %d has changed", errDiverged, min(rev, s.last.upTo)), s.start}
@@ -84,17 +111,21 @@ func (s *session) verify(rev int64, events []*mvccpb.Event) (old bool, _ error) 
 	case !old || len(events) == 0:
 	case rev != s.last.rev:
 		return false, changed()
-	case s.repeats:
+	case s.overlap == repeatDue:
 		changes, err := changesOf(events)
 		if err != nil {
 			return false, err
 		}
-		if s.repeats = digest(changes) != s.last.digest; s.repeats {
+		if digest(changes) != s.last.digest {
 			return false, changed()
 		}
+		s.overlap = quiet
 	}
-	if s.verified = rev >= s.last.upTo; s.verified && s.repeats {
-		return false, changed()
+	if rev >= s.last.upTo {
+		if s.overlap == repeatDue {
+			return false, changed()
+		}
+		s.overlap = passed
 	}
 	return old, nil
 }
@@ -113,16 +144,16 @@ func (s *session) checkSample() error {
 func (s *session) continuesServed() (bool, error) {
 	served := s.served
 	switch {
-	case s.rescoped:
+	case served.otherPrefix:
 		// Two prefixes' changes cannot be compared. But a link ends when its member does.
-		return s.link == s.lastLive, nil
+		return s.link == s.lastLive.link, nil
 	case served.upTo > 0 && s.store.lastChanged(served.upTo) > served.rev:
 		return false, nil
 	case served.whole && served.rev > max(1, s.store.Compacted()):
 		held, err := s.store.markAt(served.upTo)
 		return held.digest == served.digest, err
-	case s.servedKeys != nil:
-		agrees, err := s.servedKeys.agrees(s.store)
+	case served.keys != nil:
+		agrees, err := served.keys.agrees(s.store)
 		s.store.continues = agrees
 		return agrees, err
 	}

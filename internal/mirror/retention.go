@@ -88,14 +88,15 @@ func (s *session) compact() error {
 	}
 	moved := etcds > store.Horizon()
 	if rev := s.timeline.trim(now, store.Compacted(), etcds, settings); rev > store.Compacted() {
-		if s.adopted {
+		if s.state.withSink() {
 			s.sink.Compact(rev)
 		}
 		if err := store.Compact(rev); err != nil {
 			return err
 		}
 	}
-	if store.horizon.Store(etcds); moved {
+	store.horizon.Store(etcds)
+	if moved {
 		s.renewLandmark()
 	}
 	return nil

@@ -64,7 +64,7 @@ func (s *session) seed() (*Store, error) {
 	if err != nil {
 		return nil, err
 	}
-	fill := seeder{link: s.link, store: store, fragment: s.oversized, log: s.log, reported: time.Now()}
+	fill := seeder{link: s.link, store: store, fragment: s.pacing.fragment, log: s.log, reported: time.Now()}
 	s.log.Info("seeding the mirror", zap.Int64("revision", s.start.rev), zap.String("dir", store.scratch.dir))
 	// The feed is opened during the download. Afterwards it would start far behind, and a
 	// cluster that compacts often might never let it catch up.
@@ -92,7 +92,7 @@ func (s *session) seed() (*Store, error) {
 	if err != nil {
 		return nil, errors.Join(err, store.Close())
 	}
-	s.seedSpeed = seedSpeed(store.backend.Size(), time.Since(began))
+	s.pacing.seedSpeed = seedSpeed(store.backend.Size(), time.Since(began))
 	return store, nil
 }
 

@@ -28,9 +28,12 @@ var (
 	errNewPrefix = errors.New("mirror_prefix has changed")
 )
 
-// A session is one watch on one member.
+// A session is one watch on one member. It first proves that etcd's history is the store's: see
+// resumption. It then catches up with start, and from there on it is the Mirror's live one.
 type session struct {
-	*Mirror
+	*replicator
+
+	// These do not change once its goroutines run.
 	link   *upstream.Link
 	feed   *feed
 	ctx    context.Context
@@ -40,20 +43,21 @@ type session struct {
 	// start is where etcd was when the session began.
 	start head
 
-	// mu keeps calls to the sink and writes to the store in one sequence.
+	// mu keeps calls to the sink and writes to the store in one sequence. It guards the next three.
 	mu sync.Mutex
-	// readable is the store, for those who do not hold mu.
-	readable atomic.Pointer[Store]
+	resumption
 	// unbind keeps the store's failure from ending the session.
 	unbind func() bool
-	resumption
 	// compactTo is etcd's last compaction, which the store may be too far
 	// behind to apply yet.
 	compactTo int64
-	// applied is the last revision that the sink has been given.
-	applied atomic.Int64
 
-	// waiting is the round that the next read of the head will answer.
+	// readable and applied are the store and its last revision, for those who do not hold mu. If the
+	// sink has the store, it has been given that revision.
+	readable atomic.Pointer[Store]
+	applied  atomic.Int64
+
+	// waiting is the round that the next read of the head will answer, and asked calls for that read.
 	waiting atomic.Pointer[round]
 	asked   wake.Bell
 	// wanted asks for progress, and refreshing is closed by the answer to the next request for that.
@@ -61,20 +65,22 @@ type session struct {
 	wanted     wake.Bell
 	refreshing atomic.Pointer[chan struct{}]
 	progressed wake.Signal
-	// chase belongs to poll, and is nil unless the mirror is far behind.
-	chase *chase
+	// replay belongs to poll, and is nil unless the mirror is far behind.
+	replay *replay
 }
 
+func (s *session) isLive() bool { return s.live.Load() == s }
+
 // follow runs one session, after seeding if there is no store.
-func (m *Mirror) follow(ctx context.Context, link *upstream.Link) error {
+func (r *replicator) follow(ctx context.Context, link *upstream.Link) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	defer contain.OnDone(link.Context(), func() { cancel(errMoved) })()
 	s := &session{
-		Mirror: m, link: link, ctx: ctx, cancel: cancel, prefix: m.settings.Load().Prefix,
+		replicator: r, link: link, ctx: ctx, cancel: cancel, prefix: r.settings.Load().Prefix,
 		asked: wake.NewBell(), wanted: wake.NewBell(), unbind: func() bool { return false },
 	}
-	if m.store != nil && m.store.prefix != s.prefix {
+	if r.state != absent && r.store.prefix != s.prefix {
 		return errNewPrefix
 	}
 	s.waiting.Store(newRound())
@@ -82,7 +88,7 @@ func (m *Mirror) follow(ctx context.Context, link *upstream.Link) error {
 	var heeding contain.Group
 	defer func() { cancel(nil); heeding.Wait() }()
 	heeding.Go(func() {
-		if m.reconfigured.Until(ctx, func() bool { return m.settings.Load().Prefix != s.prefix }) == nil {
+		if r.reconfigured.Until(ctx, func() bool { return r.settings.Load().Prefix != s.prefix }) == nil {
 			cancel(errNewPrefix)
 		}
 	})
@@ -90,7 +96,7 @@ func (m *Mirror) follow(ctx context.Context, link *upstream.Link) error {
 
 	if err := s.prepare(); err != nil {
 		cancel(err)
-		return verdict(ctx, err)
+		return causeOfEnd(ctx, err)
 	}
 	tasks := []func() error{s.receive, s.poll, s.giveDiskBack, s.keepChecking}
 	if s.prefix != "" {
@@ -102,16 +108,16 @@ func (m *Mirror) follow(ctx context.Context, link *upstream.Link) error {
 		running.Go(func() { outcomes[i] = contain.Do(task); cancel(outcomes[i]) })
 	}
 	running.Wait()
-	err := verdict(ctx, append(outcomes, context.Cause(s.store.failed))...)
-	m.setFault(err)
-	m.live.Store(nil)
-	m.changed.Broadcast()
+	err := causeOfEnd(ctx, append(outcomes, context.Cause(s.store.failed))...)
+	r.fault.Store(&err)
+	r.live.Store(nil)
+	r.changed.Broadcast()
 	return err
 }
 
-// verdict is why a session ended. That is the first cause, unless one that
+// causeOfEnd is why a session ended. That is the first cause, unless one that
 // condemns the store came just after: it would not be found a second time.
-func verdict(ctx context.Context, outcomes ...error) error {
+func causeOfEnd(ctx context.Context, outcomes ...error) error {
 	for _, kind := range []error{contain.ErrPanic, errDiverged, ErrStore} {
 		for _, err := range outcomes {
 			if errors.Is(err, kind) {
@@ -139,8 +145,9 @@ func (s *session) openFeed(from int64) (err error) {
 		return nil
 	}
 	s.closeFeed()
-	if s.feed, err = openFeed(s.ctx, s.link, s.prefix, from, s.oversized); err == nil {
-		s.watches.Store(1)
+	s.feed, err = openFeed(s.ctx, s.link, s.prefix, from, s.pacing.fragment)
+	if err == nil {
+		s.counts.watches.Store(1)
 	}
 	return err
 }
@@ -148,7 +155,7 @@ func (s *session) openFeed(from int64) (err error) {
 func (s *session) closeFeed() {
 	if s.feed != nil {
 		s.feed.close()
-		s.watches.Store(0)
+		s.counts.watches.Store(0)
 	}
 }
 
@@ -159,10 +166,11 @@ func (s *session) reach() {
 }
 
 func (s *session) prepare() (err error) {
-	if s.store != nil {
+	if s.state != absent {
 		s.compactTo = s.store.Horizon()
 	}
-	if s.start, err = s.checkHead(s.compactTo); err != nil {
+	s.start, err = s.checkHead(s.compactTo)
+	if err != nil {
 		return err
 	}
 	s.compactTo = s.start.compacted
@@ -171,7 +179,7 @@ func (s *session) prepare() (err error) {
 			return err
 		}
 	}
-	if s.store == nil {
+	if s.state == absent {
 		err = s.startAfresh()
 	} else {
 		err = s.resume()
@@ -187,13 +195,14 @@ func (s *session) prepare() (err error) {
 	return s.openFeed(s.from)
 }
 
-func (s *session) startAfresh() (err error) {
-	s.seededAt = time.Now()
-	if s.store, err = s.seed(); err != nil {
+func (s *session) startAfresh() error {
+	began := time.Now()
+	store, err := s.seed()
+	if err != nil {
 		return err
 	}
-	s.timeline, s.checks = newTimeline(time.Now(), s.store), checks{lastAt: time.Now()}
-	s.last, err = s.store.markAt(s.store.Rev())
+	s.replica = replica{state: withheld, store: store, timeline: newTimeline(time.Now(), store), checks: checks{lastAt: time.Now()}, seededAt: began}
+	s.last, err = store.markAt(store.Rev())
 	s.raiseFloor(s.start.cluster, s.last.upTo)
 	s.resumeSeeded()
 	return err
@@ -243,7 +252,7 @@ func (s *session) receive() error {
 	}
 	for {
 		rev, events, err := s.feed.next()
-		if errors.Is(err, errOvertaken) && s.from <= s.last.upTo && !s.verified && s.start.compacted <= s.last.upTo+1 {
+		if errors.Is(err, errOvertaken) && s.overlap != passed && s.start.compacted <= s.last.upTo+1 {
 			// Nothing may be missing yet. The next session sees whether it is.
 			return errors.New("etcd has compacted the revision by which the mirror was to be checked")
 		} else if err != nil {
@@ -260,7 +269,7 @@ func (s *session) receive() error {
 
 // take gives the store and the sink what the feed has brought. It needs s.mu.
 func (s *session) take(rev int64, events []*mvccpb.Event) error {
-	if !s.verified {
+	if s.overlap != passed {
 		if old, err := s.verify(rev, events); err != nil {
 			return err
 		} else if old {
@@ -275,13 +284,13 @@ func (s *session) take(rev int64, events []*mvccpb.Event) error {
 		return err
 	}
 	s.raiseFloor(s.start.cluster, rev)
-	if s.expected != nil && s.adopted {
+	if s.expected != nil && s.state.withSink() {
 		// The sink gets these revisions with the store, once that has passed the sample.
-		s.suspend(nil)
-		s.adopted = false
+		s.withhold(nil)
 	}
-	if s.adopted {
-		if s.served = s.last; len(changes) > 0 {
+	if s.state.withSink() {
+		s.served.mark = s.last
+		if len(changes) > 0 {
 			s.sink.Apply(changes)
 		} else {
 			s.sink.Advance(rev)
@@ -291,7 +300,7 @@ func (s *session) take(rev int64, events []*mvccpb.Event) error {
 		s.link.SetLandmark(put)
 	}
 	s.reach()
-	s.stallLimit = minStall
+	s.pacing.stallLimit = minStall
 	return errors.Join(s.settle(), s.store.commitIfDue())
 }
 
@@ -307,7 +316,8 @@ func (s *session) write(rev int64, events []*mvccpb.Event) (changes []Change, er
 	if err != nil {
 		return nil, err
 	}
-	if s.last.upTo = rev; len(changes) > 0 {
+	s.last.upTo = rev
+	if len(changes) > 0 {
 		s.last.advance(rev, changes)
 	}
 	for _, c := range changes {
@@ -339,29 +349,40 @@ func (s *session) locked(f func() error) error {
 
 // settle does whatever was waiting for the store to get this far.
 func (s *session) settle() error {
-	if !s.verified || s.expected != nil {
+	if !s.proven() {
 		return nil
 	}
 	defer s.changed.Broadcast()
 	if err := s.compact(); err != nil {
 		return err
 	}
-	if s.last.upTo < s.start.rev || s.live.Load() == s {
+	if s.last.upTo < s.start.rev || s.isLive() {
 		return nil
 	}
-	if !s.adopted {
-		if err := s.adopt(); err != nil {
+	return s.goLive()
+}
+
+// goLive is for a session that is proven, and has caught up. It needs s.mu.
+func (s *session) goLive() error {
+	if !s.state.withSink() {
+		continues, err := s.continuesServed()
+		if err != nil {
 			return err
 		}
+		if !continues {
+			s.replace(s.last.upTo)
+		}
+		s.publish(serving)
 	}
+	s.state = serving
 	s.renewLandmark()
-	s.lastLive = s.link
-	s.provenPrefix.Store(&s.prefix)
-	if !s.announced.Equal(s.seededAt) {
+	if !s.seededAt.IsZero() {
 		s.log.Info("the mirror is ready", zap.Int64("revision", s.last.upTo),
 			zap.Int64("compact_revision", s.store.Compacted()), zap.Duration("took", time.Since(s.seededAt)))
 	}
-	s.logged, s.announced, s.unproven, s.source = "", s.seededAt, false, s.settings.Load().Source
+	s.logged, s.seededAt = "", time.Time{}
+	s.lastLive.link, s.lastLive.source = s.link, s.settings.Load().Source
+	s.provenPrefix.Store(&s.prefix)
 	s.live.Store(s)
 	return nil
 }
@@ -381,18 +402,4 @@ func (s *session) renewLandmark() {
 		}
 	}
 	s.link.SetLandmark(nil)
-}
-
-// adopt hands the store to the sink.
-func (s *session) adopt() error {
-	continues, err := s.continuesServed()
-	if err != nil {
-		return err
-	}
-	if !continues {
-		s.sink.Replace(s.last.upTo)
-	}
-	s.served, s.servedKeys, s.rescoped, s.adopted = s.last, nil, false, true
-	s.publish(s.store)
-	return nil
 }

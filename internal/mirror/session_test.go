@@ -64,15 +64,16 @@ func (j *journal) await(entries ...string) {
 	})
 }
 
-func follow(t *testing.T, addr string, adjust ...func(*Mirror)) (*Mirror, *journal) {
+func follow(t *testing.T, addr string, adjust ...func(*pacing)) (*Mirror, *journal) {
 	j := &journal{t: t}
 	m := New(upstreamtest.Connect(t, addr), zap.NewNop())
 	m.Configure(Settings{Dir: t.TempDir()})
+	r := newReplicator(m, j)
 	for _, f := range adjust {
-		f(m)
+		f(&r.pacing)
 	}
 	var running sync.WaitGroup
-	running.Go(func() { _ = m.Run(t.Context(), j) })
+	running.Go(func() { _ = r.run(t.Context()) })
 	t.Cleanup(running.Wait)
 	rig.Eventually(t, "the mirror to follow", func() bool { return m.Fault() == nil })
 	return m, j
@@ -149,7 +150,7 @@ func TestAReplayThatGainsNothingGivesWayToASeeding(t *testing.T) {
 	t.Parallel()
 	etcd := rig.StartEtcd(t)
 	relay := rig.NewRelay(t, etcd.Addr)
-	m, j := follow(t, relay.Addr, func(m *Mirror) { m.minBacklog, m.stallLimit = 20, time.Hour })
+	m, j := follow(t, relay.Addr, func(p *pacing) { p.minBacklog, p.stallLimit = 20, time.Hour })
 	release := relay.Hold(pb.Watch_Watch_FullMethodName)
 	write(t, etcd.Client(), "k", 20)
 	j.await("adopt 1", "suspend")

@@ -40,13 +40,13 @@ func (s *session) giveDiskBack() error {
 			continue
 		}
 		need := slices.Max(used)
-		if used = used[1:]; size <= need+spareDisk || s.live.Load() != s {
+		if used = used[1:]; size <= need+spareDisk || !s.isLive() {
 			continue
 		}
 		used = nil
 		allowed, err := s.etcdSize()
 		// Some releases tell only root. And a store with other contents than etcd's has other needs.
-		if err != nil || s.prefix != "" || store.Compacted() < store.Horizon() {
+		if err != nil || s.prefix != "" || store.outlastsEtcd() {
 			allowed = 2 * need
 		}
 		if size <= allowed+spareDisk {
@@ -84,7 +84,7 @@ func (s *session) shrink(old *Store) error {
 		if err == nil {
 			fresh.horizon.Store(old.Horizon())
 			s.use(fresh)
-			s.publish(fresh)
+			s.publish(serving)
 		}
 		return err
 	})

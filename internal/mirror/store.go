@@ -177,6 +177,9 @@ func (s *Store) Compacted() int64 { return s.compacted.Load() }
 // that is for watches only.
 func (s *Store) Horizon() int64 { return s.horizon.Load() }
 
+// outlastsEtcd reports whether it has history that etcd has compacted.
+func (s *Store) outlastsEtcd() bool { return s.Compacted() < s.Horizon() }
+
 // Prefix is that of all the keys that it can have.
 func (s *Store) Prefix() string { return s.prefix }
 

@@ -50,7 +50,7 @@ func (m *Mirror) View(ctx context.Context) (View, error) {
 // StaleView is for a mirror that cannot be shown to be current. It also returns when that last was.
 func (m *Mirror) StaleView() (_ View, currentAt time.Time, _ error) {
 	store, err := m.Store()
-	return View{mirror: m, store: store}, m.meter.currentAt(), err
+	return View{mirror: m, store: store}, m.CurrentAt(), err
 }
 
 // Store returns the sink's store as it is, or fails with ErrNoAnswer while that has none.

@@ -11,8 +11,8 @@ const (
 	minBacklog = 10_000
 	// minTrial is the least time for which a replay is watched. etcd sends it in bursts.
 	minTrial = 500 * time.Millisecond
-	// chaseInterval is between reads of the head while the mirror is that far behind.
-	chaseInterval = 250 * time.Millisecond
+	// replayInterval is between reads of the head while the mirror is that far behind.
+	replayInterval = 250 * time.Millisecond
 
 	// dearSeeding is the least that a seeding is reckoned to take where it costs more than time: it
 	// loses history that etcd has compacted, or downloads what mirror_keep was to spare. Under a prefix
@@ -33,43 +33,44 @@ func seedSpeed(bytes int64, took time.Duration) float64 {
 	return float64(bytes+assumedBytes) / (took + assumedTime).Seconds()
 }
 
-// A chase is a replay of a long backlog. etcd reads the whole backlog again for each
+// A replay is of a long backlog. etcd reads the whole backlog again for each
 // thousand revisions that it sends, so under load a replay may gain little or nothing.
 //
 // The replay is given half of the time that a seeding would take. If at that pace it then
 // needs longer than a seeding, it is given up. So a wrong guess either way costs a small
 // multiple of the better choice.
-type chase struct {
+type replay struct {
 	began    time.Time
 	backlog  int64
 	seedTime time.Duration
 }
 
 // lost reports whether to give up, now that the backlog is this.
-func (c *chase) lost(now time.Time, backlog int64) bool {
-	elapsed := now.Sub(c.began)
-	if elapsed < max(minTrial, c.seedTime/2) {
+func (r *replay) lost(now time.Time, backlog int64) bool {
+	elapsed := now.Sub(r.began)
+	if elapsed < max(minTrial, r.seedTime/2) {
 		return false
 	}
-	gainedEachSecond := float64(c.backlog-backlog) / elapsed.Seconds()
-	return gainedEachSecond*c.seedTime.Seconds() < float64(backlog)
+	gainedEachSecond := float64(r.backlog-backlog) / elapsed.Seconds()
+	return gainedEachSecond*r.seedTime.Seconds() < float64(backlog)
 }
 
 // weighSeeding returns errOutrun if seeding is the quicker way through a backlog.
 func (s *session) weighSeeding(backlog int64) error {
 	now := time.Now()
 	switch {
-	case backlog < s.minBacklog || now.Sub(s.outrunAt) < maxReseedDelay:
-		s.chase = nil
-	case s.chase == nil:
+	case backlog < s.pacing.minBacklog || now.Sub(s.pacing.outrunAt) < maxReseedDelay:
+		s.replay = nil
+	case s.replay == nil:
 		if size, err := s.etcdSize(); err == nil {
-			s.chase = &chase{now, backlog, time.Duration(float64(size) / s.seedSpeed * float64(time.Second))}
-			if store := s.readable.Load(); s.settings.Load().Keep && s.live.Load() != s || s.prefix != "" || store.Compacted() < store.Horizon() {
-				s.chase.seedTime = max(s.chase.seedTime, dearSeeding)
+			s.replay = &replay{now, backlog, time.Duration(float64(size) / s.pacing.seedSpeed * float64(time.Second))}
+			starting := s.settings.Load().Keep && !s.isLive()
+			if starting || s.prefix != "" || s.readable.Load().outlastsEtcd() {
+				s.replay.seedTime = max(s.replay.seedTime, dearSeeding)
 			}
 		}
-	case s.chase.lost(now, backlog):
-		s.outrunAt = now
+	case s.replay.lost(now, backlog):
+		s.pacing.outrunAt = now
 		return errOutrun
 	}
 	return nil
