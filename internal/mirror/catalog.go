@@ -11,7 +11,6 @@ import (
 
 	"github.com/google/btree"
 	"go.etcd.io/etcd/api/v3/mvccpb"
-	"go.etcd.io/etcd/server/v3/storage/mvcc"
 
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
@@ -96,20 +95,16 @@ func (s *Store) keepCatalog(c *Catalog) {
 }
 
 func (c *Catalog) fill(s *Store) error {
-	r := keyspace.Under(c.prefix)
-	// To mvcc too, an empty end that is not nil is no end.
-	from, end := []byte(r.Start), []byte(r.End)
-	for limit := int64(firstScanKeys); ; {
-		page, err := s.readKeys(s.failed, from, end, mvcc.RangeOptions{Limit: limit})
+	key, end := keyspace.Prefix(c.prefix)
+	for p := s.pager(key, end, 0); p.more; {
+		page, err := p.next(s.failed)
 		if err != nil {
 			return err
 		}
 		c.addPage(page.KVs)
-		if len(page.KVs) == 0 {
-			return nil
-		}
-		from, limit = slices.Concat(page.KVs[len(page.KVs)-1].Key, []byte{0}), nextScanKeys(page.KVs)
 	}
+	c.addPage(nil)
+	return nil
 }
 
 // addPage takes an empty page for the last.

@@ -10,7 +10,6 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
-	"go.etcd.io/etcd/server/v3/storage/mvcc"
 	"go.uber.org/zap"
 	"google.golang.org/protobuf/proto"
 
@@ -102,52 +101,41 @@ func (c *checks) keys(ctx context.Context, store *Store, etcd pb.KVClient, budge
 		if len(req.Key) == 0 {
 			req.Key = first
 		}
-		own, err := store.readSome(ctx, req, checkedPage)
-		if err != nil {
-			return err
+		var own []*mvccpb.KeyValue
+		p := store.pager(req.Key, end, req.Revision)
+		for size := 0; p.more && size < checkedPage; {
+			page, err := p.next(ctx)
+			if err != nil {
+				return err
+			}
+			own, size = append(own, page.KVs...), size+proto.Size(&pb.RangeResponse{Kvs: page.KVs})
 		}
 		// etcd counts all the keys of a range, so it is given no more than is needed.
-		var next []byte
-		if own.More {
-			next = slices.Concat(own.Kvs[len(own.Kvs)-1].Key, []byte{0})
-			req.RangeEnd = next
+		if p.more {
+			if bytes.Compare(p.from, req.Key) <= 0 || !store.Covers(req.Key, p.from) {
+				return differs(req.Key, req.Revision)
+			}
+			req.RangeEnd = p.from
 		}
-		if own.More && (bytes.Compare(next, req.Key) <= 0 || !store.Covers(req.Key, next)) {
-			return differs(req.Key, req.Revision)
-		}
-		req.Limit = int64(len(own.Kvs)) + 1
+		req.Limit = int64(len(own)) + 1
 		theirs, err := etcd.Range(ctx, req)
 		if err != nil {
 			return err
 		}
-		for i := range max(len(own.Kvs), len(theirs.Kvs)) {
+		for i := range max(len(own), len(theirs.Kvs)) {
 			if i == len(theirs.Kvs) {
-				return differs(own.Kvs[i].Key, req.Revision)
-			} else if i == len(own.Kvs) || !sameKV(own.Kvs[i], theirs.Kvs[i]) {
+				return differs(own[i].Key, req.Revision)
+			} else if i == len(own) || !sameKV(own[i], theirs.Kvs[i]) {
 				return differs(theirs.Kvs[i].Key, req.Revision)
 			}
 		}
-		if c.nextKey, budget = next, budget-checkedPage; !own.More {
+		if !p.more {
+			c.nextKey = nil
 			break
 		}
+		c.nextKey, budget = p.from, budget-checkedPage
 	}
 	return nil
-}
-
-// readSome returns the first keys of a range, of about so many bytes. It counts no others.
-func (s *Store) readSome(ctx context.Context, req *pb.RangeRequest, size int) (*pb.RangeResponse, error) {
-	resp, r := &pb.RangeResponse{More: true}, keyspace.RangeOf(req.Key, req.RangeEnd)
-	for from, limit := req.Key, int64(firstScanKeys); resp.More && size > 0; {
-		page, err := s.readKeys(ctx, from, []byte(r.End), mvcc.RangeOptions{Rev: req.Revision, Limit: limit})
-		if err != nil {
-			return nil, err
-		}
-		if resp.Kvs, resp.More = append(resp.Kvs, page.KVs...), int64(len(page.KVs)) == limit; resp.More {
-			from, limit = slices.Concat(page.KVs[limit-1].Key, []byte{0}), nextScanKeys(page.KVs)
-			size -= proto.Size(&pb.RangeResponse{Kvs: page.KVs})
-		}
-	}
-	return resp, nil
 }
 
 // history compares rows that etcd has not compacted with what it has for their keys at their revisions.

@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/pkg/v3/traceutil"
 	"go.etcd.io/etcd/server/v3/etcdserver/txn"
 	"go.etcd.io/etcd/server/v3/storage/backend"
@@ -15,16 +14,10 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
-
-	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 )
 
-const (
-	// pageBytes is the size after which a Page ends at the next whole revision.
-	pageBytes = 1 << 20
-	// keysPerRead is low because each value may be of a megabyte or more.
-	keysPerRead = 64
-)
+// pageBytes is the size after which a Page ends at the next whole revision.
+const pageBytes = 1 << 20
 
 // A Page is a run of whole revisions, copied out of the store. Reading into it
 // again reuses its memory, but for what Revisions has returned of several changes.
@@ -167,24 +160,6 @@ func (s *Store) LastPuts(keys [][]byte, rev int64) ([]int64, error) {
 		}
 		return puts, nil
 	})
-}
-
-// eachKey visits every key as of rev, in order.
-func (s *Store) eachKey(rev int64, visit func(*mvccpb.KeyValue)) error {
-	for from := []byte(keyspace.Lowest); ; {
-		page, err := guarded(s, func() (*mvcc.RangeResult, error) {
-			tx := s.kv.Read(mvcc.SharedBufReadTxMode, traceutil.TODO())
-			defer tx.End()
-			return tx.Range(context.Background(), from, []byte{}, mvcc.RangeOptions{Rev: rev, Limit: keysPerRead})
-		})
-		if err != nil || len(page.KVs) == 0 {
-			return err
-		}
-		for _, kv := range page.KVs {
-			visit(kv)
-		}
-		from = append(slices.Clip(page.KVs[len(page.KVs)-1].Key), 0)
-	}
 }
 
 // Range answers a valid request with etcd's own code. The header holds only the
