@@ -1,7 +1,7 @@
 package mirror
 
 import (
-	"errors"
+	"fmt"
 	"reflect"
 	"slices"
 	"sync"
@@ -28,12 +28,29 @@ type gaps struct {
 	changed []int64
 }
 
+// The names of mvcc's counter, and of its lock for that.
+const counterField, counterLockField = "currentRev", "revMu"
+
+// CheckCounter fails if mvcc does not keep its revision in the fields that a store of one prefix sets.
+func CheckCounter() error {
+	store := reflect.TypeOf(mvcc.NewStore).Out(0).Elem()
+	for name, want := range map[string]reflect.Type{counterField: reflect.TypeFor[int64](), counterLockField: reflect.TypeFor[sync.RWMutex]()} {
+		if field, _ := store.FieldByName(name); field.Type != want {
+			return fmt.Errorf("its store has no field %s of type %s", name, want)
+		}
+	}
+	return nil
+}
+
 // openGaps is for an mvcc store that nobody uses yet.
 func openGaps(kv mvcc.KV, b backend.Backend) (*gaps, error) {
-	g := &gaps{current: fieldOf[int64](kv, "currentRev"), currentMu: fieldOf[sync.RWMutex](kv, "revMu")}
-	if g.current == nil || g.currentMu == nil {
-		return nil, errors.New("mirror_prefix does not work with the release of etcd that this binary is built with")
+	if err := CheckCounter(); err != nil {
+		return nil, fmt.Errorf("mirror_prefix does not work with the release of etcd that this binary is built with: %w", err)
 	}
+	address := func(name string) unsafe.Pointer {
+		return reflect.ValueOf(kv).Elem().FieldByName(name).Addr().UnsafePointer()
+	}
+	g := &gaps{current: (*int64)(address(counterField)), currentMu: (*sync.RWMutex)(address(counterLockField))}
 	tx := b.ConcurrentReadTx()
 	tx.RLock()
 	defer tx.RUnlock()
@@ -41,15 +58,6 @@ func openGaps(kv mvcc.KV, b backend.Backend) (*gaps, error) {
 		g.note(mvcc.BytesToRev(at).Main)
 		return nil
 	})
-}
-
-// fieldOf returns a field that is not exported, or nil if there is none of that name and type.
-func fieldOf[T any](kv mvcc.KV, name string) *T {
-	field := reflect.ValueOf(kv).Elem().FieldByName(name)
-	if !field.IsValid() || field.Type() != reflect.TypeFor[T]() {
-		return nil
-	}
-	return (*T)(unsafe.Pointer(field.UnsafeAddr()))
 }
 
 // skipTo is for the goroutine that writes.
