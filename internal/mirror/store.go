@@ -119,13 +119,12 @@ func (s *Store) openBackend() error {
 func (s *Store) openKV() error {
 	return s.guard(func() (err error) {
 		// Rows keep their lease IDs, but only etcd expires leases.
-		kv := mvcc.NewStore(s.logger(), faultableBackend{s.backend}, &lease.FakeLessor{}, mvcc.StoreConfig{})
-		s.kv = Uncounted{kv}
+		s.kv = mvcc.NewStore(s.logger(), faultableBackend{s.backend}, &lease.FakeLessor{}, mvcc.StoreConfig{})
 		s.rev.Store(s.kv.Rev())
 		s.compacted.Store(max(0, s.kv.FirstRev()))
 		s.horizon.Store(s.Compacted())
 		if s.prefix != "" {
-			s.gaps, err = openGaps(kv, s.backend)
+			s.gaps, err = openGaps(s.kv, s.backend)
 		}
 		return err
 	})

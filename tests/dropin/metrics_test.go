@@ -13,7 +13,7 @@ import (
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
 
-func TestAHostedMembersMetricsAreItsOwn(t *testing.T) {
+func TestAHostedMembersMetricsIncludeTheMirrorApartFromItsSize(t *testing.T) {
 	t.Parallel()
 	member := rig.Addr(t)
 	proxy := rig.StartProxy(t, rig.ProxyOptions{Cluster: fmt.Sprintf("embedded {\nclient_url %s\n}", member), Handler: "reads mirror"})
@@ -34,12 +34,11 @@ func TestAHostedMembersMetricsAreItsOwn(t *testing.T) {
 
 	_, page := get("http://"+member+"/metrics", nil)
 	for name, want := range map[string]int64{
-		"etcd_mvcc_put_total":                  50,
-		"etcd_mvcc_delete_total":               1,
-		"etcd_debugging_mvcc_keys_total":       49,
+		"etcd_mvcc_put_total":                  2 * 50,
+		"etcd_mvcc_delete_total":               2 * 1,
+		"etcd_debugging_mvcc_keys_total":       2 * 49,
 		"etcd_debugging_mvcc_current_revision": 52,
 		"etcd_debugging_mvcc_watcher_total":    1,
-		"etcd_mvcc_db_total_size_in_bytes":     status.DbSize,
 		"etcd_server_has_leader":               1,
 	} {
 		sample := regexp.MustCompile(`(?m)^` + name + ` (.*)$`).FindStringSubmatch(page)
@@ -49,6 +48,7 @@ func TestAHostedMembersMetricsAreItsOwn(t *testing.T) {
 		require.EqualValues(t, want, got, "the member's %s", name)
 		require.EqualValues(t, want, proxy.Metric(name), "Caddy's %s", name)
 	}
+	require.EqualValues(t, status.DbSize, proxy.Metric("etcd_mvcc_db_total_size_in_bytes"))
 }
 
 func TestAProxyWithNoMemberShowsNoneOfEtcdsMetrics(t *testing.T) {

@@ -122,7 +122,6 @@ func (m *Member) filterPorts(ec *embed.Config, options tokens.Options, log *zap.
 }
 
 func (m *Member) launch(ctx context.Context, ec *embed.Config) error {
-	correctDefaultGatherer()
 	started := make(chan *embed.Etcd, 1)
 	m.isolate(func() {
 		if etcd, err := embed.StartEtcd(ec); err != nil {
