@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/coreos/go-semver/semver"
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
@@ -72,7 +71,7 @@ func (s *session) checkProgress() error {
 		return fmt.Errorf("%w: mirror_prefix needs answers to progress requests, which grpc-proxy does not give", errUnsuitable)
 	}
 	// Only later releases keep their status from other users than root.
-	status, _ := pb.NewMaintenanceClient(s.link.Own()).Status(ctx, &pb.StatusRequest{})
+	status, _ := s.up.Status(ctx)
 	if release, err := semver.NewVersion(status.GetVersion()); err == nil && release.Major == 3 && release.LessThan(soundProgress[release.Minor]) {
 		if _, proxied := s.up.Started(ctx); !proxied {
 			return fmt.Errorf("%w: mirror_prefix needs etcd %s or later, as the progress that %s reports cannot be relied on", errUnsuitable, soundProgress[release.Minor], release)

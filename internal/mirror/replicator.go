@@ -140,7 +140,7 @@ func (r *replicator) followMembers(ctx context.Context) error {
 			return err
 		}
 		if errors.Is(err, errDiverged) {
-			link.SetLandmark(nil)
+			link.SetKnownPut(nil)
 		}
 		retry, calm := &reconnect, maxRetry
 		if r.afterSession(err) {

@@ -97,7 +97,7 @@ func (s *session) compact() error {
 	}
 	store.horizon.Store(etcds)
 	if moved {
-		s.renewLandmark()
+		s.renewKnownPut()
 	}
 	return nil
 }

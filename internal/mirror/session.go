@@ -297,7 +297,7 @@ func (s *session) take(rev int64, events []*mvccpb.Event) error {
 		}
 	}
 	if put := lastingPut(events); put != nil {
-		s.link.SetLandmark(put)
+		s.link.SetKnownPut(put)
 	}
 	s.reach()
 	s.pacing.stallLimit = minStall
@@ -375,7 +375,7 @@ func (s *session) goLive() error {
 		s.publish(serving)
 	}
 	s.state = serving
-	s.renewLandmark()
+	s.renewKnownPut()
 	if !s.seededAt.IsZero() {
 		s.log.Info("the mirror is ready", zap.Int64("revision", s.last.upTo),
 			zap.Int64("compact_revision", s.store.Compacted()), zap.Duration("took", time.Since(s.seededAt)))
@@ -387,9 +387,9 @@ func (s *session) goLive() error {
 	return nil
 }
 
-// renewLandmark gives the upstream a put that compaction has not taken: the last one
+// renewKnownPut gives the upstream a put that compaction has not taken: the last one
 // if its key is still there, and otherwise that of the first key, if there is any.
-func (s *session) renewLandmark() {
+func (s *session) renewKnownPut() {
 	first, end := keyspace.Prefix(s.prefix)
 	for _, req := range []*pb.RangeRequest{{Key: s.last.key}, {Key: first, RangeEnd: end, Limit: 1}} {
 		resp, err := s.store.Range(s.ctx, req)
@@ -397,9 +397,9 @@ func (s *session) renewLandmark() {
 			return
 		}
 		if len(resp.Kvs) > 0 {
-			s.link.SetLandmark(resp.Kvs[0])
+			s.link.SetKnownPut(resp.Kvs[0])
 			return
 		}
 	}
-	s.link.SetLandmark(nil)
+	s.link.SetKnownPut(nil)
 }

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.uber.org/zap"
 
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
@@ -98,6 +97,6 @@ func (s *session) shrink(old *Store) error {
 func (s *session) etcdSize() (int64, error) {
 	ctx, cancel := context.WithTimeout(s.ctx, headTimeout)
 	defer cancel()
-	resp, err := pb.NewMaintenanceClient(s.link.Own()).Status(ctx, &pb.StatusRequest{})
+	resp, err := s.up.Status(ctx)
 	return resp.GetDbSize(), err
 }

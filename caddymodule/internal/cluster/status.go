@@ -3,13 +3,11 @@ package cluster
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"slices"
 	"strconv"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/version"
 
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
@@ -121,19 +119,10 @@ func (c *Cluster) Inspect(ctx context.Context) Status {
 		}
 	}
 	if s.Version == "" && s.Ready {
-		s.Version = c.versionOnPage(ctx)
+		// etcd may show its status only to root.
+		s.Version = c.Upstream.ServerVersion(ctx)
 	}
 	return s
-}
-
-// versionOnPage is for an etcd that shows its status only to root. It may be empty.
-func (c *Cluster) versionOnPage(ctx context.Context) string {
-	var versions version.Versions
-	page, err := c.Upstream.Version(ctx, nil)
-	if err != nil || json.Unmarshal(page, &versions) != nil {
-		return ""
-	}
-	return versions.Server
 }
 
 // alarms returns the names of those that a member has raised, or any member if that is nil.
