@@ -122,50 +122,39 @@ func (s *gatedStream) awaitGate(size int) error {
 	return nil
 }
 
-// A fieldPath leads from a type, through its fields and their pointers, to a uint32.
-type fieldPath struct {
-	from  reflect.Type
-	index []int
-}
+// streamIDIndex leads through the fields of gRPC's type for a call. It is looked up once, because
+// finding fields by name is slow.
+var streamIDIndex atomic.Pointer[[]int]
 
-// streamIDPath is looked up once, because finding fields by name is slow.
-var streamIDPath atomic.Pointer[fieldPath]
-
-// streamID returns the HTTP/2 stream that carries a call. gRPC does not export that, so
-// this is 0 in a build with a release of gRPC that keeps it elsewhere.
+// streamID returns the HTTP/2 stream that carries a call, or 0. gRPC does not export that, so
+// CheckStreamIDs refuses a release that keeps it elsewhere.
 func streamID(stream grpc.ClientStream) uint32 {
-	v, path := reflect.ValueOf(stream), streamIDPath.Load()
-	if path == nil || path.from != v.Type() {
-		path = &fieldPath{v.Type(), findUint32(v.Type(), "attempt", "transportStream", "id")}
-		streamIDPath.Store(path)
+	call := reflect.ValueOf(stream).Elem()
+	// Newer releases put the call in a wrapper.
+	for call.Field(0).Type() == reflect.TypeFor[grpc.ClientStream]() {
+		call = call.Field(0).Elem().Elem()
 	}
-	if path.index == nil {
-		return 0
+	if streamIDIndex.Load() == nil {
+		streamIDIndex.Store(new(fieldIndex(call.Type(), "attempt", "transportStream", "id")))
 	}
-	id, err := reflect.Indirect(v).FieldByIndexErr(path.index)
-	if err != nil {
+	id, err := call.FieldByIndexErr(*streamIDIndex.Load())
+	if err != nil || id.Kind() != reflect.Uint32 {
 		return 0
 	}
 	return uint32(id.Uint())
 }
 
-// findUint32 returns the index of a nested field, or nil if t has none of that name and type.
-func findUint32(t reflect.Type, names ...string) (index []int) {
+// fieldIndex returns the index of a nested field, or nil if t has none of that name.
+func fieldIndex(t reflect.Type, names ...string) (index []int) {
 	for _, name := range names {
 		if t.Kind() == reflect.Pointer {
 			t = t.Elem()
-		}
-		if t.Kind() != reflect.Struct {
-			return nil
 		}
 		field, ok := t.FieldByName(name)
 		if !ok {
 			return nil
 		}
 		t, index = field.Type, append(index, field.Index...)
-	}
-	if t.Kind() != reflect.Uint32 {
-		return nil
 	}
 	return index
 }
