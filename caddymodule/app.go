@@ -25,6 +25,8 @@ func init() {
 type App struct {
 	// Clusters by name. Handlers use "default" unless they name another.
 	Clusters map[string]*Cluster `json:"clusters,omitempty"`
+
+	ctx caddy.Context
 }
 
 // CaddyModule returns the Caddy module information.
@@ -34,6 +36,7 @@ func (App) CaddyModule() caddy.ModuleInfo {
 
 // Provision checks the config. It opens no connection and writes no file.
 func (a *App) Provision(ctx caddy.Context) error {
+	a.ctx = ctx
 	dataDirs := map[string]string{}
 	err := a.each(func(name string, c *Cluster) error {
 		if err := c.provision(name, ctx); err != nil || c.dataDir == "" {
@@ -52,8 +55,11 @@ func (a *App) Provision(ctx caddy.Context) error {
 	return nil
 }
 
-// Start offers this config to each cluster. It does not wait for etcd.
+// Start runs the self-test, and offers this config to each cluster. It does not wait for etcd.
 func (a *App) Start() error {
+	if err := selfTest(a.ctx); err != nil {
+		return err
+	}
 	return a.each(func(_ string, c *Cluster) error { return c.start() })
 }
 

@@ -132,7 +132,8 @@ func (h *Discovery) Provision(ctx caddy.Context) error {
 		Finished:             countDiscoveries(cluster.name),
 	}, cluster.log.Named("discovery"))
 	h.site.OnStart(func() { h.sweeper = cluster.startTask(h.service.Sweep) })
-	return h.site.RedactURLs(shortenTokens)
+	h.site.RedactURLs(shortenTokens)
+	return nil
 }
 
 // tokenInURL also finds a token that was mistyped, since most of it may be right.

@@ -194,9 +194,7 @@ func (p *Proxy) Provision(ctx caddy.Context) error {
 		return err
 	}
 	p.site.AllowManyStreams()
-	if err := p.site.RedactTokens(); err != nil {
-		return err
-	}
+	p.site.RedactTokens()
 	if p.StaleReads > 0 {
 		p.site.OnStart(cluster.Auth.Track)
 	}

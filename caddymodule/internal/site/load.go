@@ -159,9 +159,6 @@ func loadServer(ctx caddy.Context) (*loadedServer, error) {
 		return known, nil
 	}
 	appJSON := httpAppJSON(ctx)
-	if appJSON == nil {
-		return nil, errUnknownCaddy
-	}
 	app, err := ctx.App("http")
 	if err != nil {
 		return nil, err

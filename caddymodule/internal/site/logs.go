@@ -6,7 +6,6 @@ package site
 // are wrapped. They are private fields, which are found by their type.
 
 import (
-	"errors"
 	"net/http"
 	"reflect"
 	"slices"
@@ -29,15 +28,13 @@ type urlSecret struct {
 }
 
 // RedactTokens keeps the etcd tokens in requests' headers out of the server's logs.
-func (s *Site) RedactTokens() error {
+func (s *Site) RedactTokens() {
 	server := s.server
 	if server.secrets != nil {
-		return nil
+		return
 	}
 	server.secrets = new(secrets)
-	if !server.secrets.wrapLoggers(server.Server) {
-		return errors.New("this build of Caddy does not show its servers' loggers, so tokens could not be kept out of them; build with the Caddy version in the plugin's go.mod")
-	}
+	server.secrets.wrapLoggers(server.Server)
 	// Not all handlers exist yet.
 	wrapHandlers := sync.OnceFunc(func() {
 		server.secrets.wrapRoutes(server.Routes)
@@ -50,17 +47,13 @@ func (s *Site) RedactTokens() error {
 	})
 	beforeServing(server.Server, func(*http.Server) { wrapHandlers() })
 	s.OnStart(wrapHandlers)
-	return nil
 }
 
 // RedactURLs is RedactTokens for a handler whose URLs hold secrets too. All that is logged about
 // the requests for its site goes through mask, since headers such as Referer repeat a URL.
-func (s *Site) RedactURLs(mask func(string) string) error {
-	if err := s.RedactTokens(); err != nil {
-		return err
-	}
+func (s *Site) RedactURLs(mask func(string) string) {
+	s.RedactTokens()
 	s.server.secrets.inURLs = append(s.server.secrets.inURLs, urlSecret{s.placement, mask})
-	return nil
 }
 
 func (s *secrets) wrapRoutes(routes caddyhttp.RouteList) {
@@ -74,22 +67,24 @@ func (s *secrets) wrapRoutes(routes caddyhttp.RouteList) {
 	}
 }
 
-// wrapLoggers wraps the loggers among the fields of a module, and reports whether it has any.
-func (s *secrets) wrapLoggers(module any) (found bool) {
+func (s *secrets) wrapLoggers(module any) {
+	for _, logger := range loggersOf(module) {
+		*logger = (*logger).WithOptions(zap.WrapCore(func(core zapcore.Core) zapcore.Core { return redactingCore{Core: core, secrets: s} }))
+	}
+}
+
+// loggersOf returns the fields of a module that hold a logger.
+func loggersOf(module any) (loggers []**zap.Logger) {
 	value := reflect.Indirect(reflect.ValueOf(module))
 	if value.Kind() != reflect.Struct || !value.CanAddr() {
-		return false
+		return nil
 	}
-	for i := range value.NumField() {
-		field := value.Field(i)
-		if field.Type() != reflect.TypeFor[*zap.Logger]() || field.IsNil() {
-			continue
+	for _, field := range value.Fields() {
+		if field.Type() == reflect.TypeFor[*zap.Logger]() && !field.IsNil() {
+			loggers = append(loggers, (**zap.Logger)(field.Addr().UnsafePointer()))
 		}
-		logger := (**zap.Logger)(field.Addr().UnsafePointer())
-		*logger = (*logger).WithOptions(zap.WrapCore(func(core zapcore.Core) zapcore.Core { return redactingCore{Core: core, secrets: s} }))
-		found = true
 	}
-	return found
+	return loggers
 }
 
 // maskFor returns the mask of r's site, or nil.

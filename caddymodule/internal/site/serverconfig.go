@@ -97,13 +97,11 @@ func httpAppJSON(ctx caddy.Context) []byte {
 	return app.Bytes()
 }
 
-var errUnknownCaddy = errors.New("this build of Caddy does not show its servers' routes as the etcd plugin expects; build with the Caddy version in the plugin's go.mod")
-
 // readServerConfig finds a provisioned server in its app's JSON.
 func readServerConfig(appJSON []byte, server *caddyhttp.Server) (*serverConfig, error) {
 	var app struct{ Servers map[string]json.RawMessage }
 	if json.Unmarshal(appJSON, &app) != nil || app.Servers[server.Name()] == nil {
-		return nil, errUnknownCaddy
+		return nil, errors.New("the server's JSON is not in caddy.Context")
 	}
 	c, text := &serverConfig{server: server}, app.Servers[server.Name()]
 	if err := errors.Join(decode(text, c), decode(text, &c.fields)); err != nil {
@@ -119,7 +117,7 @@ func readServerConfig(appJSON []byte, server *caddyhttp.Server) (*serverConfig, 
 		c.NamedRoutes[name] = named[0]
 	}
 	if !linked {
-		return nil, errUnknownCaddy
+		return nil, errors.New("the server's routes do not have the shape of its JSON")
 	}
 	c.Routes, c.Errors.Routes = c.inline(c.Routes, nil), c.inline(c.Errors.Routes, nil)
 	return c, nil
