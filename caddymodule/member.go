@@ -8,7 +8,6 @@ import (
 	"net/url"
 	"path/filepath"
 	"regexp"
-	"slices"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
@@ -22,8 +21,7 @@ import (
 )
 
 // Embedded is an etcd member inside Caddy. A reload does not restart it, and is refused
-// if it changes what a running member cannot: its name, URLs, TLS, quota or tokens. The
-// exception is an AuthToken that follows the other members'.
+// if it changes what a running member cannot: its name, URLs, TLS, quota or tokens.
 type Embedded struct {
 	// DataDir holds its data. Default: under Caddy's data directory.
 	DataDir string `json:"data_dir,omitempty"`
@@ -45,7 +43,7 @@ type Embedded struct {
 	Quota Size `json:"quota,omitempty"`
 
 	// AuthToken is as etcd's --auth-token, and must be what the other members
-	// have: a member whose tokens differ is refused. Default: "simple".
+	// have: members whose tokens differ refuse each other's. Default: "simple".
 	AuthToken string `json:"auth_token,omitempty"`
 }
 
@@ -119,20 +117,6 @@ func (c *Cluster) describeMember(e *Embedded, name, defaultDir string) (err erro
 	}
 	c.dataDir, err = filepath.Abs(cmp.Or(e.DataDir, defaultDir))
 	return err
-}
-
-// reach is how the member gets to the others' client ports: as the proxy does. An
-// embedded member's proxy needs no tls block, so its client_tls stands in for one.
-func (c *Cluster) reach() tokens.Reach {
-	up := c.config.Upstream
-	reach := tokens.Reach{TLS: up.TLS, TLSOnly: c.TLS != nil}
-	if c.Standby != nil {
-		reach.Endpoints = up.Endpoints
-		reach.TLSOnly = reach.TLSOnly || slices.ContainsFunc(up.Endpoints, func(e upstream.Endpoint) bool { return e.TLS })
-	} else if c.TLS == nil {
-		reach.TLS = c.member.ClientTLS
-	}
-	return reach
 }
 
 // checkServing refuses a TLS block that etcd would ignore, leaving a port open.
@@ -226,7 +210,7 @@ func (h *host) checkReload(wanted member.Config) error {
 func (h *host) apply(c *Cluster) {
 	h.log.moveTo(c.log)
 	if h.embedded != nil {
-		h.embedded.Configure(c.member, c.reach())
+		h.embedded.Configure(c.member)
 		if h.running == nil {
 			h.running = c.shared.startTask(h.embedded.Run)
 		}
@@ -236,7 +220,7 @@ func (h *host) apply(c *Cluster) {
 	}
 	h.node.Configure(standby.Config{
 		Member: c.member, ReplaceAfter: time.Duration(c.Standby.ReplaceAfter), Discovery: c.config.Discovery, Upstream: c.shared.Upstream,
-		Reach: c.reach(), Storage: c.config.Storage,
+		Storage: c.config.Storage,
 	})
 	if h.running == nil {
 		h.running = c.shared.startTask(h.node.Run)

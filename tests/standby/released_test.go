@@ -65,6 +65,20 @@ func TestReleasedStandbysUpgradeOneAtATime(t *testing.T) {
 	require.Equal(t, before, members(t, worker.client))
 }
 
+// The release takes no login at a member with JWTs until it has probed another voter's tokens.
+func TestReleasedStandbysWithJWTsTakeLoginsThroughoutAnUpgrade(t *testing.T) {
+	t.Parallel()
+	f := startFleet(t, 3, setup{released: rig.Binary(t, "released")}.asRoot().withTokens(newJWT(t)))
+	rig.EnableAuth(t, cheapLogins{rig.Client(t, f.voters[0].clientAddr)}, rootPassword)
+	for _, upgraded := range f.voters {
+		upgraded.Upgrade()
+		upgraded.awaitRole("voter")
+		for _, n := range f.voters {
+			portAt(t, upgraded.clientAddr).awaitAccepts(portAt(t, n.clientAddr).login())
+		}
+	}
+}
+
 func TestAReleasedSeatFileKeepsAVoterWithoutDataFromVoting(t *testing.T) {
 	t.Parallel()
 	f := startFleet(t, 3, setup{released: rig.Binary(t, "released")})

@@ -3,8 +3,6 @@ package standby
 import (
 	"context"
 	"fmt"
-	"net"
-	"os"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -22,7 +20,7 @@ import (
 const (
 	asRoot = "\nusername root\npassword root-secret"
 
-	// These are in the reasons for which a member is refused.
+	// These are in the reasons for which a promotion is refused.
 	needsJWT    = "has simple tokens; set auth_token"
 	needsSimple = "signs JWTs; remove auth_token"
 	needsKey    = "with another key or method"
@@ -78,11 +76,6 @@ func (p port) awaitAccepts(token string) {
 	eventually(p.t, p.conn.Target()+" to accept the token", func() bool { return p.read(token) == nil })
 }
 
-func (p port) awaitRefusal(reason string) {
-	p.t.Helper()
-	eventually(p.t, p.conn.Target()+" to say: "+reason, func() bool { return strings.Contains(fmt.Sprint(p.read("any")), reason) })
-}
-
 // requireNoGuessWorks tries a dot and each raft index that the cluster has reached.
 // token is good at p.
 func (p port) requireNoGuessWorks(token string, addrs ...string) {
@@ -98,18 +91,12 @@ func (p port) requireNoGuessWorks(token string, addrs ...string) {
 	}
 }
 
-// awaitStopped waits until the node has given up its member, and only that.
-func (n *node) awaitStopped(reason string) {
+// restartWith is how a member that runs is given other tokens.
+func (n *node) restartWith(s setup) {
 	n.t.Helper()
-	n.awaitLog(reason)
-	n.awaitRole("proxy")
-	for _, addr := range []string{n.clientAddr, n.peerAddr} {
-		eventually(n.t, addr+" to be closed", func() bool {
-			conn, err := net.Dial("tcp", addr)
-			return err != nil || conn.Close() != nil
-		})
-	}
-	require.FileExists(n.t, filepath.Join(n.dataDir, "member", "snap", "db"))
+	require.ErrorContains(n.t, n.Reconfigure(n.options(s)), "this one changes auth_token")
+	require.NoError(n.t, n.Stop())
+	n.start(s)
 }
 
 func TestInAJWTClusterOnlyAMemberWithItsKeyIsPromoted(t *testing.T) {
@@ -160,10 +147,8 @@ func TestTokensAreComparedForAProxyThatHasOnlyACertificate(t *testing.T) {
 	}})
 	rig.EnableAuth(t, cheapLogins{etcd.Client()}, rootPassword, writerUser)
 	s := setup{cluster: endpoints(etcd.Members...).cluster + root.block("tls"), standby: root.block("client_tls")}
-	n := startNode(t, "heir", s)
+	n := startNode(t, "heir", s.withTokens(newJWT(t)))
 	n.WaitReady()
-	n.refuses("", needsJWT)
-	n.reload(s.withTokens(newJWT(t)))
 	n.refuses("", needsKey)
 	n.reload(s.withTokens(jwt))
 	n.promote("")
@@ -172,7 +157,7 @@ func TestTokensAreComparedForAProxyThatHasOnlyACertificate(t *testing.T) {
 	hosted.awaitAccepts(hosted.login())
 }
 
-func TestAMemberIsStoppedWhenAuthComesOnAndVotesOnlyWhenNeeded(t *testing.T) {
+func TestASimpleMemberTakesNoGuessableTokenFromMembersWithJWTs(t *testing.T) {
 	t.Parallel()
 	jwt := newJWT(t)
 	etcd := clusterWithTokens(t, 2, jwt)
@@ -186,29 +171,19 @@ func TestAMemberIsStoppedWhenAuthComesOnAndVotesOnlyWhenNeeded(t *testing.T) {
 	external, hosted := portAt(t, etcd.Members[0].Addr), portAt(t, n.clientAddr)
 	token := external.login()
 	external.requireNoGuessWorks(token, n.clientAddr, n.Addr)
-	n.awaitStopped(needsJWT)
-	n.refuses("", needsJWT)
-	table, err := n.command("status")
-	require.NoError(t, err)
-	require.Contains(t, table, needsJWT)
-	portAt(t, n.Addr).awaitAccepts(token)
+	hosted.awaitAccepts(hosted.login())
 
-	t.Log("without it there would be no quorum, so it votes, and serves nobody")
+	t.Log("it applies each login, as it is needed for a quorum")
 	etcd.Members[1].Kill()
-	hosted.awaitRefusal(needsJWT)
 	external.awaitAccepts(token)
 	external.requireNoGuessWorks(external.login(), n.clientAddr)
 	etcd.Start()
-	n.awaitStopped(needsJWT)
 
-	t.Log("its data says nothing of tokens, so a restart finds out afresh")
-	logged := strings.Count(n.Log(), "stopping the member")
 	n.Restart()
+	hosted.awaitAccepts(hosted.login())
 	external.requireNoGuessWorks(external.login(), n.clientAddr)
-	eventually(t, "the member to be stopped again", func() bool { return strings.Count(n.Log(), "stopping the member") > logged })
-	n.awaitStopped(needsJWT)
 
-	n.reload(s.withTokens(jwt))
+	n.restartWith(s.withTokens(jwt))
 	n.awaitRole("voter")
 	hosted.awaitAccepts(external.login())
 	require.Equal(t, seats, members(t, rootClient(t, n.clientAddr)))
@@ -226,16 +201,11 @@ func TestAMemberWithJWTsNeverGivesSimpleMembersAGuessableToken(t *testing.T) {
 	require.ErrorContains(t, err, "authentication is not enabled")
 
 	rig.EnableAuth(t, cheapLogins{etcd.Client()}, rootPassword, writerUser)
-	eventually(t, "logins to be refused with the reason", func() bool {
-		_, err := hosted.tryLogin(t.Context())
-		require.Error(t, err)
-		return strings.Contains(err.Error(), needsSimple)
-	})
-	external.requireNoGuessWorks(external.login(), etcd.Members[0].Addr)
-	n.awaitLog(needsSimple)
-
-	n.reload(s)
 	hosted.awaitAccepts(hosted.login())
+	external.requireNoGuessWorks(external.login(), etcd.Members[0].Addr)
+
+	n.restartWith(s)
+	external.awaitAccepts(hosted.login())
 }
 
 func TestReplaceAfterRemovesNobodyForAMemberWithOtherTokens(t *testing.T) {
@@ -259,38 +229,7 @@ func TestReplaceAfterRemovesNobodyForAMemberWithOtherTokens(t *testing.T) {
 	awaitVoters(t, root, "m0", "m1", "heir")
 }
 
-func TestOfAClustersFirstMembersOnlyTheOddOneIsRefused(t *testing.T) {
-	t.Parallel()
-	service, jwt := rig.StartDiscovery(t, rig.DiscoveryOptions{}), newJWT(t)
-	s := setup{cluster: fmt.Sprintf("discover %s http://%s", service.Mint(3), service.Addr)}.asRoot()
-	oddKey := newIdentity(t, "jwt").key
-	odd := startNode(t, "odd", s.withTokens("jwt,sign-method=ES256,priv-key="+oddKey))
-	a, b := startNode(t, "a", s.withTokens(jwt)), startNode(t, "b", s.withTokens(jwt))
-	for _, n := range []*node{odd, a, b} {
-		n.awaitRole("voter")
-	}
-	rig.EnableAuth(t, cheapLogins{rig.Client(t, a.clientAddr)}, rootPassword, writerUser)
-	odd.awaitStopped(needsKey)
-	portAt(t, b.clientAddr).awaitAccepts(portAt(t, a.clientAddr).login())
-
-	t.Log("the right key in the same file cures it")
-	_, rightKey, _ := strings.Cut(jwt, "priv-key=")
-	require.NoError(t, os.Link(rightKey, oddKey+".new"))
-	require.NoError(t, os.Rename(oddKey+".new", oddKey))
-	portAt(t, odd.clientAddr).awaitAccepts(portAt(t, a.clientAddr).login())
-
-	t.Log("any quorum starts again, with nobody else to compare with")
-	for _, n := range []*node{odd, a, b} {
-		n.Kill()
-	}
-	odd.Restart()
-	b.Restart()
-	odd.awaitRole("voter")
-	b.awaitRole("voter")
-	portAt(t, b.Addr).awaitAccepts(portAt(t, odd.Addr).login())
-}
-
-func TestAnEmbeddedMemberSignsJWTsAndYieldsOnlyToEtcd(t *testing.T) {
+func TestAnEmbeddedMemberSignsJWTsAndGivesAnEtcdThatJoinsNoGuessableToken(t *testing.T) {
 	t.Parallel()
 	jwt, clientAddr := newJWT(t), rig.Addr(t)
 	// A path this long puts the member's socket in a temporary directory.
@@ -317,20 +256,16 @@ func TestAnEmbeddedMemberSignsJWTsAndYieldsOnlyToEtcd(t *testing.T) {
 		require.ErrorContains(t, proxy.Reconfigure(embedded(options)), cause)
 	}
 
-	t.Log("an etcd with another key joins")
-	other := newJWT(t)
-	joiner := rig.NewCluster(t, 1, rig.EtcdOptions{Flags: []string{"--auth-token=" + other}}).Members[0]
+	t.Log("an etcd with simple tokens joins")
+	joiner := rig.NewCluster(t, 1, rig.EtcdOptions{Flags: []string{"--auth-token=simple"}}).Members[0]
 	root := rootClient(t, clientAddr)
 	_, err := root.MemberAdd(t.Context(), []string{"http://" + joiner.PeerAddr})
 	require.NoError(t, err)
 	joiner.Flags = []string{"--initial-cluster-state=existing", fmt.Sprintf("--initial-cluster=default=http://%s,m0=http://%s", peerAddr, joiner.PeerAddr)}
 	joiner.Start()
-	portAt(t, clientAddr).awaitRefusal(needsKey)
-	eventually(t, "the proxy not to be ready", func() bool { return !proxy.Ready() })
-
-	require.NoError(t, proxy.Reconfigure(embedded(other)))
-	through.awaitAccepts(portAt(t, joiner.Addr).login())
-	proxy.WaitReady()
+	hosted, external := portAt(t, clientAddr), portAt(t, joiner.Addr)
+	hosted.awaitAccepts(hosted.login())
+	external.requireNoGuessWorks(external.login(), joiner.Addr)
 }
 
 func rootClient(t *testing.T, addr string) *clientv3.Client {
@@ -345,14 +280,10 @@ func TestHostedMembersChangeTheirTokensOneAtATime(t *testing.T) {
 	rig.EnableAuth(t, cheapLogins{rig.Client(t, f.nodes[0].clientAddr)}, rootPassword, writerUser)
 	jwt := newJWT(t)
 	for _, n := range f.nodes {
-		n.reload(f.withTokens(jwt))
+		n.restartWith(f.withTokens(jwt))
+		changed := portAt(t, n.clientAddr)
+		changed.requireNoGuessWorks(changed.login(), f.nodes[0].clientAddr, f.nodes[1].clientAddr, f.nodes[2].clientAddr)
 	}
-	require.Equal(t, 1, strings.Count(portAt(t, f.nodes[0].clientAddr).login(), "."), "a reload alone changes nothing")
-
-	f.nodes[0].Restart()
-	f.nodes[0].awaitStopped(needsSimple)
-	f.nodes[1].Restart()
-	f.nodes[2].awaitLog("restarting the member")
 	token := portAt(t, f.nodes[0].clientAddr).login()
 	require.Equal(t, 2, strings.Count(token, "."), "a JWT has three parts")
 	for _, n := range f.nodes {

@@ -56,9 +56,6 @@ func (r StatusReport) print(out io.Writer) error {
 		if !s.Ready {
 			fmt.Fprintf(&faults, "\n%s is not ready: %s\n", name, printable(s.Reason))
 		}
-		if s.MemberRefused != "" {
-			fmt.Fprintf(&faults, "\n%s's own member is refused: %s\n", name, printable(s.MemberRefused))
-		}
 		for _, m := range s.Members {
 			size := "-"
 			if m.DBSize > 0 {

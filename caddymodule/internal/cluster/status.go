@@ -23,8 +23,6 @@ type Status struct {
 	Reason string `json:"reason,omitempty"`
 	// Role is "proxy", "learner" or "voter".
 	Role string `json:"role"`
-	// MemberRefused says why a standby's member is kept from serving.
-	MemberRefused string `json:"member_refused,omitempty"`
 
 	// Version is that of the member in use. Alarms names those that any member has raised.
 	Version string   `json:"version"`
@@ -153,11 +151,6 @@ func (c *Cluster) status(members []*pb.Member) Status {
 	}
 	if fault := cmp.Or(c.Fault(), c.Corruption()); fault != nil {
 		s.Ready, s.Reason = false, fault.Error()
-	}
-	if node := c.Standby(); node != nil {
-		if refusal := node.Refusal(); refusal != nil {
-			s.MemberRefused = refusal.Error()
-		}
 	}
 	for _, m := range members {
 		s.Members = append(s.Members, Member{

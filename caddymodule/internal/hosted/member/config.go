@@ -91,7 +91,7 @@ func (c Config) forEtcd(ctx context.Context, dir, socket string, how Bootstrap) 
 	ec := embed.NewConfig()
 	ec.Name, ec.Dir = c.Name, dir
 	ec.ClientTLSInfo, ec.PeerTLSInfo = tlsInfo(c.ClientTLS), tlsInfo(c.PeerTLS)
-	ec.QuotaBackendBytes, ec.AuthToken = c.Quota, c.AuthToken.String()
+	ec.QuotaBackendBytes, ec.AuthToken = c.Quota, string(c.AuthToken)
 
 	own := []url.URL{{Scheme: "unix", Path: socket}}
 	listen, advertise, err := urlsOf(ctx, c.ClientURL)

@@ -3,17 +3,15 @@ package member
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"go.etcd.io/etcd/server/v3/etcdserver/api/membership"
 	"go.uber.org/zap"
 
-	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/hosted/member/tokens"
-	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
@@ -24,94 +22,57 @@ const (
 	updateTimeout = 5 * time.Second
 )
 
-// An Embedded is a member that founds its own cluster, and is the proxy's only way
-// to it. So if its tokens are refused it is not stopped, and gives the reason in
-// answer to every call.
+// An Embedded is a member that founds its own cluster, and is the proxy's only way to it.
 type Embedded struct {
-	dir      *Dir
-	log      *zap.Logger
-	guard    *tokens.Guard
-	endpoint upstream.Endpoint
-	wanted   atomic.Pointer[Config]
-	// tempDir is the first member's, so that the endpoint stays the same.
-	tempDir string
-
-	// running is nil while the member is down. Only Run and Close change it.
-	running atomic.Pointer[Member]
+	member *Member
+	log    *zap.Logger
+	// compaction is the one setting that a reload can change.
+	compaction atomic.Int64
+	closed     sync.Once
 }
 
-// StartEmbedded is Start for a cluster of one. The member needs Run to take logins.
+// StartEmbedded is Start for a cluster of one.
 func StartEmbedded(ctx context.Context, dir *Dir, cfg Config, log *zap.Logger) (*Embedded, error) {
 	m, err := Start(ctx, dir, cfg, Bootstrap{}, log)
 	if err != nil {
 		return nil, err
 	}
-	e := &Embedded{dir: dir, log: log, guard: tokens.NewGuard(tokens.Embedded, log), endpoint: m.Endpoint(), tempDir: m.tempDir}
-	e.running.Store(m)
-	e.wanted.Store(&cfg)
-	e.guard.Watch(m.Gate())
-	return e, nil
+	return &Embedded{member: m, log: log}, nil
 }
 
-// Endpoint stays the same when the member restarts.
-func (e *Embedded) Endpoint() upstream.Endpoint { return e.endpoint }
+// Endpoint is a socket that only this user can reach.
+func (e *Embedded) Endpoint() upstream.Endpoint {
+	return upstream.Endpoint{Network: "unix", Address: e.member.socket}
+}
 
 // CheckReload refuses a config that Configure could not put into effect.
 func (e *Embedded) CheckReload(cfg Config) error {
-	m := e.running.Load()
-	if m == nil || e.guard.Curable(cfg.AuthToken) {
+	if e.member.Fault() != nil {
 		return nil
 	}
-	return m.CheckReload(cfg)
+	return e.member.CheckReload(cfg)
 }
 
-// Configure takes a config that CheckReload has let through. Run puts it into effect.
-func (e *Embedded) Configure(cfg Config, reach tokens.Reach) {
-	e.wanted.Store(&cfg)
-	e.guard.Configure(reach)
-}
+// Configure must come before Run. It takes a config that CheckReload has let through.
+func (e *Embedded) Configure(cfg Config) { e.compaction.Store(int64(cfg.Compaction)) }
 
 // Run keeps the member in line with its config until ctx ends, or the member does.
-func (e *Embedded) Run(ctx context.Context) { contain.Together(ctx, e.guard.Run, e.keepTending) }
-
-func (e *Embedded) keepTending(ctx context.Context) {
+func (e *Embedded) Run(ctx context.Context) {
+	const attention = "the embedded member needs attention"
 	logged := ""
 	for wait := time.Duration(0); wake.Sleep(ctx, wait); wait = tendInterval {
-		err := e.tend(ctx, *e.wanted.Load())
-		if err != nil && ctx.Err() == nil && err.Error() != logged {
-			logged = err.Error()
-			e.log.Error("the embedded member needs attention", zap.Error(err))
-		}
-		if errors.Is(err, ErrFailed) || errors.Is(err, errStopped) {
+		if fault := e.member.Fault(); fault != nil {
+			e.Close()
+			e.log.Error(attention, zap.Error(fmt.Errorf("it stays down until Caddy restarts: %w", fault)))
 			return
 		}
+		e.member.Retain(cmp.Or(time.Duration(e.compaction.Load()), DefaultRetention))
+		err := e.member.updatePeerURL(ctx)
+		if err != nil && ctx.Err() == nil && err.Error() != logged {
+			logged = err.Error()
+			e.log.Error(attention, zap.Error(err))
+		}
 	}
-}
-
-func (e *Embedded) tend(ctx context.Context, cfg Config) error {
-	m := e.running.Load()
-	switch {
-	case m == nil:
-	case m.Fault() != nil:
-		e.Close()
-		return fmt.Errorf("it stays down until Caddy restarts: %w", m.Fault())
-	case e.guard.Curable(cfg.AuthToken):
-		e.log.Info("restarting the member with its new auth_token")
-		e.Close()
-	case m.Outdated(cfg):
-		e.log.Info("restarting the member with the config that was loaded as it started")
-		e.Close()
-	default:
-		m.Retain(cmp.Or(cfg.Compaction, DefaultRetention))
-		return m.updatePeerURL(ctx)
-	}
-	m, err := start(ctx, e.dir, cfg, Bootstrap{}, e.tempDir, e.log)
-	if err != nil {
-		return err
-	}
-	e.running.Store(m)
-	e.guard.Watch(m.Gate())
-	return nil
 }
 
 // updatePeerURL gives a cluster of one its member's peer URL. etcd keeps the URL of the first
@@ -134,9 +95,4 @@ func (m *Member) updatePeerURL(ctx context.Context) error {
 }
 
 // Close stops the member. Only Run may call it while that runs.
-func (e *Embedded) Close() {
-	m := e.running.Swap(nil)
-	if m != nil {
-		m.Close()
-	}
-}
+func (e *Embedded) Close() { e.closed.Do(e.member.Close) }

@@ -29,7 +29,6 @@ func startAlone(t *testing.T, cfg Config) *Member {
 	return m
 }
 
-// No guard runs here, so this is what holds before any comparison.
 func TestATokenWithoutAPrefixWorksAtNoPort(t *testing.T) {
 	clientAddr, peerAddr := rig.Addr(t), rig.Addr(t)
 	m := startAlone(t, Config{Name: "only", ClientURL: "http://" + clientAddr, PeerURL: "http://" + peerAddr})

@@ -19,7 +19,6 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/hosted/member/tokens"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
-	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
 const (
@@ -41,7 +40,6 @@ var errStopped = errors.New("the member has stopped")
 type Member struct {
 	etcd *embed.Etcd
 	gate *tokens.Gate
-	log  *zap.Logger
 	// config and settings are as at the start. defaultQuota stands in for a quota that is not set.
 	config       Config
 	settings     fixedSettings
@@ -62,25 +60,14 @@ type Member struct {
 	fail   context.CancelCauseFunc
 }
 
-// Start returns once the member listens, which may be before it has a quorum. One
-// that signs JWTs takes no login until a tokens.Guard watches its Gate.
+// Start returns once the member listens, which may be before it has a quorum.
 func Start(ctx context.Context, dir *Dir, cfg Config, how Bootstrap, log *zap.Logger) (*Member, error) {
-	return start(ctx, dir, cfg, how, "", log)
-}
-
-// start makes tempDir again, if an earlier run had its socket there.
-func start(ctx context.Context, dir *Dir, cfg Config, how Bootstrap, tempDir string, log *zap.Logger) (*Member, error) {
-	m := &Member{socket: dir.Socket().Address, log: log, defaultQuota: dir.defaultQuota()}
-	cfg.Quota = cmp.Or(cfg.Quota, m.defaultQuota)
-	m.config, m.settings = cfg, cfg.fixedSettings(m.defaultQuota)
+	m := &Member{socket: dir.Socket().Address, defaultQuota: dir.defaultQuota()}
+	cfg = m.withDefaults(cfg)
+	m.config, m.settings = cfg, cfg.fixedSettings()
 	m.failed, m.fail = context.WithCancelCause(context.Background())
 	if len(m.socket) > maxSocketPath {
-		var err error
-		if tempDir == "" {
-			tempDir, err = os.MkdirTemp("", "caddy-etcd-")
-		} else {
-			err = os.Mkdir(tempDir, 0o700)
-		}
+		tempDir, err := os.MkdirTemp("", "caddy-etcd-")
 		if err != nil {
 			return nil, err
 		}
@@ -178,14 +165,6 @@ func (m *Member) isolate(f func()) <-chan struct{} {
 	})
 	return done
 }
-
-// Endpoint is a socket that only this user can reach.
-func (m *Member) Endpoint() upstream.Endpoint {
-	return upstream.Endpoint{Network: "unix", Address: m.socket}
-}
-
-// Gate stands before the member's client ports.
-func (m *Member) Gate() *tokens.Gate { return m.gate }
 
 // IDs are the member's cluster's, and its own.
 func (m *Member) IDs() (cluster, member uint64) {

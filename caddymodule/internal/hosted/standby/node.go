@@ -15,9 +15,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/hosted/member"
-	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/hosted/member/tokens"
 	"github.com/caddyetcd/caddy-etcd/discovery"
-	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
@@ -38,8 +36,6 @@ type Config struct {
 	// Discovery has no token if the cluster was formed elsewhere.
 	Discovery discovery.Client
 	Upstream  *upstream.Upstream
-	// Reach is for comparing tokens with the other members.
-	Reach tokens.Reach
 	// Storage is apart from the data directory, and so can tell that it was lost.
 	Storage Storage
 }
@@ -58,8 +54,6 @@ type Node struct {
 	wanted   atomic.Pointer[Config]
 	running  atomic.Pointer[member.Member]
 	requests chan request
-	// tokens judges the member, also while that is stopped.
-	tokens *tokens.Guard
 	// founding is true from the first start of one of a cluster's first members
 	// until the node has tried to mark it as hosted.
 	founding atomic.Bool
@@ -86,13 +80,13 @@ type Node struct {
 
 // New returns a Node that does nothing until Run.
 func New(dir *member.Dir, log *zap.Logger) *Node {
-	return &Node{dir: dir, log: log, tokens: tokens.NewGuard(tokens.Standby, log), requests: make(chan request), stopped: make(chan struct{})}
+	return &Node{dir: dir, log: log, requests: make(chan request), stopped: make(chan struct{})}
 }
 
 // CheckReload refuses a member's config that Configure could not put into effect.
 func (n *Node) CheckReload(wanted member.Config) error {
 	m := n.running.Load()
-	if m == nil || n.tokens.Curable(wanted.AuthToken) {
+	if m == nil {
 		return nil
 	}
 	return m.CheckReload(wanted)
@@ -101,7 +95,6 @@ func (n *Node) CheckReload(wanted member.Config) error {
 // Configure must come before Run. It takes a config that CheckReload has let through.
 func (n *Node) Configure(cfg Config) {
 	n.wanted.Store(&cfg)
-	n.tokens.Configure(cfg.Reach)
 	n.configured.Broadcast()
 }
 
@@ -130,9 +123,6 @@ func (n *Node) Fault() error {
 	return nil
 }
 
-// Refusal says why the node's member serves no client, or is nil.
-func (n *Node) Refusal() error { return n.tokens.Refusal() }
-
 // PeerURL is that of the running member, if it is of the token's cluster, or "".
 func (n *Node) PeerURL(token string) string {
 	if cfg := n.underToken.Load(); cfg != nil && cfg.Discovery.Token == token {
@@ -142,9 +132,7 @@ func (n *Node) PeerURL(token string) string {
 }
 
 // Run does the node's work until ctx ends, and then stops its member.
-func (n *Node) Run(ctx context.Context) { contain.Together(ctx, n.tokens.Run, n.work) }
-
-func (n *Node) work(ctx context.Context) {
+func (n *Node) Run(ctx context.Context) {
 	defer n.stop()
 	defer close(n.stopped)
 	for wait := time.Duration(0); ; {

@@ -29,7 +29,9 @@ func (n *Node) preflight(ctx context.Context, v *view, down []*pb.Member) error 
 	if err := n.checkCluster(ctx, living); err != nil {
 		return err
 	}
-	return tokens.Compare(ctx, n.Member.AuthToken, n.Reach, living)
+	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
+	defer cancel()
+	return tokens.Compare(ctx, n.Member.AuthToken, n.Upstream.Callers(), n.Upstream.OwnCredential())
 }
 
 // checkCluster checks the node's rights, the cluster's version, and the way to the

@@ -80,7 +80,6 @@ func (n *Node) conclude(failure error) {
 // join takes one step of this node's own plan.
 func (n *Node) join(ctx context.Context, v *view) error {
 	dead, me := v.byID(v.plan.Replace), v.byPeerURL(n.Member.PeerURL)
-	wrongTokens := n.tokens.Refusal()
 	var failure error
 	switch {
 	case dead == nil && me != nil && !me.IsLearner:
@@ -99,8 +98,6 @@ func (n *Node) join(ctx context.Context, v *view) error {
 		}
 	case n.broken:
 		failure = errors.New("this node's member failed")
-	case wrongTokens != nil:
-		failure = wrongTokens
 	case dead != nil && !dead.IsLearner && len(n.down(ctx, v, []*pb.Member{dead})) == 0:
 		failure = fmt.Errorf("%q has come back", label(dead))
 	case dead == nil && len(v.voters()) >= v.plan.Voters:

@@ -103,15 +103,12 @@ func (n *Node) take(ctx context.Context, v *view, r request) {
 		me = v.byID(n.dir.State.MemberID)
 	}
 	replace := v.find(func(m *pb.Member) bool { return r.replace != "" && (m.Name == r.replace || hex(m.ID) == r.replace) })
-	wrongTokens := n.tokens.Refusal()
 	var err error
 	switch {
 	case n.ownPlan(v) && (replace == nil || replace.ID == v.plan.Replace):
 		if n.promotion == nil {
 			n.promotion = newPromotion()
 		}
-	case me != nil && wrongTokens != nil:
-		err = refusal("%v", wrongTokens)
 	case me != nil && n.running.Load() == nil:
 		err = refusal("this node's member is not running; its log says why")
 	case me != nil && !me.IsLearner && (replace == nil || replace == me):

@@ -85,8 +85,7 @@ func (n *Node) discover(ctx context.Context) error {
 	return n.dir.Save()
 }
 
-// host keeps the member running, if this node has one. A member whose tokens are
-// refused runs only while the cluster may need its vote.
+// host keeps the member running, if this node has one.
 func (n *Node) host(ctx context.Context) error {
 	if m := n.running.Load(); m != nil {
 		fault := m.Fault()
@@ -94,22 +93,14 @@ func (n *Node) host(ctx context.Context) error {
 		case fault != nil:
 			n.broken = errors.Is(fault, member.ErrFailed)
 			n.stop()
-		case n.tokens.Curable(n.wanted.Load().Member.AuthToken):
-			n.log.Info("restarting the member with its new auth_token")
-			n.stop()
 		case n.promotion == nil && m.Outdated(n.wanted.Load().Member):
 			n.log.Info("restarting the member with the config that was loaded as it started")
-			n.stop()
-		case n.tokens.Spare():
-			n.log.Warn("stopping the member, and keeping its data; serving as a proxy", zap.Error(n.tokens.Refusal()))
 			n.stop()
 		}
 		return fault
 	}
 	state := &n.dir.State
 	switch {
-	case n.dir.HasData() && n.tokens.Spare() && !n.tokens.Curable(n.Member.AuthToken):
-		return nil
 	case n.dir.HasData():
 		return n.start(ctx, member.Bootstrap{})
 	case state.InitialCluster == "" || state.Discovered != n.tokenDigest():
@@ -180,7 +171,6 @@ func (n *Node) start(ctx context.Context, how member.Bootstrap) error {
 		n.broken = errors.Is(err, member.ErrFailed)
 		return err
 	}
-	n.tokens.Watch(m.Gate())
 	n.running.Store(m)
 	state := &n.dir.State
 	if n.Discovery.Token != "" && state.Discovered == n.tokenDigest() {
@@ -229,7 +219,6 @@ func (n *Node) checkSeat(ctx context.Context, v *view) error {
 // retire makes a proxy of a node whose member has been removed.
 func (n *Node) retire() error {
 	n.stop()
-	n.tokens.Watch(nil)
 	n.dir.State.Discovered = n.tokenDigest()
 	if err := n.dir.Save(); err != nil {
 		return err

@@ -1,22 +1,22 @@
-// Package tokens keeps a hosted member's auth tokens the same as its cluster's.
+// Package tokens reads a hosted member's auth_token, and keeps the member from
+// having any part in a token that can be guessed.
 //
 // The problem. etcd leaves --auth-token to each member, and never compares it. A
 // login is a raft entry, from which every member with simple tokens derives the
 // token "<prefix>.<raft index>". The member that took the login chooses the random
 // prefix, and one that signs JWTs leaves it empty. So where the two kinds meet,
 // each login at a JWT member gives the simple members a token that anyone can
-// work out. Members with different JWT keys merely refuse each other's tokens.
+// work out.
 //
-// The idea. A [Gate] stands before each hosted member's ports, and a [Guard] asks
-// the other voters what tokens they have. They can tell only while auth is on, so
-// the guard goes on asking for as long as the node has a member.
+// The idea. A [Gate] stands before each hosted member's ports, and closes both ends
+// of that path. It needs to know nothing about the other members.
 //
 // The invariants:
 //
-//   - No token with an empty prefix reaches a hosted member, whatever the guard
-//     knows.
-//   - A hosted member that signs JWTs takes no login until the guard has found it
-//     to agree with its cluster. That protects the members that have no gate.
-//   - A member that is found to differ serves no client. It keeps its vote for as
-//     long as the others may need it for a quorum.
+//   - No token with an empty prefix reaches a hosted member.
+//   - A hosted member that signs JWTs writes no login to the raft log. That protects
+//     the members that have no gate.
+//
+// Members whose tokens differ then merely refuse each other's. [Compare] spares a
+// cluster that, when a member is about to join it.
 package tokens

@@ -1,7 +1,6 @@
 package tokens
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -14,6 +13,9 @@ import (
 // Options are the value of etcd's --auth-token. Empty means simple tokens.
 type Options string
 
+// Simple is etcd's default.
+const Simple Options = "simple"
+
 // The settings that may follow "jwt".
 const (
 	signMethod = "sign-method"
@@ -23,9 +25,6 @@ const (
 )
 
 var settingNames = []string{signMethod, privateKey, publicKey, lifetime}
-
-// String is the value that etcd is given.
-func (o Options) String() string { return cmp.Or(string(o), "simple") }
 
 // Check reports the mistakes that show without reading a file.
 func (o Options) Check() error {
@@ -38,7 +37,7 @@ func (o Options) Check() error {
 // parse returns no settings for simple tokens. Its errors quote no value, as a
 // key may have been given in place of its file.
 func (o Options) parse() (map[string]string, error) {
-	if o == "" || o == "simple" {
+	if o == "" || o == Simple {
 		return nil, nil
 	}
 	parts := strings.Split(string(o), ",")

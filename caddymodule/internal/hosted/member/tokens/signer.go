@@ -90,11 +90,13 @@ func parseKey(method jwt.SigningMethod, file []byte) (any, error) {
 
 func (s Signer) simple() bool { return s.method == nil }
 
-func (s Signer) equal(other Signer) bool { return s.method == other.method && s.digest == other.digest }
-
 // sample returns a JWT that names no user, and so has no right to any key. Its
 // lifetime allows for as much difference between clocks as etcd's own tokens do.
+// A simple token cannot be made up, so its sample is an invalid one.
 func (s Signer) sample() (string, error) {
+	if s.simple() {
+		return invalidToken, nil
+	}
 	claims := jwt.MapClaims{"username": "", "revision": 0, "exp": time.Now().Add(auth.DefaultTTL).Unix()}
 	return jwt.NewWithClaims(s.method, claims).SignedString(s.key)
 }

@@ -32,7 +32,6 @@ function summary({ status, traffic }) {
     title(el("span", { class: `dot ${status.ready ? "good" : "bad"}` }), status.ready ? "Ready" : "Not ready"),
     el("div", { role: "status" },
       status.ready ? note("A client of this proxy would be served now.") : el("p", { class: "notice" }, inline(status.reason)),
-      status.member_refused && el("p", { class: "notice" }, "This node's member is kept from serving: ", inline(status.member_refused)),
       status.alarms.map((alarm) => el("p", { class: "notice" }, el("b", {}, `Alarm ${alarm}. `), remedies[alarm]))),
     facts([
       ["Revision", count(status.revision)],
