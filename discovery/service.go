@@ -108,9 +108,6 @@ func Claims(r *http.Request) (ours, waits bool) {
 	return path == "/new" || path == "/health" || nearToken.MatchString(path), query.Has("wait") || query.Has("after")
 }
 
-// ShowsToken reports whether the URL of r may hold a token.
-func ShowsToken(r *http.Request) bool { return nearToken.MatchString(r.URL.Path) }
-
 // A Caller is who sent a request, and to where.
 type Caller struct {
 	Addr netip.Addr
