@@ -43,7 +43,7 @@ func (n *Node) checkCluster(ctx context.Context, living []*pb.Member) error {
 	if _, err := pb.NewAuthClient(n.Upstream.Own()).RoleList(ctx, &pb.AuthRoleListRequest{}); err != nil {
 		return advise(err)
 	}
-	status, err := pb.NewMaintenanceClient(n.Upstream.Own()).Status(ctx, &pb.StatusRequest{})
+	status, err := n.Upstream.Status(ctx)
 	if err != nil {
 		return advise(err)
 	}

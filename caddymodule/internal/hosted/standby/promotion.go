@@ -11,6 +11,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
 const (
@@ -185,7 +186,7 @@ func (n *Node) claimVote(ctx context.Context, v *view, me *pb.Member) error {
 	// A follower does not pass a certificate's name on to the leader, nor in etcd
 	// 3.6.5 a token.
 	conn := n.Upstream.Own()
-	if auth, err := pb.NewAuthClient(conn).AuthStatus(ctx, &pb.AuthStatusRequest{}); err != nil || auth.Enabled {
+	if n.Upstream.AskAuth(ctx) != upstream.AuthOff {
 		if leader, err := n.Upstream.Visit(ctx, v.byID(m.Leader())); err == nil {
 			defer leader.Close()
 			conn = leader.Own()
