@@ -36,7 +36,7 @@ func TestALowerTiersCallersDoNotGetItsIdentity(t *testing.T) {
 			lease := grant(t, n.root)
 			// The lower tier has no password, so it is ready only if its own calls do get the identity.
 			options := rig.ProxyOptions{Endpoints: []string{n.addr}, Cluster: tlsBlock(n.outer.File, n.outer.Issue("root"), "")}
-			mirror := addSite(t, &options, "reads mirror")
+			mirror := options.AddSite(t, "reads mirror")
 			want := n.anonymousVerdicts(lease)
 
 			for _, addr := range []string{rig.StartProxy(t, options).Addr, mirror} {

@@ -36,7 +36,7 @@ func TestVerdictsAreEtcdsForRandomUsersRolesAndRanges(t *testing.T) {
 		t.Run(kind, func(t *testing.T) {
 			t.Parallel()
 			ctx, rng := rig.Bounded(t), rand.New(rand.NewPCG(1, uint64(len(kind))))
-			etcd := startEtcd(t, flags(t, 600)...)
+			etcd := rig.StartQuickEtcd(t, flags(t, 600)...)
 			admin := etcd.Client()
 			roles, users := make([]string, 10), []string{"root", "mirror"}
 			for i := range roles {
@@ -122,7 +122,7 @@ func TestVerdictsAreEtcdsOnLongStreamsWhileRolesChange(t *testing.T) {
 				key := word(most)
 				return [2]string{key, pick(rng, []string{"", clientv3.GetPrefixRangeEnd(key), clientv3.GetPrefixRangeEnd(key), key[:len(key)-1] + word(2), word(most)})}
 			}
-			etcd := startEtcd(t, flags(t, 600)...)
+			etcd := rig.StartQuickEtcd(t, flags(t, 600)...)
 			users := []string{"ann", "bob", "cyd"}
 			for _, user := range users {
 				addUser(t, etcd.Client(), user)
@@ -184,14 +184,14 @@ func TestVerdictsAreEtcdsOnLongStreamsWhileRolesChange(t *testing.T) {
 
 func TestOneCallersReadIsNotServedToAnother(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := rig.Bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), rig.StartQuickEtcd(t)
 	admin := etcd.Client()
 	rig.Put(t, admin, "a", "secret")
 	addUser(t, admin, "alice", rig.Read("a"))
 	addUser(t, admin, "bob", rig.Read("b"))
 	rig.EnableAuth(t, admin, password("root"), mirrorUser)
 	options := rig.ProxyOptions{Endpoints: []string{etcd.Addr}, Cluster: credential("root")}
-	mirror := addSite(t, &options, "reads mirror")
+	mirror := options.AddSite(t, "reads mirror")
 	for _, addr := range []string{rig.StartProxy(t, options).Addr, mirror} {
 		conn := rig.Conn(t, addr)
 		alice, bob := login(t, conn, "alice"), login(t, conn, "bob")
@@ -223,7 +223,7 @@ func requireRefusedInTime(ctx context.Context, t *testing.T, conn *grpc.ClientCo
 
 func TestAuthChangesMadeOnEtcdTakeEffectWithinTwoSeconds(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := rig.Bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), rig.StartQuickEtcd(t)
 	proxy := startProxy(t, etcd.Addr, credential("mirror"), "reads mirror")
 	conn, admin := rig.Conn(t, proxy.Addr), etcd.Client()
 	addUser(t, admin, "alice", rig.Read("a"))
@@ -252,7 +252,7 @@ func TestAuthChangesMadeOnEtcdTakeEffectWithinTwoSeconds(t *testing.T) {
 
 func TestAuthChangesMadeThroughTheProxyTakeEffectAtOnce(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := rig.Bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), rig.StartQuickEtcd(t)
 	proxy := startProxy(t, etcd.Addr, credential("mirror"), "reads mirror")
 	conn, admin := rig.Conn(t, proxy.Addr), rig.Client(t, proxy.Addr)
 	addUser(t, admin, "alice", rig.Read("a"))
@@ -269,7 +269,7 @@ func TestAuthChangesMadeThroughTheProxyTakeEffectAtOnce(t *testing.T) {
 
 func TestRolesApplyToKeysAsStoredUnderANamespace(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := rig.Bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), rig.StartQuickEtcd(t)
 	admin := etcd.Client()
 	addUser(t, admin, "tenant", rig.ReadWrite("/ns/"))
 	addUser(t, admin, "outsider", rig.ReadWrite("a"))
@@ -286,7 +286,7 @@ func TestRolesApplyToKeysAsStoredUnderANamespace(t *testing.T) {
 
 func TestAWatchWaitsWhileEtcdCannotBeAsked(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := rig.Bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), rig.StartQuickEtcd(t)
 	rig.EnableAuth(t, etcd.Client(), password("root"), mirrorUser)
 	proxy := startProxy(t, etcd.Addr, credential("root"), "")
 	conn := rig.Conn(t, proxy.Addr)

@@ -35,7 +35,7 @@ func TestAChainServesHistoryWatchesAndRecipesFromOneWatchOnEtcd(t *testing.T) {
 	for name, build := range chains {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			ctx, etcd := rig.Bounded(t), startEtcd(t)
+			ctx, etcd := rig.Bounded(t), rig.StartQuickEtcd(t)
 			admin := etcd.Client()
 			first := rig.Put(t, admin, "k0", "old")
 			addr, proxy := build(t, etcd.Addr, "")
@@ -69,7 +69,7 @@ func TestAChainGivesNoCallerMoreThanEtcdWould(t *testing.T) {
 	for name, build := range chains {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			ctx, etcd := rig.Bounded(t), startEtcd(t)
+			ctx, etcd := rig.Bounded(t), rig.StartQuickEtcd(t)
 			admin := etcd.Client()
 			addUser(t, admin, "alice", rig.ReadWrite("a"))
 			addUser(t, admin, "bob", rig.ReadWrite("b"))
@@ -98,7 +98,7 @@ func TestAChainGivesNoCallerMoreThanEtcdWould(t *testing.T) {
 
 func TestANamespacedProxyIsRefusedAsAnUpstream(t *testing.T) {
 	t.Parallel()
-	inner := startProxy(t, startEtcd(t).Addr, "", "namespace /ns/")
+	inner := startProxy(t, rig.StartQuickEtcd(t).Addr, "", "namespace /ns/")
 	outer := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{inner.Addr}, NoWait: true})
 	rig.Eventually(t, "the status to blame the namespace", func() bool {
 		reason := outer.Reason()
@@ -108,7 +108,7 @@ func TestANamespacedProxyIsRefusedAsAnUpstream(t *testing.T) {
 
 func TestAReadOnlyProxyCanBeAnUpstream(t *testing.T) {
 	t.Parallel()
-	etcd := startEtcd(t)
+	etcd := rig.StartQuickEtcd(t)
 	admin := etcd.Client()
 	first := rig.Put(t, admin, "a", "1")
 	rig.Put(t, admin, "a", "2")

@@ -17,12 +17,12 @@ import (
 
 func TestMemberListChangesOnlyClientURLs(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := rig.Bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), rig.StartQuickEtcd(t)
 	admin := etcd.Client()
 	rig.Must(t)(admin.MemberAddAsLearner(ctx, []string{"http://" + rig.Addr(t)}))
 	options := rig.ProxyOptions{Endpoints: []string{etcd.Addr}}
 	a, b := rig.Addr(t), rig.Addr(t)
-	listed, members := addSite(t, &options, "advertise "+a+" https://"+b), addSite(t, &options, "advertise members")
+	listed, members := options.AddSite(t, "advertise "+a+" https://"+b), options.AddSite(t, "advertise members")
 	proxy := rig.StartProxy(t, options)
 
 	for addr, urls := range map[string][]string{
@@ -48,7 +48,7 @@ func TestMemberListChangesOnlyClientURLs(t *testing.T) {
 
 func TestAnAutoSyncingClientStaysOnTheProxy(t *testing.T) {
 	t.Parallel()
-	etcd := startEtcd(t)
+	etcd := rig.StartQuickEtcd(t)
 	proxy := startProxy(t, etcd.Addr, "", "")
 	client := rig.ClientWith(t, clientv3.Config{Endpoints: []string{proxy.Addr}, AutoSyncInterval: 20 * time.Millisecond})
 	rig.Eventually(t, "the client to sync", func() bool { return !slices.Equal(client.Endpoints(), []string{proxy.Addr}) })
@@ -61,8 +61,8 @@ func TestAnAutoSyncingClientStaysOnTheProxy(t *testing.T) {
 
 func TestConcurrencyRecipesWork(t *testing.T) {
 	t.Parallel()
-	options := rig.ProxyOptions{Endpoints: []string{startEtcd(t).Addr}}
-	confined := addSite(t, &options, "namespace /ns/\nreads mirror")
+	options := rig.ProxyOptions{Endpoints: []string{rig.StartQuickEtcd(t).Addr}}
+	confined := options.AddSite(t, "namespace /ns/\nreads mirror")
 	for _, addr := range []string{rig.StartProxy(t, options).Addr, confined} {
 		requireRecipesWork(t, addr)
 	}

@@ -19,7 +19,7 @@ func TestTheMirrorOutlivesItsToken(t *testing.T) {
 	for kind, flags := range tokenKinds {
 		t.Run(kind, func(t *testing.T) {
 			t.Parallel()
-			etcd := startEtcd(t, append(flags(t, 2), "--log-level=debug")...)
+			etcd := rig.StartQuickEtcd(t, append(flags(t, 2), "--log-level=debug")...)
 			rig.EnableAuth(t, etcd.Client(), password("root"), mirrorUser)
 			link := rig.NewLink(t, etcd.Addr)
 			proxy := startProxy(t, link.Addr, credential("mirror")+"member_sync off", "")
@@ -49,7 +49,7 @@ func TestTheMirrorOutlivesItsToken(t *testing.T) {
 
 func TestAChangedCredentialTakesEffectWithNoReseed(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := rig.Bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), rig.StartQuickEtcd(t)
 	admin := etcd.Client()
 	addUser(t, admin, "successor", rig.Read(""))
 	rig.EnableAuth(t, admin, password("root"), mirrorUser)
@@ -75,7 +75,7 @@ func TestAChangedCredentialTakesEffectWithNoReseed(t *testing.T) {
 
 func TestAWeakCredentialIsToldWhatToGrant(t *testing.T) {
 	t.Parallel()
-	etcd := startEtcd(t)
+	etcd := rig.StartQuickEtcd(t)
 	admin := etcd.Client()
 	addUser(t, admin, "partial", rig.Read("a"))
 	addUser(t, admin, "lowest", rig.Permission{Kind: clientv3.PermissionType(clientv3.PermRead), Key: "\x00", End: "m"})
@@ -104,7 +104,7 @@ func TestAWeakCredentialIsToldWhatToGrant(t *testing.T) {
 
 func TestTokensAndPasswordsStayOutOfTheLog(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := rig.Bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), rig.StartQuickEtcd(t)
 	admin := etcd.Client()
 	addUser(t, admin, "alice", rig.ReadWrite("a"))
 	rig.EnableAuth(t, admin, password("root"), mirrorUser)

@@ -32,7 +32,7 @@ func (g gateways) post(t *testing.T, path, body string, headers ...string) (code
 
 func TestGatewayErrorsHaveTheShapeOfEtcdsRelease(t *testing.T) {
 	t.Parallel()
-	etcd := startEtcd(t)
+	etcd := rig.StartQuickEtcd(t)
 	rig.EnableAuth(t, etcd.Client(), password("root"), mirrorUser)
 	g := gateways{etcd.Addr, startProxy(t, etcd.Addr, credential("mirror"), "").Addr}
 	_, unary := g.post(t, "/v3/kv/range", `{"key":"YQ=="}`)
@@ -53,7 +53,7 @@ func TestGatewayErrorsHaveTheShapeOfEtcdsRelease(t *testing.T) {
 
 func TestTheGatewayIsAsLenientAsEtcdsRelease(t *testing.T) {
 	t.Parallel()
-	etcd := startEtcd(t)
+	etcd := rig.StartQuickEtcd(t)
 	rig.Put(t, etcd.Client(), "a", "1")
 	g := gateways{etcd.Addr, startProxy(t, etcd.Addr, "", "").Addr}
 	const served, refused = http.StatusOK, http.StatusBadRequest
@@ -88,7 +88,7 @@ func TestTheGatewayIsAsLenientAsEtcdsRelease(t *testing.T) {
 
 func TestAGatewayStreamIsAsLenientAsEtcdsRelease(t *testing.T) {
 	t.Parallel()
-	etcd := startEtcd(t)
+	etcd := rig.StartQuickEtcd(t)
 	g := gateways{etcd.Addr, startProxy(t, etcd.Addr, "", "").Addr}
 	_, reply := g.post(t, "/v3/lease/keepalive", `{"ID":7,"ID":8}`)
 	require.Equal(t, rig.EtcdBefore(t, version.V3_6), strings.Contains(reply, `"ID":"8"`), reply)
@@ -96,7 +96,7 @@ func TestAGatewayStreamIsAsLenientAsEtcdsRelease(t *testing.T) {
 
 func TestKeysOnlyShowsALeaseIfEtcdsReleaseDoes(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := rig.Bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), rig.StartQuickEtcd(t)
 	admin := etcd.Client()
 	rig.Put(t, admin, "a", "1", clientv3.WithLease(grant(t, admin)))
 	proxy := startProxy(t, etcd.Addr, "", "reads mirror")

@@ -72,7 +72,7 @@ func overGRPC(conn *grpc.ClientConn) route {
 	}
 }
 
-func overJSON(client *http.Client, addr string) route {
+func overJSON(client *http.Client, addr string, headers ...string) route {
 	return func(ctx context.Context, method protoreflect.MethodDescriptor, req proto.Message) (replies []proto.Message, _ error) {
 		path := proto.GetExtension(method.Options(), annotations.E_Http).(*annotations.HttpRule).GetPost()
 		if path == "" {
@@ -82,7 +82,7 @@ func overJSON(client *http.Client, addr string) route {
 		if err != nil {
 			return nil, err
 		}
-		resp, err := request(ctx, client, http.MethodPost, "http://"+addr+path, bytes.NewReader(body))
+		resp, err := request(ctx, client, http.MethodPost, "http://"+addr+path, bytes.NewReader(body), headers...)
 		if err != nil {
 			return nil, err
 		}
@@ -170,7 +170,7 @@ func TestNothingEscapesANamespaceOrReadOnly(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			confined, readOnly := strings.Contains(c.handler, "namespace"), strings.Contains(c.handler, "read_only")
-			etcd := startEtcd(t)
+			etcd := rig.StartQuickEtcd(t)
 			admin := etcd.Client()
 			foreign, own := grant(t, admin), grant(t, admin)
 			outside := []string{"\x00", "/", "/ns", "/ns0", "/out", "/out/1", "\xff"}
@@ -251,8 +251,8 @@ func attempt(ctx context.Context, send route, method protoreflect.MethodDescript
 
 func TestAMethodThatALaterEtcdAddsIsRefusedUnderARestriction(t *testing.T) {
 	t.Parallel()
-	options := rig.ProxyOptions{Endpoints: []string{startEtcd(t).Addr}}
-	confined, readOnly := addSite(t, &options, "namespace /ns/"), addSite(t, &options, "read_only")
+	options := rig.ProxyOptions{Endpoints: []string{rig.StartQuickEtcd(t).Addr}}
+	confined, readOnly := options.AddSite(t, "namespace /ns/"), options.AddSite(t, "read_only")
 	open := rig.StartProxy(t, options).Addr
 	for addr, want := range map[string]codes.Code{open: codes.Unimplemented, confined: codes.PermissionDenied, readOnly: codes.PermissionDenied} {
 		err := rig.Conn(t, addr).Invoke(rig.Bounded(t), "/etcdserverpb.KV/Later", &pb.RangeRequest{}, &pb.RangeResponse{})

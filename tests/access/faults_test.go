@@ -16,7 +16,7 @@ import (
 
 func TestACallThatLosesItsMemberIsNotToldTheAddress(t *testing.T) {
 	t.Parallel()
-	etcd := startEtcd(t)
+	etcd := rig.StartQuickEtcd(t)
 	link := rig.NewLink(t, etcd.Addr)
 	locks := v3lockpb.NewLockClient(rig.Conn(t, startProxy(t, link.Addr, "member_sync off", "").Addr))
 	lock := &v3lockpb.LockRequest{Name: []byte("lock")}
@@ -37,7 +37,7 @@ func TestACallThatLosesItsMemberIsNotToldTheAddress(t *testing.T) {
 func TestNoCallerIsToldTheProxysUser(t *testing.T) {
 	t.Parallel()
 	const user = "the-proxys-user"
-	etcd := startEtcd(t)
+	etcd := rig.StartQuickEtcd(t)
 	lease := grant(t, etcd.Client())
 	rig.EnableAuth(t, etcd.Client(), password("root"))
 	proxy := rig.StartProxy(t, rig.ProxyOptions{

@@ -36,8 +36,8 @@ func normalized(reply string) string {
 
 func TestTheGatewayAnswersAsEtcdsDoes(t *testing.T) {
 	t.Parallel()
-	direct := startEtcd(t).Addr
-	proxied := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{startEtcd(t).Addr}, Site: "log\nencode gzip"}).Addr
+	direct := rig.StartQuickEtcd(t).Addr
+	proxied := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{rig.StartQuickEtcd(t).Addr}, Site: "log\nencode gzip"}).Addr
 	value := func(size int) string {
 		return `{"key":"Yg==","value":"` + base64.StdEncoding.EncodeToString(make([]byte, size)) + `"}`
 	}
@@ -94,7 +94,7 @@ func TestTheGatewayAnswersAsEtcdsDoes(t *testing.T) {
 
 func TestVersionIsEtcds(t *testing.T) {
 	t.Parallel()
-	etcd := startEtcd(t)
+	etcd := rig.StartQuickEtcd(t)
 	requireVersionOf(t, etcd, startProxy(t, etcd.Addr, "", ""))
 }
 
@@ -129,7 +129,7 @@ func streamed(t *testing.T, addr, path string, body io.Reader, headers ...string
 
 func TestGatewayStreamsDeliverEachMessageAsEtcdsDo(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := rig.Bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), rig.StartQuickEtcd(t)
 	proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{etcd.Addr}, Site: "log\nencode gzip {\nminimum_length 1\n}"})
 	admin, elections := etcd.Client(), v3electionpb.NewElectionClient(rig.Conn(t, etcd.Addr))
 	won, err := elections.Campaign(ctx, &v3electionpb.CampaignRequest{Name: []byte("e"), Lease: int64(grant(t, admin))})
@@ -153,7 +153,7 @@ func TestGatewayStreamsDeliverEachMessageAsEtcdsDo(t *testing.T) {
 
 func TestEachChunkOfAGatewayWatchIsOneMessage(t *testing.T) {
 	t.Parallel()
-	etcd := startEtcd(t)
+	etcd := rig.StartQuickEtcd(t)
 	proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{etcd.Addr}, Site: "log\nencode gzip"})
 	conn, err := net.Dial("tcp", proxy.Addr)
 	require.NoError(t, err)
@@ -179,7 +179,7 @@ func TestEachChunkOfAGatewayWatchIsOneMessage(t *testing.T) {
 
 func TestAGatewayWatchTakesRequestsWhileItAnswers(t *testing.T) {
 	t.Parallel()
-	etcd := startEtcd(t)
+	etcd := rig.StartQuickEtcd(t)
 	proxy := startProxy(t, etcd.Addr, "", "")
 	body, requests := io.Pipe()
 	t.Cleanup(func() { _ = requests.Close() })
@@ -193,7 +193,7 @@ func TestAGatewayWatchTakesRequestsWhileItAnswers(t *testing.T) {
 
 func TestAGatewayWatchEndsWithItsClient(t *testing.T) {
 	t.Parallel()
-	proxy := startProxy(t, startEtcd(t).Addr, "", "")
+	proxy := startProxy(t, rig.StartQuickEtcd(t).Addr, "", "")
 	for _, rest := range []string{"", "\n", "not JSON" + strings.Repeat(" ", 64<<10)} {
 		body := strings.NewReader(`{"create_request":{"key":"YQ=="}}` + rest)
 		resp, err := request(rig.Bounded(t), httpClient(t), http.MethodPost, "http://"+proxy.Addr+"/v3/watch", body)
@@ -205,7 +205,7 @@ func TestAGatewayWatchEndsWithItsClient(t *testing.T) {
 
 func TestAGatewayStreamMayEndBeforeItsRequest(t *testing.T) {
 	t.Parallel()
-	proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{startEtcd(t).Addr}, Site: "log", Handler: "read_only"})
+	proxy := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{rig.StartQuickEtcd(t).Addr}, Site: "log", Handler: "read_only"})
 	var h1, h2c http.Protocols
 	h1.SetHTTP1(true)
 	h2c.SetUnencryptedHTTP2(true)
@@ -237,7 +237,7 @@ func TestAGatewayStreamMayEndBeforeItsRequest(t *testing.T) {
 
 func TestAnOversizedJSONRequestIsRefusedWithTheReason(t *testing.T) {
 	t.Parallel()
-	etcd := startEtcd(t)
+	etcd := rig.StartQuickEtcd(t)
 	proxy := startProxy(t, etcd.Addr, "", "max_request_size 64KiB")
 	for path, format := range map[string]string{
 		"/v3/kv/put": `{"key":"%s"}`,
@@ -257,7 +257,7 @@ func TestAnOversizedJSONRequestIsRefusedWithTheReason(t *testing.T) {
 
 func TestBasicAuthIsForCaddyAndATokenForEtcd(t *testing.T) {
 	t.Parallel()
-	etcd := startEtcd(t)
+	etcd := rig.StartQuickEtcd(t)
 	rig.EnableAuth(t, etcd.Client(), password("root"), mirrorUser)
 	proxy := startProxy(t, etcd.Addr, credential("mirror"), "")
 	token, basic := login(t, rig.Conn(t, proxy.Addr), "root"), "Basic dXNlcjpwYXNz"

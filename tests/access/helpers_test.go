@@ -20,26 +20,9 @@ import (
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
 
-func startEtcd(t *testing.T, flags ...string) *rig.Etcd {
-	t.Helper()
-	return rig.StartEtcd(t, append(quickEtcd(), flags...)...)
-}
-
-// quickEtcd is the flags for a lone member that starts and logs users in fast.
-func quickEtcd() []string {
-	return []string{"--bcrypt-cost=4", "--heartbeat-interval=20", "--election-timeout=200"}
-}
-
 func startProxy(t *testing.T, upstream, cluster, handler string) *rig.Proxy {
 	t.Helper()
 	return rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{upstream}, Cluster: cluster, Handler: handler})
-}
-
-// addSite gives options another etcd_proxy site, and returns its address.
-func addSite(t *testing.T, options *rig.ProxyOptions, handler string) string {
-	addr := rig.Addr(t)
-	options.Sites += fmt.Sprintf("http://:%s {\netcd_proxy {\n%s\n}\n}\n", rig.Port(addr), handler)
-	return addr
 }
 
 func grant(t *testing.T, c clientv3.Lease) clientv3.LeaseID {
@@ -147,9 +130,7 @@ func request(ctx context.Context, c *http.Client, method, url string, body io.Re
 	if err != nil {
 		return nil, err
 	}
-	for i := 0; i < len(headers); i += 2 {
-		req.Header.Set(headers[i], headers[i+1])
-	}
+	req.Header = rig.Header(headers...)
 	return c.Do(req)
 }
 

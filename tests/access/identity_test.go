@@ -58,7 +58,7 @@ func startTenancy(t *testing.T, identities func(*tenancy) string, etcdFlags ...s
 	n.server = n.outer.Issue("proxy")
 	n.etcd = rig.Cluster(t, 1, rig.EtcdOptions{
 		ClientTLS: n.inner.Trusting(n.inner.Issue("root")),
-		Flags:     append(append(quickEtcd(), serverFlags(n.inner)...), etcdFlags...),
+		Flags:     append(append(rig.QuickFlags(), serverFlags(n.inner)...), etcdFlags...),
 	}).Members[0]
 	n.root = n.etcd.Client()
 	for _, tenant := range []string{"tenant-a", "tenant-b"} {
@@ -402,7 +402,7 @@ func TestAnIssuerNeedsTLSToEtcd(t *testing.T) {
 	n := &tenancy{t: t, inner: rig.NewAuthority(t), outer: rig.NewAuthority(t), addr: rig.Addr(t)}
 	n.server = n.outer.Issue("proxy")
 	rig.StartProxy(t, rig.ProxyOptions{
-		Endpoints: []string{startEtcd(t).Addr}, Global: "servers {\nstrict_sni_host insecure_off\n}", Sites: n.site("require_and_verify", n.byIssuer("*")),
+		Endpoints: []string{rig.StartQuickEtcd(t).Addr}, Global: "servers {\nstrict_sni_host insecure_off\n}", Sites: n.site("require_and_verify", n.byIssuer("*")),
 	})
 	for _, verdict := range []string{readVerdict(rig.Bounded(t), n.conn("a"), "key", ""), watchVerdict(rig.Bounded(t), n.conn("a"), "key", ""), renewVerdict(rig.Bounded(t), n.conn("a"), 1)} {
 		require.Contains(t, verdict, "needs TLS to etcd")
@@ -411,7 +411,7 @@ func TestAnIssuerNeedsTLSToEtcd(t *testing.T) {
 
 func TestManyLoginsDoNotKeepAStreamEach(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := rig.Bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), rig.StartQuickEtcd(t)
 	lease := grant(t, etcd.Client())
 	rig.EnableAuth(t, etcd.Client(), password("root"), mirrorUser)
 	proxy := startProxy(t, etcd.Addr, credential("mirror"), "")

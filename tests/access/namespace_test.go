@@ -53,7 +53,7 @@ func TestANamespaceLooksLikeAClusterOfItsOwn(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			ctx, alone, shared := rig.Bounded(t), startEtcd(t), startEtcd(t)
+			ctx, alone, shared := rig.Bounded(t), rig.StartQuickEtcd(t), rig.StartQuickEtcd(t)
 			// Both clusters go through the same revisions, and end them compacted.
 			var neighbours []clientv3.Op
 			for _, key := range append([]string{c.prefix[:len(c.prefix)-1], clientv3.GetPrefixRangeEnd(c.prefix)}, bounds...) {
@@ -101,7 +101,7 @@ func TestANamespaceLooksLikeAClusterOfItsOwn(t *testing.T) {
 
 func TestANamespaceSeesAndRevokesOnlyItsOwnLeases(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := rig.Bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), rig.StartQuickEtcd(t)
 	admin, tenant := etcd.Client(), rig.Client(t, startProxy(t, etcd.Addr, "", "namespace /ns/").Addr)
 	own, mixed, foreign := grant(t, tenant), grant(t, admin), grant(t, admin)
 	rig.Put(t, tenant, "own", "", clientv3.WithLease(own))
@@ -129,9 +129,9 @@ func TestANamespaceSeesAndRevokesOnlyItsOwnLeases(t *testing.T) {
 
 func TestNamespacesHaveTheirOwnLocksAndElections(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := rig.Bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), rig.StartQuickEtcd(t)
 	options := rig.ProxyOptions{Endpoints: []string{etcd.Addr}, Handler: "namespace /a/"}
-	other := addSite(t, &options, "namespace /b/")
+	other := options.AddSite(t, "namespace /b/")
 	addrs, admin := []string{rig.StartProxy(t, options).Addr, other}, etcd.Client()
 
 	// Neither waits for the other, though both use the same names.

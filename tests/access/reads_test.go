@@ -21,7 +21,7 @@ import (
 
 func TestMirrorReadsEqualEtcdsForRandomOptions(t *testing.T) {
 	t.Parallel()
-	ctx, etcd, rng := rig.Bounded(t), startEtcd(t), rand.New(rand.NewPCG(4, 0))
+	ctx, etcd, rng := rig.Bounded(t), rig.StartQuickEtcd(t), rand.New(rand.NewPCG(4, 0))
 	admin := etcd.Client()
 	lease := grant(t, admin)
 	write := func(n int) {
@@ -66,7 +66,7 @@ func (undecoded) Unmarshal(data []byte, v any) error {
 
 func TestLongListsFromTheMirrorAreTheBytesThatAreForwarded(t *testing.T) {
 	t.Parallel()
-	ctx, etcd, rng := rig.Bounded(t), startEtcd(t), rand.New(rand.NewPCG(6, 0))
+	ctx, etcd, rng := rig.Bounded(t), rig.StartQuickEtcd(t), rand.New(rand.NewPCG(6, 0))
 	admin := etcd.Client()
 	lease := grant(t, admin)
 	rig.Put(t, admin, "/ns/", "the key that a namespace leaves empty")
@@ -80,8 +80,8 @@ func TestLongListsFromTheMirrorAreTheBytesThatAreForwarded(t *testing.T) {
 	}
 	options := rig.ProxyOptions{Endpoints: []string{etcd.Addr}}
 	sites := [][2]string{
-		{etcd.Addr, addSite(t, &options, "reads mirror")},
-		{addSite(t, &options, "namespace /ns/"), addSite(t, &options, "namespace /ns/\nreads mirror")},
+		{etcd.Addr, options.AddSite(t, "reads mirror")},
+		{options.AddSite(t, "namespace /ns/"), options.AddSite(t, "namespace /ns/\nreads mirror")},
 	}
 	rig.StartProxy(t, options)
 	for _, pair := range sites {
@@ -104,7 +104,7 @@ func TestLongListsFromTheMirrorAreTheBytesThatAreForwarded(t *testing.T) {
 func TestMirrorReadsTakeNoValuesFromEtcd(t *testing.T) {
 	t.Parallel()
 	const sent, size = "etcd_network_client_grpc_sent_bytes_total", 256 << 10
-	ctx, etcd := rig.Bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), rig.StartQuickEtcd(t)
 	rig.Put(t, etcd.Client(), "a", string(make([]byte, size)))
 	client := rig.Client(t, startProxy(t, etcd.Addr, "", "reads mirror").Addr)
 	before := etcd.Metric(sent)
@@ -119,9 +119,9 @@ func TestMirrorReadsTakeNoValuesFromEtcd(t *testing.T) {
 
 func TestASerializableReadSeesAWriteMadeOnEtcd(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := rig.Bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), rig.StartQuickEtcd(t)
 	options := rig.ProxyOptions{Endpoints: []string{etcd.Addr}}
-	mirror, admin := addSite(t, &options, "reads mirror"), etcd.Client()
+	mirror, admin := options.AddSite(t, "reads mirror"), etcd.Client()
 	for _, addr := range []string{rig.StartProxy(t, options).Addr, mirror} {
 		client := rig.Client(t, addr)
 		for i := range 100 {

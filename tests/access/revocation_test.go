@@ -43,7 +43,7 @@ func TestAWatchOpenedJustAfterItsRightIsWithdrawnDoesNotLast(t *testing.T) {
 	for kind, flags := range tokenKinds {
 		t.Run(kind, func(t *testing.T) {
 			t.Parallel()
-			ctx, etcd := rig.Bounded(t), startEtcd(t, flags(t, 600)...)
+			ctx, etcd := rig.Bounded(t), rig.StartQuickEtcd(t, flags(t, 600)...)
 			rig.EnableAuth(t, etcd.Client(), password("root"), mirrorUser)
 			upper := startProxy(t, etcd.Addr, credential("mirror"), "reads mirror")
 			lower := startProxy(t, upper.Addr, credential("mirror"), "")
@@ -91,7 +91,7 @@ func TestAWatchOpenedJustAfterItsRightIsWithdrawnDoesNotLast(t *testing.T) {
 
 func TestAChangeToAnothersRoleCostsAClientWithAJWTNoWatch(t *testing.T) {
 	t.Parallel()
-	etcd := startEtcd(t, tokenKinds["jwt"](t, 600)...)
+	etcd := rig.StartQuickEtcd(t, tokenKinds["jwt"](t, 600)...)
 	addUser(t, etcd.Client(), "alice", rig.Read("a"))
 	rig.EnableAuth(t, etcd.Client(), password("root"), mirrorUser)
 	proxy := startProxy(t, etcd.Addr, credential("mirror"), "")
@@ -112,7 +112,7 @@ func TestAChangeToAnothersRoleCostsAClientWithAJWTNoWatch(t *testing.T) {
 
 func TestWatchesAreCheckedAgainTogetherAndOnlyOnce(t *testing.T) {
 	t.Parallel()
-	ctx, etcd := rig.Bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), rig.StartQuickEtcd(t)
 	addUser(t, etcd.Client(), "alice", rig.Read("a"))
 	rig.EnableAuth(t, etcd.Client(), password("root"), mirrorUser)
 	conn := rig.Conn(t, startProxy(t, etcd.Addr, credential("mirror"), "").Addr)
@@ -134,7 +134,7 @@ func TestWatchesAreCheckedAgainTogetherAndOnlyOnce(t *testing.T) {
 
 func TestAFirstWatchWithAJWTFromElsewhereCostsOneQuestion(t *testing.T) {
 	t.Parallel()
-	etcd := startEtcd(t, tokenKinds["jwt"](t, 600)...)
+	etcd := rig.StartQuickEtcd(t, tokenKinds["jwt"](t, 600)...)
 	addUser(t, etcd.Client(), "alice", rig.Read("a"))
 	rig.EnableAuth(t, etcd.Client(), password("root"), mirrorUser)
 	conn := rig.Conn(t, startProxy(t, etcd.Addr, credential("mirror"), "").Addr)

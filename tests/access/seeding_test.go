@@ -15,7 +15,7 @@ import (
 func TestALongHistoryIsSeededWithoutRootFromEveryUpstream(t *testing.T) {
 	t.Parallel()
 	const revisions = 3500
-	ctx, etcd := rig.Bounded(t), startEtcd(t)
+	ctx, etcd := rig.Bounded(t), rig.StartQuickEtcd(t)
 	admin := etcd.Client()
 	var writers errgroup.Group
 	writers.SetLimit(16)

@@ -25,7 +25,7 @@ func startSecureEtcd(t *testing.T, ca *rig.Authority) *rig.Etcd {
 	t.Helper()
 	return rig.Cluster(t, 1, rig.EtcdOptions{
 		ClientTLS: ca.Trusting(ca.Issue("root")),
-		Flags:     append(quickEtcd(), serverFlags(ca)...),
+		Flags:     append(rig.QuickFlags(), serverFlags(ca)...),
 	}).Members[0]
 }
 
@@ -114,7 +114,7 @@ func TestRotatedFilesAreUsedWithNoReload(t *testing.T) {
 
 func TestCaddysClientAuthGuardsTheAPIAndNamesNobodyToEtcd(t *testing.T) {
 	t.Parallel()
-	ctx, ca, etcd, addr := rig.Bounded(t), rig.NewAuthority(t), startEtcd(t), rig.Addr(t)
+	ctx, ca, etcd, addr := rig.Bounded(t), rig.NewAuthority(t), rig.StartQuickEtcd(t), rig.Addr(t)
 	server := ca.Issue("proxy")
 	rig.StartProxy(t, rig.ProxyOptions{
 		Endpoints: []string{etcd.Addr}, Cluster: credential("mirror"),
@@ -144,7 +144,7 @@ func TestCaddysClientAuthGuardsTheAPIAndNamesNobodyToEtcd(t *testing.T) {
 
 func TestClientAuthGuardsAnEndpointThatIsAnIPAddress(t *testing.T) {
 	t.Parallel()
-	ca, etcd, addr := rig.NewAuthority(t), startEtcd(t), rig.Addr(t)
+	ca, etcd, addr := rig.NewAuthority(t), rig.StartQuickEtcd(t), rig.Addr(t)
 	rig.EnableAuth(t, etcd.Client(), password("root"), mirrorUser)
 	server := ca.Issue("proxy")
 	rig.StartProxy(t, rig.ProxyOptions{

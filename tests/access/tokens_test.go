@@ -51,13 +51,13 @@ func TestOddTokensGetEtcdsOwnAnswers(t *testing.T) {
 	for kind, flags := range tokenKinds {
 		t.Run(kind, func(t *testing.T) {
 			t.Parallel()
-			etcd := startEtcd(t, flags(t, 600)...)
+			etcd := rig.StartQuickEtcd(t, flags(t, 600)...)
 			lease := grant(t, etcd.Client())
 			addUser(t, etcd.Client(), "alice", rig.ReadWrite("a"))
 			addUser(t, etcd.Client(), "bob")
 			rig.EnableAuth(t, etcd.Client(), password("root"), mirrorUser)
 			options := rig.ProxyOptions{Endpoints: []string{etcd.Addr}, Cluster: credential("mirror")}
-			mirror := addSite(t, &options, "reads mirror\naudit all")
+			mirror := options.AddSite(t, "reads mirror\naudit all")
 			proxies := []string{rig.StartProxy(t, options).Addr, mirror}
 			direct := rig.Conn(t, etcd.Addr)
 			good, weak := login(t, direct, "alice"), login(t, direct, "bob")

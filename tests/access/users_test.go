@@ -4,8 +4,6 @@ import (
 	"fmt"
 	"testing"
 
-	"github.com/stretchr/testify/require"
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
@@ -43,14 +41,12 @@ var mirrorUser = rig.NewUser("mirror", password("mirror"), rig.Read(""))
 
 func clientAs(t *testing.T, addr, user string) *clientv3.Client {
 	t.Helper()
-	return rig.ClientWith(t, clientv3.Config{Endpoints: []string{addr}, Username: user, Password: password(user)})
+	return rig.ClientAs(t, addr, user, password(user))
 }
 
 func login(t *testing.T, conn *grpc.ClientConn, user string) (token string) {
 	t.Helper()
-	resp, err := pb.NewAuthClient(conn).Authenticate(rig.Bounded(t), &pb.AuthenticateRequest{Name: user, Password: password(user)})
-	require.NoError(t, err)
-	return resp.Token
+	return rig.Login(t, conn, user, password(user))
 }
 
 // tokenKinds gives, for each kind of token, etcd's flags for a lifetime.

@@ -79,10 +79,10 @@ func TestAClientIsNamedByItsUserElseItsCertificateElseItsAddress(t *testing.T) {
 
 func TestAJSONClientIsNamedByItsLoginToo(t *testing.T) {
 	w := start(t, rig.ProxyOptions{Site: "log\nlog_append who {http.etcd.client}"}, nil, "alice")
-	_, reply := post(t, "http://"+w.Addr+"/v3/auth/authenticate", `{"name":"alice","password":"`+password+`"}`)
+	_, reply := rig.Fetch(t, http.MethodPost, "http://"+w.Addr+"/v3/auth/authenticate", `{"name":"alice","password":"`+password+`"}`)
 	var login struct{ Token string }
 	require.NoError(t, json.Unmarshal([]byte(reply), &login))
-	status, reply := post(t, "http://"+w.Addr+"/v3/kv/put", `{"key":"L2FsaWNlL2s="}`, "Authorization", login.Token)
+	status, reply := rig.Fetch(t, http.MethodPost, "http://"+w.Addr+"/v3/kv/put", `{"key":"L2FsaWNlL2s="}`, "Authorization", login.Token)
 	require.Equal(t, http.StatusOK, status, reply)
 	require.EqualValues(t, 1, w.account("user:alice").Writes)
 	rig.Eventually(t, "the access log", func() bool { return strings.Contains(w.Log(), `"who":"user:alice"`) })
@@ -250,7 +250,7 @@ func TestABadAdminRequestIsRefusedWithItsCause(t *testing.T) {
 func TestAnotherSiteCannotDisconnectThroughTheAdminAPI(t *testing.T) {
 	w := startWith(t, "")
 	openWatches(rig.Bounded(t), t, rig.Conn(t, w.Addr), "k")
-	status, _ := post(t, "http://"+w.Admin+"/etcd/disconnect?client="+url.QueryEscape("ip:127.0.0.1"), "",
+	status, _ := rig.Fetch(t, http.MethodPost, "http://"+w.Admin+"/etcd/disconnect?client="+url.QueryEscape("ip:127.0.0.1"), "",
 		"Origin", "https://other.test", "Sec-Fetch-Site", "cross-site", "Sec-Fetch-Mode", "navigate")
 	require.Equal(t, http.StatusForbidden, status)
 	require.EqualValues(t, 1, w.account("ip:127.0.0.1").Streams)

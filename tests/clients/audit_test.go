@@ -2,10 +2,8 @@ package clients
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
-	"os"
-	"path/filepath"
+	"net/http"
 	"slices"
 	"strings"
 	"sync"
@@ -19,52 +17,25 @@ import (
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
 
-type entry struct {
-	Logger, Client, Method, Code, Lease, User, Role string
-	RemoteIP                                        string `json:"remote_ip"`
-	Keys, Deleted                                   []string
-	Ranges                                          []map[string]string
-	Revision                                        int64
-	Duration                                        float64
-	Truncated                                       bool
-}
-
 // An audited world writes the audit log to a file of its own.
 type audited struct {
 	*world
-	file string
+	rig.AuditLog
 }
 
 func startAudited(t *testing.T, handler string, users ...string) audited {
-	file := filepath.Join(t.TempDir(), "audit.log")
-	global := fmt.Sprintf("log audit {\ninclude etcd.audit\noutput file %s\n}", file)
-	return audited{start(t, rig.ProxyOptions{Handler: handler, Global: global}, nil, users...), file}
+	log, option := rig.NewAuditLog(t)
+	return audited{start(t, rig.ProxyOptions{Handler: handler, Global: option}, nil, users...), log}
 }
 
-func (a audited) text() string {
-	text, err := os.ReadFile(a.file)
-	if !os.IsNotExist(err) {
-		require.NoError(a.t, err)
-	}
-	return string(text)
-}
-
-func (a audited) entries() (all []entry) {
-	for line := range strings.Lines(a.text()) {
-		var e entry
-		require.NoError(a.t, json.Unmarshal([]byte(line), &e))
-		all = append(all, e)
-	}
-	return all
-}
-
-func (a audited) blamedFor(key string) []entry {
-	return slices.DeleteFunc(a.entries(), func(e entry) bool { return !slices.Contains(e.Deleted, key) })
+// blamedFor is the manual's query.
+func (a audited) blamedFor(key string) []rig.AuditEntry {
+	return slices.DeleteFunc(a.Entries(), func(e rig.AuditEntry) bool { return !slices.Contains(e.Deleted, key) })
 }
 
 // last needs no wait, as a call's entry is written before its status is sent.
-func (a audited) last() entry {
-	all := a.entries()
+func (a audited) last() rig.AuditEntry {
+	all := a.Entries()
 	return all[len(all)-1]
 }
 
@@ -107,9 +78,9 @@ func TestTheAuditLogSaysWhoDeletedAKey(t *testing.T) {
 			delete(methods, name)
 		}
 	}
-	require.Len(t, a.entries(), 4)
-	require.NotContains(t, a.text(), "spared")
-	require.Len(t, a.entries()[2].Deleted, 2)
+	require.Len(t, a.Entries(), 4)
+	require.NotContains(t, a.Text(), "spared")
+	require.Len(t, a.Entries()[2].Deleted, 2)
 }
 
 func TestARevokeIsNotBlamedForTheRevisionBeforeIt(t *testing.T) {
@@ -167,7 +138,7 @@ func TestAuditAllHasEveryCallAndNoSecret(t *testing.T) {
 	_, err = a.user("alice").Delete(ctx, "/bob/k")
 	require.Error(t, err)
 	require.Equal(t, []string{"user:alice", "PermissionDenied", "/bob/k"}, []string{a.last().Client, a.last().Code, a.last().Keys[0]})
-	post(t, "http://"+a.Addr+"/v3/kv/put", `{"key":"anNvbg==","value":"c2VjcmV0"}`, "Authorization", "secret-token")
+	rig.Fetch(t, http.MethodPost, "http://"+a.Addr+"/v3/kv/put", `{"key":"anNvbg==","value":"c2VjcmV0"}`, "Authorization", "secret-token")
 	require.Equal(t, []string{"KV/Put", "json"}, []string{a.last().Method, a.last().Keys[0]})
 
 	watching, stop := context.WithCancel(a.login(a.Addr, "alice"))
@@ -177,7 +148,7 @@ func TestAuditAllHasEveryCallAndNoSecret(t *testing.T) {
 	require.Equal(t, []string{"/alice/1", "/alice/2"}, a.last().Keys)
 
 	for _, secret := range []string{"secret", "c2VjcmV0", password} {
-		require.NotContains(t, a.text()+a.Log(), secret)
+		require.NotContains(t, a.Text()+a.Log(), secret)
 	}
 }
 

@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"io"
 	"net/http"
 	"strings"
 	"testing"
@@ -33,14 +32,14 @@ type world struct {
 func start(t *testing.T, options rig.ProxyOptions, etcdFlags []string, users ...string) *world {
 	t.Helper()
 	t.Parallel()
-	w := &world{t: t, etcd: rig.StartEtcd(t, append(etcdFlags, "--bcrypt-cost=4", "--heartbeat-interval=20", "--election-timeout=200")...)}
+	w := &world{t: t, etcd: rig.StartQuickEtcd(t, etcdFlags...)}
 	w.direct = w.etcd.Client()
 	for _, name := range users {
 		rig.AddUser(t, w.direct, rig.NewUser(name, password, rig.ReadWrite("/"+name+"/")))
 	}
 	if len(users) > 0 {
 		rig.EnableAuth(t, w.direct, password)
-		w.direct = rig.ClientWith(t, clientv3.Config{Endpoints: []string{w.etcd.Addr}, Username: "root", Password: password})
+		w.direct = rig.ClientAs(t, w.etcd.Addr, "root", password)
 		options.Cluster += "\nusername root\npassword " + password
 	}
 	options.Endpoints = []string{w.etcd.Addr}
@@ -60,7 +59,7 @@ func (w *world) reload(handler string) {
 }
 
 func (w *world) user(name string) *clientv3.Client {
-	return rig.ClientWith(w.t, clientv3.Config{Endpoints: []string{w.Addr}, Username: name, Password: password})
+	return rig.ClientAs(w.t, w.Addr, name, password)
 }
 
 // from returns a context whose calls are those of the client at an address.
@@ -71,29 +70,11 @@ func (w *world) from(ip string) context.Context {
 // login returns a context with a token from the server at addr.
 func (w *world) login(addr, name string) context.Context {
 	w.t.Helper()
-	resp, err := pb.NewAuthClient(rig.Conn(w.t, addr)).Authenticate(rig.Bounded(w.t), &pb.AuthenticateRequest{Name: name, Password: password})
-	require.NoError(w.t, err)
-	return w.withToken(resp.Token)
+	return w.withToken(rig.Login(w.t, rig.Conn(w.t, addr), name, password))
 }
 
 func (w *world) withToken(token string) context.Context {
 	return metadata.AppendToOutgoingContext(rig.Bounded(w.t), "token", token)
-}
-
-// post makes a JSON call, with headers given as name, value, name, value.
-func post(t *testing.T, url, body string, headers ...string) (status int, reply string) {
-	t.Helper()
-	req, err := http.NewRequestWithContext(rig.Bounded(t), http.MethodPost, url, strings.NewReader(body))
-	require.NoError(t, err)
-	for i := 0; i < len(headers); i += 2 {
-		req.Header.Set(headers[i], headers[i+1])
-	}
-	resp, err := (&http.Transport{DisableKeepAlives: true}).RoundTrip(req)
-	require.NoError(t, err)
-	defer resp.Body.Close()
-	text, err := io.ReadAll(resp.Body)
-	require.NoError(t, err)
-	return resp.StatusCode, string(text)
 }
 
 // A report has the fields of all the admin routes, by the names that the manual gives them.

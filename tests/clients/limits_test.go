@@ -148,7 +148,7 @@ func TestWritesAreLimitedApartFromReads(t *testing.T) {
 func TestALimitHoldsOverJSONAndForStreamsThatOpen(t *testing.T) {
 	w := startWith(t, "limit {\ncalls 1\n}")
 	rig.Eventually(t, "a refusal over JSON", func() bool {
-		status, reply := post(t, "http://"+w.Addr+"/v3/kv/range", `{"key":"aw=="}`)
+		status, reply := rig.Fetch(t, http.MethodPost, "http://"+w.Addr+"/v3/kv/range", `{"key":"aw=="}`)
 		return status == http.StatusTooManyRequests && strings.Contains(reply, "etcdserver: too many requests")
 	})
 	// Past the first hundred, refusals are held back.

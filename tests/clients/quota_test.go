@@ -39,7 +39,7 @@ func TestAQuotaRefusesOnlyWritesThatWouldAdd(t *testing.T) {
 	lease, err := c.Grant(ctx, 600)
 	require.NoError(t, err)
 	full(v3electionpb.NewElectionClient(c.ActiveConnection()).Campaign(ctx, &v3electionpb.CampaignRequest{Name: []byte("c"), Lease: int64(lease.ID)}))
-	status, reply := post(t, "http://"+w.Addr+"/v3/kv/put", `{"key":"ZA=="}`)
+	status, reply := rig.Fetch(t, http.MethodPost, "http://"+w.Addr+"/v3/kv/put", `{"key":"ZA=="}`)
 	require.Equal(t, http.StatusTooManyRequests, status)
 	require.Contains(t, reply, "database space exceeded")
 	require.EqualValues(t, 6, w.account("ip:127.0.0.1").Refusals["quota"])

@@ -44,8 +44,8 @@ func TestAForgedOwnerKeyEndsNoLease(t *testing.T) {
 	etcd := rig.StartEtcd(t, cheapLogins)
 	rig.EnableAuth(t, etcd.Client(), password, append(users(""), rig.NewUser("mallory", password, rig.ReadWrite("/")))...)
 	p := startProxy(t, strict+asProxy, etcd.Addr)
-	root, mallory := clientAs(t, "root", etcd.Addr), clientAs(t, "mallory", p.Addr)
-	l, own := grant(t, clientAs(t, "alice", p.Addr), longTTL, "alice/key"), grant(t, mallory, longTTL)
+	root, mallory := rig.ClientAs(t, etcd.Addr, "root", password), rig.ClientAs(t, p.Addr, "mallory", password)
+	l, own := grant(t, rig.ClientAs(t, p.Addr, "alice", password), longTTL, "alice/key"), grant(t, mallory, longTTL)
 	const forged = `{"format":1,"owner":"mallory","expired":true}`
 
 	_, err := mallory.Txn(rig.Bounded(t)).Then(clientv3.OpPut(ownerKey(l.id), forged, clientv3.WithLease(clientv3.LeaseID(l.id)))).Commit()
@@ -69,8 +69,8 @@ func TestALeaseWhoseOwnerDiedWhileRevokingItEndsWithoutHarmToItsHoldersStream(t 
 	t.Parallel()
 	etcd := rig.StartEtcd(t, cheapLogins)
 	rig.EnableAuth(t, etcd.Client(), password, users("")...)
-	p, root := startProxy(t, strict+asProxy, etcd.Addr), clientAs(t, "root", etcd.Addr)
-	alice := clientAs(t, "alice", p.Addr)
+	p, root := startProxy(t, strict+asProxy, etcd.Addr), rig.ClientAs(t, etcd.Addr, "root", password)
+	alice := rig.ClientAs(t, p.Addr, "alice", password)
 	marked, other := grant(t, alice, longTTL, "alice/key"), grant(t, alice, longTTL)
 	rig.Put(t, root, ownerKey(marked.id), `{"format":1,"owner":"gone","expired":true}`, clientv3.WithLease(clientv3.LeaseID(marked.id)))
 
@@ -98,7 +98,7 @@ func TestAUserThatMayReadOnlyTheMirrorsPrefixSweepsUpOwnerKeys(t *testing.T) {
 	}
 	rig.EnableAuth(t, admin, password, rig.NewUser("proxy", password, rig.Read("/"), rig.ReadWrite(ownerPrefix)))
 
-	p, root := startProxy(t, strict+asProxy+"mirror_prefix /", etcd.Addr), clientAs(t, "root", etcd.Addr)
+	p, root := startProxy(t, strict+asProxy+"mirror_prefix /", etcd.Addr), rig.ClientAs(t, etcd.Addr, "root", password)
 	rig.Eventually(t, "the leftover keys to go", func() bool {
 		keys, err := root.Get(rig.Bounded(t), ownerPrefix, clientv3.WithPrefix(), clientv3.WithCountOnly())
 		return err == nil && keys.Count == 1

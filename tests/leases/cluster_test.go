@@ -69,11 +69,6 @@ func users(proxyWrites ...string) []rig.User {
 	}
 }
 
-func clientAs(t *testing.T, user, addr string) *clientv3.Client {
-	t.Helper()
-	return rig.ClientWith(t, clientv3.Config{Endpoints: []string{addr}, Username: user, Password: password})
-}
-
 // becomeRoot turns auth on, and logs c's clients in as root.
 func (c *trio) becomeRoot(t *testing.T, proxyWrites ...string) {
 	t.Helper()
@@ -83,6 +78,6 @@ func (c *trio) becomeRoot(t *testing.T, proxyWrites ...string) {
 			_, err := c.clients[m].Get(rig.Bounded(t), "any")
 			return err != nil
 		})
-		c.clients[m] = clientAs(t, "root", m.Addr)
+		c.clients[m] = rig.ClientAs(t, m.Addr, "root", password)
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"io"
 	"math"
 	"net/http"
 	"strings"
@@ -131,18 +130,13 @@ type gatewayReply struct {
 
 func (g gateway) post(t *testing.T, path, format string, args ...any) (reply gatewayReply) {
 	t.Helper()
-	req, err := http.NewRequestWithContext(rig.Bounded(t), http.MethodPost, "http://"+g.addr+path, strings.NewReader(fmt.Sprintf(format, args...)))
-	require.NoError(t, err)
-	if req.Close = true; g.token != "" {
-		req.Header.Set("Authorization", g.token)
+	var headers []string
+	if g.token != "" {
+		headers = []string{"Authorization", g.token}
 	}
-	resp, err := http.DefaultClient.Do(req)
-	require.NoError(t, err)
-	body, err := io.ReadAll(resp.Body)
-	require.NoError(t, err)
-	require.NoError(t, resp.Body.Close())
-	require.Equal(t, http.StatusOK, resp.StatusCode, string(body))
-	require.NoError(t, json.Unmarshal(body, &reply), string(body))
+	code, body := rig.Fetch(t, http.MethodPost, "http://"+g.addr+path, fmt.Sprintf(format, args...), headers...)
+	require.Equal(t, http.StatusOK, code, body)
+	require.NoError(t, json.Unmarshal([]byte(body), &reply), body)
 	return reply
 }
 
@@ -152,7 +146,7 @@ func TestDeadlinesHoldOverJSONAndGRPCWithAuthANamespaceAndReloads(t *testing.T) 
 	c := startTrio(t, cheapLogins)
 	c.becomeRoot(t, ownerPrefix, "alice/")
 	p := rig.StartProxy(t, rig.ProxyOptions{Endpoints: c.Endpoints(), Cluster: strict + asProxy, Handler: "namespace alice/"})
-	root, alice, web := c.clients[c.Members[0]], clientAs(t, "alice", p.Addr), gateway{addr: p.Addr}
+	root, alice, web := c.clients[c.Members[0]], rig.ClientAs(t, p.Addr, "alice", password), gateway{addr: p.Addr}
 	web.token = web.post(t, "/v3/auth/authenticate", `{"name":"alice","password":%q}`, password).Token
 	stream := openStream(signedIn(t, p.Addr, "alice"), t, p.Addr)
 
@@ -190,7 +184,7 @@ func TestACredentialThatMayNotRevokeLeavesABacklogAndSaysWhatToGrant(t *testing.
 	c := startTrio(t, cheapLogins)
 	c.becomeRoot(t, ownerPrefix)
 	p, root := startProxy(t, strict+asProxy, c.Endpoints()...), c.clients[c.Members[0]]
-	alice := clientAs(t, "alice", p.Addr)
+	alice := rig.ClientAs(t, p.Addr, "alice", password)
 	l := grant(t, alice, 6, "alice/key")
 	end := watchEnd(t, root, "alice/key")
 

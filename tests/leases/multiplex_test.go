@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/metadata"
@@ -93,9 +92,7 @@ func TestAnUpstreamFailureIsRetriedAndNotPassedOn(t *testing.T) {
 
 func signedIn(t *testing.T, addr, user string) context.Context {
 	t.Helper()
-	resp, err := pb.NewAuthClient(rig.Conn(t, addr)).Authenticate(rig.Bounded(t), &pb.AuthenticateRequest{Name: user, Password: password})
-	require.NoError(t, err)
-	return metadata.AppendToOutgoingContext(rig.Bounded(t), rpctypes.TokenFieldNameGRPC, resp.Token)
+	return metadata.AppendToOutgoingContext(rig.Bounded(t), rpctypes.TokenFieldNameGRPC, rig.Login(t, rig.Conn(t, addr), user, password))
 }
 
 func TestARefusalEndsOnlyTheStreamThatEarnedIt(t *testing.T) {
@@ -103,7 +100,7 @@ func TestARefusalEndsOnlyTheStreamThatEarnedIt(t *testing.T) {
 		etcd := rig.StartEtcd(t, cheapLogins)
 		rig.EnableAuth(t, etcd.Client(), password, users(ownerPrefix)...)
 		p := startProxy(t, mode+asProxy, etcd.Addr)
-		hers, his := grant(t, clientAs(t, "alice", p.Addr), longTTL, "alice/key"), grant(t, clientAs(t, "bob", p.Addr), longTTL, "bob/key")
+		hers, his := grant(t, rig.ClientAs(t, p.Addr, "alice", password), longTTL, "alice/key"), grant(t, rig.ClientAs(t, p.Addr, "bob", password), longTTL, "bob/key")
 		alice, bob := signedIn(t, p.Addr, "alice"), signedIn(t, p.Addr, "bob")
 		// The second shares its token, and so its upstream streams, with one that is refused.
 		bystanders := map[*lease]keepAlives{hers: openStream(alice, t, p.Addr), his: openStream(bob, t, p.Addr)}

@@ -92,7 +92,7 @@ func TestACredentialThatMayNotWriteOwnerKeysLeavesLeasesToEtcdAndSaysSo(t *testi
 	etcd := rig.StartEtcd(t, cheapLogins)
 	rig.EnableAuth(t, etcd.Client(), password, users()...)
 	p := startProxy(t, strict+asProxy, etcd.Addr)
-	alice, stream := clientAs(t, "alice", p.Addr), openStream(signedIn(t, p.Addr, "alice"), t, p.Addr)
+	alice, stream := rig.ClientAs(t, p.Addr, "alice", password), openStream(signedIn(t, p.Addr, "alice"), t, p.Addr)
 	for range grants {
 		renew(t, stream, grant(t, alice, longTTL))
 	}

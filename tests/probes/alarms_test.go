@@ -53,7 +53,7 @@ func TestAlarmsShowToAProxyThatIsNotRoot(t *testing.T) {
 	t.Parallel()
 	etcd := rig.StartEtcd(t, "--bcrypt-cost=4")
 	rig.EnableAuth(t, etcd.Client(), "secret", rig.NewUser("mirror", "secret", rig.Read("")))
-	root := rig.ClientWith(t, clientv3.Config{Endpoints: []string{etcd.Addr}, Username: "root", Password: "secret"})
+	root := rig.ClientAs(t, etcd.Addr, "root", "secret")
 	start := func(addr string) *rig.Proxy {
 		return rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{addr}, Cluster: "username mirror\npassword secret\nmember_sync off"})
 	}

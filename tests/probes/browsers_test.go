@@ -1,12 +1,9 @@
 package probes
 
 import (
-	"io"
 	"net/http"
-	"strings"
 	"testing"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
@@ -19,33 +16,6 @@ const (
 	deleteAll = `{"key":"AA==","range_end":"AA=="}`
 )
 
-// request returns a reply's status and body. The headers are pairs of name and value.
-func request(t *testing.T, method, url, body string, headers ...string) (int, string) {
-	t.Helper()
-	req, err := http.NewRequestWithContext(rig.Bounded(t), method, url, strings.NewReader(body))
-	if !assert.NoError(t, err) {
-		return 0, ""
-	}
-	req.Header, req.Close = headerOf(headers...), true
-	req.Host = req.Header.Get("Host")
-	resp, err := http.DefaultClient.Do(req)
-	if !assert.NoError(t, err) {
-		return 0, ""
-	}
-	defer resp.Body.Close()
-	text, err := io.ReadAll(resp.Body)
-	assert.NoError(t, err)
-	return resp.StatusCode, string(text)
-}
-
-func headerOf(pairs ...string) http.Header {
-	header := http.Header{}
-	for i := 0; i < len(pairs); i += 2 {
-		header.Set(pairs[i], pairs[i+1])
-	}
-	return header
-}
-
 // withEveryHandler adds an HTTP watch and a discovery service to the proxy's site.
 const withEveryHandler = "etcd_watch /live /config/\nhandle_path /discovery/* {\netcd_discovery\n}\n"
 
@@ -54,7 +24,7 @@ func TestAnotherSitesPageCanChangeNothing(t *testing.T) {
 	const other, served, refused = "http://other.test", http.StatusOK, http.StatusForbidden
 	site := "http://" + p.proxy.Addr
 	p.proxy.Change(func(o *rig.ProxyOptions) { o.Site = withEveryHandler })
-	status, token := request(t, http.MethodGet, site+"/discovery/new", "")
+	status, token := rig.Fetch(t, http.MethodGet, site+"/discovery/new", "")
 	require.Equal(t, served, status)
 	before, err := p.etcd.Client().Get(t.Context(), "a")
 	require.NoError(t, err)
@@ -73,7 +43,7 @@ func TestAnotherSitesPageCanChangeNothing(t *testing.T) {
 			{http.MethodPost, site + "/discovery/new", ""},
 			{http.MethodPut, token + "/1", "value=a=http://127.0.0.1:1"},
 		} {
-			status, body := request(t, call[0], call[1], call[2], append(page, "Content-Type", "text/plain")...)
+			status, body := rig.Fetch(t, call[0], call[1], call[2], append(page, "Content-Type", "text/plain")...)
 			require.Equal(t, refused, status, "%v from %v", call, page)
 			require.Contains(t, body, "Access-Control-Allow-Origin")
 		}
@@ -100,7 +70,7 @@ func TestAnotherSitesPageCanChangeNothing(t *testing.T) {
 	} {
 		p.proxy.Change(func(o *rig.ProxyOptions) { o.Site = "header Access-Control-Allow-Origin " + allowed })
 		for _, c := range cases {
-			status, _ := request(t, http.MethodPost, site+"/v3/kv/range", `{"key":"YQ=="}`, c.headers...)
+			status, _ := rig.Fetch(t, http.MethodPost, site+"/v3/kv/range", `{"key":"YQ=="}`, c.headers...)
 			require.Equal(t, c.want, status, "%v with %s allowed", c.headers, allowed)
 		}
 	}
@@ -116,10 +86,10 @@ func TestABrowserIsRefusedUnderANameThatTheConfigDoesNotHave(t *testing.T) {
 	// refusals says which of the gateway, the HTTP watch, discovery and the WebSocket refuse a client.
 	refusals := func(host string, client ...string) (refused [4]bool) {
 		headers := append([]string{"Host", host + port}, client...)
-		gateway, _ := request(t, http.MethodPost, site+"/v3/kv/range", `{"key":"YQ=="}`, headers...)
-		watch, _ := request(t, http.MethodGet, site+"/live", "", headers...)
-		discovery, _ := request(t, http.MethodGet, site+"/discovery/health", "", headers...)
-		socket, _ := tryDial(t, p.proxy.Addr, "/v3/watch", headerOf(headers...))
+		gateway, _ := rig.Fetch(t, http.MethodPost, site+"/v3/kv/range", `{"key":"YQ=="}`, headers...)
+		watch, _ := rig.Fetch(t, http.MethodGet, site+"/live", "", headers...)
+		discovery, _ := rig.Fetch(t, http.MethodGet, site+"/discovery/health", "", headers...)
+		socket, _ := tryDial(t, p.proxy.Addr, "/v3/watch", rig.Header(headers...))
 		for i, status := range []int{gateway, watch, discovery, socket} {
 			require.Contains(t, []int{http.StatusOK, http.StatusSwitchingProtocols, http.StatusForbidden}, status)
 			refused[i] = status == http.StatusForbidden
@@ -136,7 +106,7 @@ func TestABrowserIsRefusedUnderANameThatTheConfigDoesNotHave(t *testing.T) {
 		require.Equal(t, all, refusals("rebound.test", browser...), browser)
 	}
 	require.Equal(t, all, refusals("localhost.rebound.test", "User-Agent", chrome))
-	status, _ := request(t, http.MethodPost, site+"/etcdserverpb.KV/DeleteRange", "",
+	status, _ := rig.Fetch(t, http.MethodPost, site+"/etcdserverpb.KV/DeleteRange", "",
 		"Host", "rebound.test"+port, "User-Agent", chrome, "Content-Type", "application/grpc")
 	require.Equal(t, http.StatusForbidden, status)
 

@@ -23,7 +23,8 @@ func TestNoPublicPageShowsEtcdsAddressOrTheProxysUser(t *testing.T) {
 			asking.Go(func() {
 				// The reply is read as it is, since ask leaves out the cause of a failed read.
 				method, target, _ := strings.Cut(route, " ")
-				_, body := request(t, method, "http://"+p.proxy.Addr+target, `{"key":"YQ=="}`)
+				_, body, err := rig.TryFetch(method, "http://"+p.proxy.Addr+target, `{"key":"YQ=="}`)
+				assert.NoError(t, err)
 				assert.NotContains(t, body, secret, route)
 			})
 		}

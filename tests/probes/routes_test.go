@@ -2,14 +2,12 @@ package probes
 
 import (
 	"encoding/json"
-	"io"
 	"net/http"
 	"regexp"
 	"slices"
 	"strings"
 	"sync"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -82,20 +80,11 @@ var (
 func ask(addr, route string) answer {
 	method, rest, _ := strings.Cut(route, " ")
 	target, body, _ := strings.Cut(rest, " ")
-	req, err := http.NewRequest(method, "http://"+addr+target, strings.NewReader(body))
+	status, text, err := rig.TryFetch(method, "http://"+addr+target, body)
 	if err != nil {
 		return answer{Body: err.Error()}
 	}
-	resp, err := (&http.Client{Timeout: time.Minute, Transport: &http.Transport{DisableKeepAlives: true}}).Do(req)
-	if err != nil {
-		return answer{Body: err.Error()}
-	}
-	defer resp.Body.Close()
-	text, err := io.ReadAll(resp.Body)
-	if err != nil {
-		return answer{Body: err.Error()}
-	}
-	return answer{resp.StatusCode, normalized(text)}
+	return answer{status, normalized([]byte(text))}
 }
 
 // normalized sorts a JSON object's fields, or a page's lines, which etcd gives in any order.

@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"context"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
 )
 
 // A Permission is for the range from Key to End, as on the wire.
@@ -46,6 +48,18 @@ func EnableAuth(tb TB, admin clientv3.Auth, rootPassword string, others ...User)
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
 	Must(tb)(admin.AuthEnable(ctx))
+}
+
+// Login returns a token from the server at the other end of conn.
+func Login(tb TB, conn *grpc.ClientConn, user, password string) string {
+	tb.Helper()
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	resp, err := pb.NewAuthClient(conn).Authenticate(ctx, &pb.AuthenticateRequest{Name: user, Password: password})
+	if err != nil {
+		tb.Fatalf("logging in as %s: %v", user, err)
+	}
+	return resp.Token
 }
 
 // AddUser adds a user and its role.

@@ -20,7 +20,13 @@ func tlsClient(tb TB, config *tls.Config, endpoints []string) *clientv3.Client {
 	return ClientWith(tb, clientv3.Config{Endpoints: endpoints, TLS: config})
 }
 
-// ClientWith is Client for a caller that needs credentials or other settings.
+// ClientAs returns a client that has logged in.
+func ClientAs(tb TB, addr, user, password string) *clientv3.Client {
+	tb.Helper()
+	return ClientWith(tb, clientv3.Config{Endpoints: []string{addr}, Username: user, Password: password})
+}
+
+// ClientWith is Client for a caller that needs other settings.
 func ClientWith(tb TB, config clientv3.Config) *clientv3.Client {
 	tb.Helper()
 	config.Logger = zap.NewNop()

@@ -59,6 +59,17 @@ func StartEtcd(tb TB, flags ...string) *Etcd {
 	return Cluster(tb, 1, EtcdOptions{Flags: flags}).Members[0]
 }
 
+// StartQuickEtcd is StartEtcd for a member that elects itself and logs users in fast.
+func StartQuickEtcd(tb TB, flags ...string) *Etcd {
+	tb.Helper()
+	return StartEtcd(tb, append(QuickFlags(), flags...)...)
+}
+
+// QuickFlags returns the flags of StartQuickEtcd. They suit only a cluster of one.
+func QuickFlags() []string {
+	return []string{"--bcrypt-cost=4", "--heartbeat-interval=20", "--election-timeout=200"}
+}
+
 // Cluster starts n members and waits until all of them serve.
 func Cluster(tb TB, n int, options EtcdOptions) *EtcdCluster {
 	tb.Helper()

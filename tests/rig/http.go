@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -29,16 +30,44 @@ func (s site) url() string {
 	return "http://" + s.addr
 }
 
-// do never reuses a connection: the server may have restarted since.
 func (s site) do(timeout time.Duration, method, path string, header http.Header, body string) (int, string, error) {
+	return fetch(timeout, s.tls, method, s.url()+path, header, body)
+}
+
+// Fetch returns the status and body of a request without TLS. Its headers are as for Header.
+func Fetch(tb TB, method, url, body string, headers ...string) (int, string) {
+	tb.Helper()
+	status, reply, err := TryFetch(method, url, body, headers...)
+	if err != nil {
+		tb.Fatalf("%v", err)
+	}
+	return status, reply
+}
+
+// TryFetch is Fetch for any goroutine.
+func TryFetch(method, url, body string, headers ...string) (int, string, error) {
+	return fetch(2*patience, nil, method, url, Header(headers...), body)
+}
+
+// Header takes name, value, name, value.
+func Header(pairs ...string) http.Header {
+	header := http.Header{}
+	for pair := range slices.Chunk(pairs, 2) {
+		header.Set(pair[0], pair[1])
+	}
+	return header
+}
+
+// fetch never reuses a connection: the server may have restarted since.
+func fetch(timeout time.Duration, config *tls.Config, method, url string, header http.Header, body string) (int, string, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
-	req, err := http.NewRequestWithContext(ctx, method, s.url()+path, strings.NewReader(body))
+	req, err := http.NewRequestWithContext(ctx, method, url, strings.NewReader(body))
 	if err != nil {
 		return 0, "", err
 	}
-	req.Header = header
-	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true, TLSClientConfig: s.tls}}
+	req.Header, req.Host = header, header.Get("Host")
+	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true, TLSClientConfig: config}}
 	resp, err := client.Do(req)
 	if err != nil {
 		return 0, "", err

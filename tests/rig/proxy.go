@@ -87,6 +87,14 @@ func (p *Proxy) Change(change func(*ProxyOptions)) {
 	}
 }
 
+// AddSite adds an etcd_proxy site with the lines of its block, and returns its address.
+func (o *ProxyOptions) AddSite(tb TB, handler string) string {
+	tb.Helper()
+	addr := Addr(tb)
+	o.Sites += fmt.Sprintf("http://:%s {\netcd_proxy {\n%s\n}\n}\n", Port(addr), handler)
+	return addr
+}
+
 func (o ProxyOptions) configAt(addr string) Config {
 	cluster := o.Cluster
 	if len(o.Endpoints) > 0 {
