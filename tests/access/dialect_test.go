@@ -51,7 +51,7 @@ func TestGatewayErrorsHaveTheShapeOfEtcdsRelease(t *testing.T) {
 	}
 }
 
-func TestTheGatewayIsAsLenientAsEtcdsRelease(t *testing.T) {
+func TestTheGatewayIsAsLenientAsEtcd36(t *testing.T) {
 	t.Parallel()
 	etcd := rig.StartQuickEtcd(t)
 	rig.Put(t, etcd.Client(), "a", "1")
@@ -60,7 +60,7 @@ func TestTheGatewayIsAsLenientAsEtcdsRelease(t *testing.T) {
 	old := rig.EtcdBefore(t, version.V3_6)
 	for name, c := range map[string]struct {
 		path, body string
-		// before and since are the statuses before 3.6 and from it on.
+		// before and since are etcd's statuses before 3.6 and from it on.
 		before, since int
 	}{
 		"base64 with a trailing newline": {"/v3/kv/range", `{"key":"YQ==\n"}`, served, refused},
@@ -76,22 +76,32 @@ func TestTheGatewayIsAsLenientAsEtcdsRelease(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			want := c.since
-			if old {
-				want = c.before
+			if !old || c.before == c.since {
+				code, reply := g.post(t, c.path, c.body)
+				require.Equal(t, c.since, code, reply)
+				return
 			}
-			code, reply := g.post(t, c.path, c.body)
-			require.Equal(t, want, code, reply)
+			code, reply := fetch(t, http.MethodPost, g.etcd, c.path, c.body)
+			require.Equal(t, c.before, code, reply)
+			code, reply = fetch(t, http.MethodPost, g.proxy, c.path, c.body)
+			require.Equal(t, c.since, code, reply)
+			require.Equal(t, code == refused, strings.HasPrefix(reply, `{"error":"`), reply)
 		})
 	}
 }
 
-func TestAGatewayStreamIsAsLenientAsEtcdsRelease(t *testing.T) {
+func TestAGatewayStreamIsAsLenientAsEtcd36(t *testing.T) {
 	t.Parallel()
 	etcd := rig.StartQuickEtcd(t)
 	g := gateways{etcd.Addr, startProxy(t, etcd.Addr, "", "").Addr}
-	_, reply := g.post(t, "/v3/lease/keepalive", `{"ID":7,"ID":8}`)
-	require.Equal(t, rig.EtcdBefore(t, version.V3_6), strings.Contains(reply, `"ID":"8"`), reply)
+	const repeated = `{"ID":7,"ID":8}`
+	if rig.EtcdBefore(t, version.V3_6) {
+		_, reply := fetch(t, http.MethodPost, g.proxy, "/v3/lease/keepalive", repeated)
+		require.Regexp(t, `^{"error":".*duplicate field`, reply)
+	} else {
+		_, reply := g.post(t, "/v3/lease/keepalive", repeated)
+		require.Empty(t, reply)
+	}
 }
 
 func TestKeysOnlyShowsALeaseIfEtcdsReleaseDoes(t *testing.T) {

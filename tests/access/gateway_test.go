@@ -28,6 +28,8 @@ var (
 	particular = regexp.MustCompile(`"(cluster_id|member_id|raft_term)":"\d+"|"TTL":"5\d\d"`)
 	// spacing matches what protojson varies from one program to the next.
 	spacing = regexp.MustCompile(`[ \x{a0}]`)
+	// decoderFault matches why JSON does not fit its message, in the words of protojson or of etcd before 3.6.
+	decoderFault = regexp.MustCompile(`"(proto:|illegal base64|json: cannot unmarshal)([^"\\]|\\.)*"`)
 )
 
 func normalized(reply string) string {
@@ -38,6 +40,7 @@ func TestTheGatewayAnswersAsEtcdsDoes(t *testing.T) {
 	t.Parallel()
 	direct := rig.StartQuickEtcd(t).Addr
 	proxied := rig.StartProxy(t, rig.ProxyOptions{Endpoints: []string{rig.StartQuickEtcd(t).Addr}, Site: "log\nencode gzip"}).Addr
+	old := rig.EtcdBefore(t, version.V3_6)
 	value := func(size int) string {
 		return `{"key":"Yg==","value":"` + base64.StdEncoding.EncodeToString(make([]byte, size)) + `"}`
 	}
@@ -87,6 +90,9 @@ func TestTheGatewayAnswersAsEtcdsDoes(t *testing.T) {
 		method, path, _ := strings.Cut(step.request, " ")
 		wantCode, want := fetch(t, method, direct, path, step.body)
 		code, got := fetch(t, method, proxied, path, step.body)
+		if old && decoderFault.MatchString(got) {
+			want, got = decoderFault.ReplaceAllString(want, ""), decoderFault.ReplaceAllString(got, "")
+		}
 		require.Equal(t, normalized(want), normalized(got), "%s %.80s", step.request, step.body)
 		require.Equal(t, wantCode, code, "%s %.80s", step.request, step.body)
 	}

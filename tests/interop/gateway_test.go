@@ -51,9 +51,9 @@ func TestTheGatewaySpeaksAsThatOfEtcd34(t *testing.T) {
 	postJSON(t, etcd.Addr, "/v3/lease/grant", `{"ID":7,"TTL":600}`)
 	postJSON(t, etcd.Addr, "/v3/kv/put", `{"key":"YQ==","value":"MQ==","lease":7}`)
 
-	require.Contains(t, compare("/v3/kv/range", `{"key":"YQ==\n"}`, http.StatusOK), "kvs")
-	require.Contains(t, compare("/v3/kv/range", `{"key":"Yg==","key":"YQ==","keys_only":true}`, http.StatusOK), "kvs")
-	require.Contains(t, compare("/v3/lease/leases", `null`, http.StatusOK), "leases")
+	require.Contains(t, compare("/v3/kv/range", `{"key":"YQ=="}`, http.StatusOK), "kvs")
+	require.Contains(t, compare("/v3/kv/range", `{"key":"YQ==","keys_only":true}`, http.StatusOK), "kvs")
+	require.Contains(t, compare("/v3/lease/leases", `{}`, http.StatusOK), "leases")
 	require.Contains(t, compare("/v3/kv/range", `{}`, http.StatusBadRequest), "error")
 	require.Contains(t, compare("/v3/watch", `{"create_request":]`, http.StatusInternalServerError), "error")
 

@@ -1,22 +1,19 @@
 package gateway
 
 import (
-	"io"
-
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 )
 
-// A dialect is how the gateway of some releases of etcd reads and writes JSON.
+// A dialect is how the gateway of some releases of etcd answers.
 // etcd 3.6 moved from version 1 of grpc-gateway to version 2, and clients that
-// were written for one can fail on the other's errors.
+// were written for one can fail on the other's errors. Requests are read by the
+// rules of version 2 in both.
 type dialect struct {
 	// marshal encodes a reply, or one element of a streamed reply, which comes
 	// wrapped in a map.
 	marshal func(v any) ([]byte, error)
-	// newDecoder reads the messages of a request.
-	newDecoder func(io.Reader) runtime.Decoder
 
 	writeError        runtime.ErrorHandlerFunc
 	writeRoutingError runtime.RoutingErrorHandlerFunc
@@ -32,7 +29,6 @@ type dialect struct {
 // dialectV2 is that of etcd 3.6 and later.
 var dialectV2 = dialect{
 	marshal:           marshalV2,
-	newDecoder:        jsonV2.NewDecoder,
 	writeError:        runtime.DefaultHTTPErrorHandler,
 	writeRoutingError: runtime.DefaultRoutingErrorHandler,
 }

@@ -29,7 +29,7 @@ func (boundedJSON) Delimiter() []byte { return nil }
 func (j boundedJSON) NewDecoder(r io.Reader) runtime.Decoder {
 	body := r.(*requestBody)
 	limited := &io.LimitedReader{R: body}
-	decoder := j.dialect.newDecoder(limited)
+	decoder := j.Marshaler.NewDecoder(limited)
 	var first sync.Once
 	return runtime.DecoderFunc(func(v any) (err error) {
 		// The generated code decodes a stream in a goroutine of its own.

@@ -1,32 +1,24 @@
 package gateway
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
-	"fmt"
-	"io"
 	"net/http"
 	"strings"
 
-	"github.com/golang/protobuf/jsonpb" //nolint:staticcheck // It is deprecated for the very quirks that old clients rely on.
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
 	spb "google.golang.org/genproto/googleapis/rpc/status"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/protoadapt"
 
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 )
 
-// dialectV1 is that of etcd 3.4 and 3.5. It uses their JSON library, jsonpb,
-// which accepts more than its successor: line breaks in base64, a field given
-// twice, null for a message.
+// dialectV1 is that of etcd 3.4 and 3.5.
 var dialectV1 = dialect{
 	marshal:            marshalV1,
-	newDecoder:         newDecoderV1,
 	writeError:         writeErrorV1,
 	writeRoutingError:  writeRoutingErrorV1,
 	awaitsFirstMessage: true,
@@ -83,71 +75,18 @@ func writeRoutingErrorV1(_ context.Context, _ *runtime.ServeMux, _ runtime.Marsh
 // marshalV1 takes the three forms that the runtime gives a marshaler: a reply,
 // and a stream's {"result": reply} and {"error": status}.
 func marshalV1(v any) ([]byte, error) {
-	switch v := v.(type) {
-	case proto.Message:
-		return encloseV1("", v, "")
-	case map[string]any:
-		if reply, ok := v["result"].(proto.Message); ok {
-			return encloseV1(`{"result":`, reply, "}\n")
-		}
-	case map[string]proto.Message:
-		if st, ok := v["error"].(*spb.Status); ok {
-			code := codes.Code(st.Code)
-			httpCode := httpStatusV1(code)
-			// No newline follows an error.
-			return json.Marshal(map[string]streamErrorV1{"error": {code, httpCode, st.Message, http.StatusText(httpCode)}})
-		}
+	failure, _ := v.(map[string]proto.Message)
+	if st, failed := failure["error"].(*spb.Status); failed {
+		code := codes.Code(st.Code)
+		httpCode := httpStatusV1(code)
+		// No newline follows an error.
+		return json.Marshal(map[string]streamErrorV1{"error": {code, httpCode, st.Message, http.StatusText(httpCode)}})
 	}
-	return nil, fmt.Errorf("etcd_proxy: cannot encode a %T as JSON", v)
-}
-
-func encloseV1(before string, msg proto.Message, after string) ([]byte, error) {
-	text := bytes.NewBufferString(before)
-	err := (&jsonpb.Marshaler{OrigName: true}).Marshal(text, protoadapt.MessageV1Of(msg))
-	text.WriteString(after)
-	return text.Bytes(), err
-}
-
-// maxNestingV1 bounds the cost of jsonpb, which keeps a copy of the text for each
-// level that it descends. It leaves room for five levels of transactions. What is
-// deeper goes to the stricter decoder, whose cost does not grow with the depth.
-const maxNestingV1 = 16
-
-func newDecoderV1(r io.Reader) runtime.Decoder {
-	values := json.NewDecoder(r)
-	return runtime.DecoderFunc(func(v any) error {
-		msg, ok := v.(proto.Message)
-		if !ok {
-			return fmt.Errorf("etcd_proxy: cannot decode JSON into a %T", v)
-		}
-		var text json.RawMessage
-		if err := values.Decode(&text); err != nil {
-			return err
-		}
-		if nesting(text) > maxNestingV1 {
-			return jsonV2.UnmarshalOptions.Unmarshal(text, msg)
-		}
-		return (&jsonpb.Unmarshaler{AllowUnknownFields: true}).Unmarshal(bytes.NewReader(text), protoadapt.MessageV1Of(msg))
-	})
-}
-
-// nesting returns how deep the objects and arrays of valid JSON go.
-func nesting(text []byte) (deepest int) {
-	depth, inString, escaped := 0, false, false
-	for _, c := range text {
-		switch {
-		case escaped:
-			escaped = false
-		case c == '"':
-			inString = !inString
-		case inString:
-			escaped = c == '\\'
-		case c == '{' || c == '[':
-			depth++
-			deepest = max(deepest, depth)
-		case c == '}' || c == ']':
-			depth--
-		}
+	text, err := marshalV2(v)
+	if _, unary := v.(proto.Message); !unary || err != nil {
+		return text, err
 	}
-	return deepest
+	// protojson may add spaces, which a script that searches the text does not expect. This
+	// takes them out, as the runtime has done for an element of a stream.
+	return json.Marshal(json.RawMessage(text))
 }
