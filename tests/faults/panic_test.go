@@ -45,7 +45,7 @@ var tripwires = map[string]tripwire{
 	"a strict confirmation":   {file: "lease/keeper.go", function: "tryConfirm", endsKeepAlive: true},
 	"the keeper of leases":    {file: "lease/deadlines.go", function: "overdue", lasts: true},
 	"a probe":                 {file: "internal/upstream/probe.go", function: "probe"},
-	"the choice of member":    {file: "internal/upstream/choice.go", function: "chooseLead", endsWatch: true, endsKeepAlive: true, stopsCalls: true, lasts: true},
+	"the choice of member":    {file: "internal/upstream/choice.go", function: "choosePrimary", endsWatch: true, endsKeepAlive: true, stopsCalls: true, lasts: true},
 }
 
 // loopTripwires are in the loops of optional features, which reach them unasked.
