@@ -11,10 +11,10 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 
-	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/api"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cli"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cluster"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/hosted/standby"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/web/health"
 )
 
 func init() {
@@ -102,7 +102,7 @@ func serveStatus(w http.ResponseWriter, r *http.Request) error {
 // whileRunning makes a status not ready once Caddy has been told to exit.
 func whileRunning(s cluster.Status) cluster.Status {
 	if caddy.Exiting() {
-		s.Ready, s.Reason = false, api.ErrDraining.Error()
+		s.Ready, s.Reason = false, health.ErrDraining.Error()
 	}
 	return s
 }

@@ -6,7 +6,6 @@ import (
 
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 
-	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/api"
 	"github.com/caddyetcd/caddy-etcd/internal/account"
 )
 
@@ -67,8 +66,6 @@ const (
 	auditWrites = "writes"
 	auditAll    = "all"
 )
-
-var auditLevels = map[string]api.AuditLevel{auditWrites: api.AuditWrites, auditAll: api.AuditAll}
 
 // auditOption parses "audit [writes|all]".
 func auditOption(to *string) option {

@@ -12,11 +12,14 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"go.uber.org/zap"
 
-	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/api"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call/pipeline"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/group"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/identity"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/site"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/web/health"
 	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
@@ -112,7 +115,7 @@ type Proxy struct {
 	rules *identity.Rules
 	site  *site.Site
 	group *sharedGroup
-	api   *api.Handler
+	calls *pipeline.Pipeline
 }
 
 // CaddyModule returns the Caddy module information.
@@ -199,9 +202,28 @@ func (p *Proxy) Provision(ctx caddy.Context) error {
 		p.site.OnStart(cluster.Auth.Track)
 	}
 
-	opts := api.Options{
-		WatchOptions: watchproxy.WatchOptions{
-			Namespace:        keyspace.Namespace(p.Namespace),
+	opts := p.options(cluster, ctx.Logger())
+	if !slices.Contains(p.Advertise, advertiseMembers) {
+		opts.Advertise, err = p.advertised(cluster)
+		if err != nil {
+			return err
+		}
+	}
+	p.calls = pipeline.New(cluster.Cluster, &cluster.calls, opts)
+	return nil
+}
+
+// options fills in the defaults.
+func (p *Proxy) options(cluster *sharedCluster, log *zap.Logger) pipeline.Options {
+	opts := pipeline.Options{
+		Namespace:   keyspace.Namespace(p.Namespace),
+		ReadOnly:    p.ReadOnly,
+		Limited:     len(p.Limit) > 0,
+		Quota:       int64(p.Quota),
+		AuditAll:    p.Audit == auditAll,
+		MirrorReads: p.Reads == readsMirror,
+		StaleReads:  time.Duration(p.StaleReads),
+		Watches: watchproxy.WatchOptions{
 			ProgressInterval: cmp.Or(time.Duration(p.ProgressInterval), defaultProgressInterval),
 			Limits: watchproxy.Limits{
 				Watches:          cmp.Or(p.MaxWatches, defaultMaxWatches),
@@ -209,30 +231,20 @@ func (p *Proxy) Provision(ctx caddy.Context) error {
 				WatchesPerStream: cmp.Or(p.MaxWatchesPerStream, defaultMaxWatchesPerStream),
 			},
 		},
-		ReadOnly:         p.ReadOnly,
-		MirrorReads:      p.Reads == readsMirror,
-		StaleReads:       time.Duration(p.StaleReads),
-		AdvertiseMembers: slices.Contains(p.Advertise, advertiseMembers),
-		MaxRequestSize:   int(cmp.Or(p.MaxRequestSize, defaultMaxRequestSize)),
-		MaxInFlight:      int64(cmp.Or(p.MaxInFlightSize, defaultMaxInFlightSize)),
-		MaxStreams:       cmp.Or(p.MaxStreams, defaultMaxStreams),
-		Streams:          &p.site.Usage().Streams,
-		Quota:            int64(p.Quota),
-		Audit:            auditLevels[p.Audit],
-		AuditLog:         cluster.log.Named("audit"),
-		Origin:           p.site.OriginOf,
-		Named:            publishClient,
-		Finished:         countRPCs(cluster.name),
-		Draining:         site.Draining,
-		Log:              ctx.Logger(),
+		MaxRequestSize: int(cmp.Or(p.MaxRequestSize, defaultMaxRequestSize)),
+		MaxInFlight:    int64(cmp.Or(p.MaxInFlightSize, defaultMaxInFlightSize)),
+		MaxStreams:     cmp.Or(p.MaxStreams, defaultMaxStreams),
+		Streams:        &p.site.Usage().Streams,
+		Origin:         p.site.OriginOf,
+		Named:          publishClient,
+		Finished:       countRPCs(cluster.name),
+		Draining:       site.Draining,
+		Log:            log,
 	}
-	if !opts.AdvertiseMembers {
-		if opts.Advertise, err = p.advertised(cluster); err != nil {
-			return err
-		}
+	if p.Audit != "" {
+		opts.AuditLog = cluster.log.Named("audit")
 	}
-	p.api = api.New(cluster.Cluster, opts)
-	return nil
+	return opts
 }
 
 // clientPlaceholder is the client's name, for Caddy's logs.
@@ -269,11 +281,11 @@ func (p *Proxy) Cleanup() error {
 }
 
 func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
-	shape, ours := api.Classify(r)
+	shape, ours := pipeline.Classify(r)
 	if !ours {
 		err := next.ServeHTTP(w, r)
 		if err == nil && site.TakeUnhandled(r) {
-			api.NotFound(w, r)
+			pipeline.NotFound(w, r)
 		}
 		return err
 	}
@@ -281,22 +293,22 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 	if refusal != nil {
 		return refusal.ServeHTTP(w, r)
 	}
-	if !api.IsPage(r) && site.RefuseOtherSites(w, r) {
+	if !health.IsPage(r) && site.RefuseOtherSites(w, r) {
 		return nil
 	}
 	r, variant := p.rules.Apply(r)
-	if api.Detaches(r) {
+	if pipeline.Detaches(r) {
 		if d, ok := p.site.Detach(r, variant); ok {
-			p.api.ServeDetached(w, r, d)
+			p.calls.ServeDetached(w, r, d)
 			return nil
 		}
 	}
-	r, done := p.site.AdmitVariant(r, variant, shape != api.Unary)
+	r, done := p.site.AdmitVariant(r, variant, shape != call.Unary)
 	defer done()
-	if shape == api.Duplex {
+	if shape == call.Duplex {
 		w = site.LiftTimeouts(w, r)
 	}
-	p.api.ServeHTTP(w, r)
+	p.calls.ServeHTTP(w, r)
 	return nil
 }
 

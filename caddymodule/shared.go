@@ -9,6 +9,7 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
 
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call/pipeline"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cluster"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 )
@@ -19,8 +20,9 @@ var clusters = caddy.NewUsagePool()
 // A sharedCluster is a cluster, and the configs that want it.
 type sharedCluster struct {
 	*cluster.Cluster
-	name string
-	log  *movableLog
+	name  string
+	log   *movableLog
+	calls pipeline.Shared
 
 	mu sync.Mutex
 	// The first of offers is in effect. Caddy withdraws an old config only once

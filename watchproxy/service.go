@@ -33,14 +33,9 @@ type WatchOptions struct {
 	// ProgressInterval is between notifications to a quiet watch that wants them.
 	ProgressInterval time.Duration
 	Limits           Limits
-	// Observer may be nil. It is for one stream.
-	Observer Observer
-}
-
-// An Observer is told of each request of a stream, before that is carried out.
-type Observer interface {
-	// Request has the range of a create, as stored, and otherwise nil. It must not keep that.
-	Request(key, end []byte)
+	// Observer, unless nil, is told of each request of the stream before that is carried out: the
+	// range of a create as it is stored, and otherwise nil. It must not keep that.
+	Observer func(key, end []byte)
 }
 
 // A watchCall is one call of the Watch service. It consumes the call's requests, and its
@@ -52,7 +47,7 @@ type watchCall struct {
 	stream    *hub.Stream
 	namespace keyspace.Namespace
 	who       upstream.Credential
-	observer  Observer
+	observer  func(key, end []byte)
 	// inquiries is nil unless a create waits for its permission.
 	inquiries *inquiries
 	// failed is set by the first write that fails, after which nothing may be sent: a
@@ -101,7 +96,7 @@ func (c *watchCall) Receive(msg []byte) error {
 
 func (c *watchCall) observe(key, end []byte) {
 	if c.observer != nil {
-		c.observer.Request(key, end)
+		c.observer(key, end)
 	}
 }
 

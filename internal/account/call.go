@@ -146,9 +146,7 @@ func (c *Call) Admit(writes bool, exempt func() bool) (holdBack time.Duration, o
 	if !spared {
 		return a.refuse(why, now()), false
 	}
-	if c.kind |= Exempt; writes {
-		a.counts.Writes++
-	}
+	c.kind |= Exempt
 	return 0, true
 }
 
@@ -166,17 +164,20 @@ func (c *Call) charge(writes bool) (_ Reason, short bool) {
 			al.writes.used++
 		}
 	}
-	if writes {
-		a.counts.Writes++
-	}
 	return 0, false
+}
+
+// CountWrite counts a call that could change the cluster, and that nothing has refused.
+func (c *Call) CountWrite() {
+	a := c.lock()
+	defer a.mu.Unlock()
+	a.counts.Writes++
 }
 
 // RefuseForQuota counts a write that was admitted, and then found no room.
 func (c *Call) RefuseForQuota() {
 	a := c.lock()
 	defer a.mu.Unlock()
-	a.counts.Writes--
 	a.refuse(OverQuota, now())
 }
 

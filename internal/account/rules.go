@@ -45,12 +45,6 @@ type Scope struct {
 // A Policy is the Rules that are in force for some calls. The zero Policy has none yet.
 type Policy struct{ atomic.Pointer[Rules] }
 
-// Limits reports whether any client has a limit.
-func (p *Policy) Limits() bool {
-	rs := p.Load()
-	return len(rs.exact) > 0 || len(rs.patterns) > 0 || rs.others != &unlimited
-}
-
 var unlimited Limit
 
 // NewRules checks the clients' names.

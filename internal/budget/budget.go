@@ -33,6 +33,9 @@ func New(limit int64, refusal error) *Budget {
 	return &Budget{limit: limit, refusal: refusal, usual: lane{ceiling: limit - limit/4}, urgent: lane{ceiling: limit}}
 }
 
+// Limit is how many bytes the budget has.
+func (b *Budget) Limit() int64 { return b.limit }
+
 // A Claim is one message's share of a budget, for one goroutine at a time. The
 // zero Claim has no budget, and is never refused.
 type Claim struct {

@@ -97,7 +97,7 @@ var (
 	accountsPerGet = measure{Name: "CPU added to a get", Unit: inTimes, Target: upTo(0.05)}
 
 	// accounting is the functions that a call passes only for its account, its heat and its timing.
-	accounting = regexp.MustCompile(`/internal/account\.|/cluster\.\(\*stopwatch\)\.note$|/api\.\(\*Handler\)\.(begin|admit|noteHeat|time)$|/rpc\.Unmarshal$`)
+	accounting = regexp.MustCompile(`/internal/account\.|/cluster\.\(\*stopwatch\)\.note$|/stage/count\.\(\*Stage\)\.nameOf$|/call\.(callerOf|walk)$|/pipeline\.stages\.func1$|\.publishClient$|/rpc\.Unmarshal$`)
 )
 
 var accountsScenario = scenario{

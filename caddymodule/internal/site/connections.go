@@ -10,7 +10,7 @@ import (
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
-	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/api"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call"
 	"github.com/caddyetcd/caddy-etcd/internal/account"
 )
 
@@ -62,7 +62,7 @@ func (s *Site) Limit(rules []account.Rule) (err error) {
 }
 
 // OriginOf is for a site that has been given its Limit.
-func (s *Site) OriginOf(r *http.Request) (from api.Origin) {
+func (s *Site) OriginOf(r *http.Request) (from call.Origin) {
 	from.Policy = &s.joined.tenures[s.tenureIndex(r)].policy
 	if c, ok := r.Context().Value(connKey{}).(*connection); ok {
 		from.Connection = &c.clients

@@ -12,7 +12,7 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"go.uber.org/zap"
 
-	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/api"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call/pipeline"
 	"github.com/caddyetcd/caddy-etcd/internal/h2"
 )
 
@@ -80,7 +80,7 @@ func (w *Wrapper) Wrap(inner net.Listener) net.Listener {
 	}
 	t.address, t.protocols = inner.Addr().String(), fmt.Sprint(protocols)
 	config := h2.Config{
-		Limits: w.limits, InEffect: w.server.load.isCommitted, Prepare: mendAuthority, Detaches: api.Detaches,
+		Limits: w.limits, InEffect: w.server.load.isCommitted, Prepare: mendAuthority, Detaches: pipeline.Detaches,
 		HTTP:  func() *http.Server { return w.http },
 		Admit: func(conn net.Conn) bool { return admit(conn, w.log) },
 	}

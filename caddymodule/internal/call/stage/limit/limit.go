@@ -1,0 +1,64 @@
+// Package limit charges each call to its client's allowance, and refuses those that it lacks.
+package limit
+
+import (
+	"context"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call"
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/wake"
+)
+
+var errTooMany = rpctypes.ErrGRPCRequestTooManyRequests
+
+// Stage goes by the policy of the call's Entrance.
+type Stage struct {
+	// Unlocks reports whether a write gives up a lock or an election. Refusing that would leave other
+	// clients waiting.
+	Unlocks func(context.Context, *call.Call) bool
+}
+
+// Concerns takes every method that may be limited.
+func (Stage) Concerns(m *call.Method) bool { return !m.Has(call.Vital) }
+
+// Handle refuses with etcd's own "too many requests".
+func (s Stage) Handle(ctx context.Context, c *call.Call, next call.Handler) (*call.Reply, error) {
+	if c.Is(pb.Auth_Authenticate_FullMethodName) && c.Account.Name() == c.LoginName() {
+		if !c.Account.AwaitRelogin(ctx) {
+			return nil, errTooMany
+		}
+		return next(ctx, c)
+	}
+	holdBack, ok := c.Account.Admit(c.Writes, func() bool { return c.Writes && s.Unlocks(ctx, c) })
+	if !ok {
+		return nil, refuse(ctx, c, wake.Allowance(ctx, holdBack))
+	}
+	return next(ctx, c)
+}
+
+// refuse ends a call after holdBack, which keeps a client that retries in a loop from keeping the
+// proxy busy.
+func refuse(ctx context.Context, c *call.Call, holdBack time.Duration) error {
+	switch stream := c.Stream; {
+	case holdBack <= 0 || !c.Small(): // A large request would keep others from its room.
+	case c.Method.Shape == call.Duplex:
+		// Streams open in turns, and this one must not keep its turn.
+		stream.Consume(discard{})
+		contain.After(holdBack, func() { stream.Abort(errTooMany) })
+		return nil
+	default:
+		wake.Sleep(ctx, holdBack)
+	}
+	return errTooMany
+}
+
+// discard consumes a stream that is about to be refused.
+type discard struct{}
+
+func (discard) Receive([]byte) error { return nil }
+func (discard) Drained(bool)         {}
+func (discard) Close(error)          {}
