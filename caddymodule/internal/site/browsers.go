@@ -12,15 +12,15 @@ import (
 // RefuseOtherSites answers 403 if another site's page has made r through a visitor's browser, and
 // reports whether it did.
 func RefuseOtherSites(w http.ResponseWriter, r *http.Request) bool {
-	err := browser.Check(w.Header(), r, HostIsConfigured)
+	err := browser.Check(w.Header(), r, hostIsConfigured)
 	if err != nil {
 		http.Error(w, err.Error(), http.StatusForbidden)
 	}
 	return err != nil
 }
 
-// HostIsConfigured reports whether r's host is in a site's address, or in another host matcher, of its server.
-func HostIsConfigured(r *http.Request) bool {
+// hostIsConfigured reports whether r's host is in a site's address, or in another host matcher, of its server.
+func hostIsConfigured(r *http.Request) bool {
 	server, ok := r.Context().Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
 	return ok && anyHostMatches(server.Routes, r)
 }

@@ -33,23 +33,23 @@ type clientAuths struct {
 }
 
 // readClientAuths returns nil if the server name can make no difference.
-func readClientAuths(ctx caddy.Context, c *serverConfig) (*clientAuths, error) {
-	strict := c.server.StrictSNIHost != nil && *c.server.StrictSNIHost
+func (s *loadedServer) readClientAuths(ctx caddy.Context) *clientAuths {
+	config, err := s.config()
+	strict := s.StrictSNIHost != nil && *s.StrictSNIHost
+	if strict || err != nil { // With an error, the handlers serve nothing.
+		return nil
+	}
 	auths, differ := map[*tls.Config]any{}, false
-	for i, policy := range c.server.TLSConnPolicies {
-		var fields object
-		if i < len(c.TLSPolicies) {
-			if err := decode(c.TLSPolicies[i], &fields); err != nil {
-				return nil, err
-			}
+	for i, policy := range s.TLSConnPolicies {
+		if i < len(config.TLSPolicies) {
+			auths[policy.TLSConfig] = config.TLSPolicies[i][clientAuthField]
 		}
-		auths[policy.TLSConfig] = fields["client_authentication"]
-		differ = differ || !reflect.DeepEqual(auths[policy.TLSConfig], auths[c.server.TLSConnPolicies[0].TLSConfig])
+		differ = differ || !reflect.DeepEqual(auths[policy.TLSConfig], auths[s.TLSConnPolicies[0].TLSConfig])
 	}
-	if strict || !differ {
-		return nil, nil
+	if !differ {
+		return nil
 	}
-	return &clientAuths{choose: c.server.TLSConnPolicies.TLSConfig(ctx).GetConfigForClient, of: auths}, nil
+	return &clientAuths{choose: s.TLSConnPolicies.TLSConfig(ctx).GetConfigForClient, of: auths}
 }
 
 // refusalOf returns what answers r if it has avoided the client_auth of the site with this host

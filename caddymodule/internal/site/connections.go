@@ -54,8 +54,8 @@ func trackConnections(server *caddyhttp.Server) {
 func (s *Site) Limit(rules []account.Rule) (err error) {
 	s.limits, err = account.NewRules(&s.counts.allowances, rules)
 	s.OnStart(func() {
-		for _, t := range s.joined.tenures {
-			t.policy.Store(s.limits)
+		for _, row := range s.joined.tenures {
+			row[0].policy.Store(s.limits)
 		}
 	})
 	return err
@@ -63,7 +63,7 @@ func (s *Site) Limit(rules []account.Rule) (err error) {
 
 // OriginOf is for a site that has been given its Limit.
 func (s *Site) OriginOf(r *http.Request) (from call.Origin) {
-	from.Policy = &s.joined.tenures[s.tenureIndex(r)].policy
+	from.Policy = &s.tenureOf(r, 0).policy
 	if c, ok := r.Context().Value(connKey{}).(*connection); ok {
 		from.Connection = &c.clients
 	}

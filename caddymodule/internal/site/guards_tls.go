@@ -15,6 +15,8 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
 )
 
+const clientAuthField = "client_authentication"
+
 // unguardingTLSFields say how the server presents itself, not whom it accepts.
 var unguardingTLSFields = []string{"match", "certificate_selection", "alpn", "default_sni", "fallback_sni", "insecure_secrets_log"}
 
@@ -29,14 +31,10 @@ type tlsGuard struct {
 // and the authorities that those trust.
 func (c *serverConfig) tlsGuards(host string, otherHosts []string) (policies []tlsGuard, authorities []*x509.CertPool, err error) {
 	policies = []tlsGuard{} // Having none must encode alike, however it came about.
-	for i, text := range c.TLSPolicies {
-		var p tlsGuard
-		if err := decode(text, &p.Demands); err != nil {
-			return nil, nil, err
-		}
-		p.Match, _ = p.Demands["match"].(object)
+	for i, fields := range c.TLSPolicies {
+		match, _ := fields["match"].(object)
+		p := tlsGuard{Match: maps.Clone(match), Demands: maps.Clone(fields)}
 		maps.DeleteFunc(p.Demands, func(name string, _ any) bool { return slices.Contains(unguardingTLSFields, name) })
-		clientAuth := p.Demands["client_authentication"]
 
 		names := hostPatterns(p.Match["sni"])
 		onlyOtherSites := len(names) > 0 && !slices.ContainsFunc(names, func(name string) bool { return !slices.Contains(otherHosts, name) })
@@ -48,7 +46,8 @@ func (c *serverConfig) tlsGuards(host string, otherHosts []string) (policies []t
 		if len(p.Match) == 0 {
 			p.Match = nil
 		}
-		if p.Lists, err = readLists(clientAuth); err != nil {
+		p.Lists, err = readLists(fields)
+		if err != nil {
 			return nil, nil, err
 		}
 		policies = append(policies, p)
@@ -81,9 +80,9 @@ func (s *Site) TrustsPublicAuthorities() bool {
 	})
 }
 
-// readLists reads what an "etcd_crl" verifier and the loaders of a "leaf" verifier read.
+// readLists reads what an "etcd_crl" verifier and the loaders of a "leaf" verifier read in some policies.
 // Verifiers do not show what they loaded.
-func readLists(clientAuth any) (contents [][]byte, err error) {
+func readLists(policies ...object) (contents [][]byte, err error) {
 	read := func(path string, _ fs.DirEntry, err error) error {
 		if err != nil {
 			return err
@@ -95,7 +94,7 @@ func readLists(clientAuth any) (contents [][]byte, err error) {
 		contents = append(contents, content)
 		return err
 	}
-	eachObject(clientAuth, func(fields object) {
+	visit := func(fields object) {
 		if path, ok := fields["file"].(string); ok && fields["verifier"] == "etcd_crl" {
 			err = errors.Join(err, read(caddy.NewReplacer().ReplaceKnown(path, ""), nil, nil))
 		}
@@ -108,6 +107,9 @@ func readLists(clientAuth any) (contents [][]byte, err error) {
 		default:
 			err = errors.Join(err, fmt.Errorf("the client certificates of the loader %q cannot be read; keep them in files", loader))
 		}
-	})
+	}
+	for _, policy := range policies {
+		eachObject(policy[clientAuthField], visit)
+	}
 	return contents, err
 }

@@ -31,26 +31,17 @@ func (s *loadedServer) readTerms() (t terms, err error) {
 	if err != nil {
 		return terms{}, err
 	}
-	var policies []tlsGuard
-	for _, text := range config.TLSPolicies {
-		var p tlsGuard
-		if err := decode(text, &p.Demands); err != nil {
-			return terms{}, err
-		}
-		if p.Lists, err = readLists(p.Demands["client_authentication"]); err != nil {
-			return terms{}, err
-		}
-		policies = append(policies, p)
+	lists, err := readLists(config.TLSPolicies...)
+	if err != nil {
+		return terms{}, err
 	}
 	for _, policy := range s.TLSConnPolicies {
 		if policy.TLSConfig != nil && policy.TLSConfig.ClientCAs != nil {
 			t.authorities = append(t.authorities, policy.TLSConfig.ClientCAs)
 		}
 	}
-	if t.digest, err = digestOf([]any{len(s.TLSConnPolicies) > 0, s.httpPort, policies, config.otherWrappers()}); err != nil {
-		return terms{}, err
-	}
-	return t, nil
+	t.digest, err = digestOf([]any{len(s.TLSConnPolicies) > 0, s.httpPort, config.TLSPolicies, lists, config.otherWrappers()})
+	return t, err
 }
 
 // holders are the HTTP/2 servers that have a listener or a connection, oldest first.

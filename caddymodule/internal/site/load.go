@@ -136,11 +136,12 @@ type loadedServer struct {
 	// httpPort is the app's, on which no server uses TLS.
 	httpPort uint
 	// These may be called only once Caddy has provisioned the whole server.
-	config      func() (*serverConfig, error)
-	terms       func() (terms, error)
-	clientAuths func() (*clientAuths, error)
+	config func() (*serverConfig, error)
+	terms  func() (terms, error)
 
 	hasSite bool
+	// clientAuths is set when the config is committed.
+	clientAuths *clientAuths
 	// secrets is nil unless a handler has some to keep out of the logs.
 	secrets *secrets
 }
@@ -166,13 +167,6 @@ func loadServer(ctx caddy.Context) (*loadedServer, error) {
 	s := &loadedServer{Server: server, load: l, httpPort: uint(cmp.Or(app.(*caddyhttp.App).HTTPPort, caddyhttp.DefaultHTTPPort))}
 	s.config = sync.OnceValues(func() (*serverConfig, error) { return readServerConfig(appJSON, server) })
 	s.terms = sync.OnceValues(s.readTerms)
-	s.clientAuths = sync.OnceValues(func() (*clientAuths, error) {
-		config, err := s.config()
-		if err != nil {
-			return nil, err
-		}
-		return readClientAuths(ctx, config)
-	})
 	hookExit(server)
 	l.servers[server] = s
 	// The terms include files, which may have changed by the next reload.

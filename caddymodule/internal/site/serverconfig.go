@@ -26,7 +26,7 @@ type serverConfig struct {
 		Routes []routeConfig `json:"routes"`
 	} `json:"errors"`
 	NamedRoutes map[string]routeConfig `json:"named_routes"`
-	TLSPolicies []json.RawMessage      `json:"tls_connection_policies"`
+	TLSPolicies []object               `json:"tls_connection_policies"`
 	Wrappers    []object               `json:"listener_wrappers"`
 
 	// fields is all of the server's JSON.

@@ -63,18 +63,16 @@ type Site struct {
 
 	counts   *Usage
 	usageKey usageKey
-	// joined and clientAuths are set when the config is committed, which is before the old config
-	// leaves its tenures. Joined stays empty if the guards could not be read.
-	joined      joined
-	clientAuths *clientAuths
-	closed      atomic.Bool
+	// joined is set when the config is committed, which is before the old config leaves its tenures.
+	joined joined
+	closed atomic.Bool
 	// limits is set while the handler is provisioned.
 	limits *account.Rules
 }
 
 // New returns the site of a handler that is being provisioned. The policy is
 // those of its own settings that decide what a client may do. Each variant describes further
-// settings, which decide that for only some of its requests.
+// settings, which decide that for only some of its requests. The first is the same in every config.
 func New(ctx caddy.Context, policy string, variants ...string) (*Site, error) {
 	server, err := loadServer(ctx)
 	if err != nil {
@@ -86,6 +84,9 @@ func New(ctx caddy.Context, policy string, variants ...string) (*Site, error) {
 	if len(listen) == 0 {
 		listen = []string{""}
 	}
+	if len(variants) == 0 {
+		variants = []string{""}
+	}
 	s.listen = parseListen(listen)
 	s.usageKey = usageKey{policy, listen[0], s.hosts[0], strings.Join(s.matchers, "\n")}
 	counts, _ := usages.LoadOrStore(s.usageKey, new(Usage))
@@ -93,35 +94,21 @@ func New(ctx caddy.Context, policy string, variants ...string) (*Site, error) {
 	if !server.hasSite {
 		server.hasSite = true
 		trackConnections(server.Server)
+		s.OnStart(func() { server.clientAuths = server.readClientAuths(ctx) })
 	}
-	s.OnStart(func() { s.start(policy, listen, variants) })
+	s.OnStart(func() {
+		// The self-test rejects a config whose routes cannot be read.
+		if config, err := server.config(); err == nil {
+			s.joinTenures(config, policy, listen, variants)
+		}
+	})
 	return s, nil
-}
-
-// start reads the handler's guards, and joins the tenures that they lead to.
-func (s *Site) start(policy string, listen, variants []string) {
-	config, err := s.server.config()
-	if err == nil {
-		s.clientAuths, err = s.server.clientAuths()
-	}
-	if err != nil {
-		s.log.Error("this handler will refuse every request, because its guards cannot be read", zap.Error(err))
-		return
-	}
-	s.joined = joinTenures(config, s.handler, policy, listen)
-	s.joined.joinVariants(variants)
-	if s.joined.incomparable != nil {
-		s.log.Warn("every reload will end this handler's streams, because its guards cannot be compared", zap.Error(s.joined.incomparable))
-	}
 }
 
 // OnStart has f called when the handler's config is committed, which a rejected one never is.
 func (s *Site) OnStart(f func()) { s.server.load.onCommit = append(s.server.load.onCommit, f) }
 
-var (
-	notCommitted     = answer(http.StatusServiceUnavailable, "this request reached a config that Caddy has not put into effect; connect again")
-	unreadableGuards = answer(http.StatusInternalServerError, "this handler's guards cannot be read; see Caddy's log")
-)
+var notCommitted = answer(http.StatusServiceUnavailable, "this request reached a config that Caddy has not put into effect; connect again")
 
 func answer(status int, text string) caddyhttp.Handler {
 	return caddyhttp.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) error {
@@ -133,15 +120,12 @@ func answer(status int, text string) caddyhttp.Handler {
 // Refusal returns what must answer r in the handler's place, or nil. A handler calls it for each
 // request that it would serve, before anything else of the site's.
 func (s *Site) Refusal(r *http.Request) caddyhttp.Handler {
-	if !s.server.load.await(r.Context()) {
+	if !s.server.load.await(r.Context()) || len(s.joined.guards) == 0 {
 		return notCommitted
-	}
-	if len(s.joined.guards) == 0 {
-		return unreadableGuards
 	}
 	i := s.hostIndex(r)
 	guards := &s.joined.guards[i]
-	refusal := s.clientAuths.refusalOf(r, s.joined.hosts[i], guards.otherHosts)
+	refusal := s.server.clientAuths.refusalOf(r, s.joined.hosts[i], guards.otherHosts)
 	for _, guard := range guards.late {
 		if refusal == nil {
 			refusal = guard.refusalOf(r)
@@ -162,10 +146,6 @@ func (s *Site) Close() error {
 		_, err := tenures.Delete(key)
 		errs = append(errs, err)
 	}
-	for _, key := range s.joined.variantKeys {
-		_, err := variantTenures.Delete(key)
-		errs = append(errs, err)
-	}
 	return errors.Join(errs...)
 }
 
@@ -183,22 +163,14 @@ func (s *Site) hostIndex(r *http.Request) int {
 	return max(0, matchHost(s.joined.hosts, withoutPort(r.Host)))
 }
 
-// tenureIndex returns which of the handler's tenures r belongs to.
-func (s *Site) tenureIndex(r *http.Request) int {
+// tenureOf returns which of the handler's tenures r belongs to.
+func (s *Site) tenureOf(r *http.Request, variant int) *tenure {
 	j := &s.joined
 	if len(j.tenures) == 1 {
-		return 0
+		return j.tenures[0][variant]
 	}
 	local, _ := r.Context().Value(http.LocalAddrContextKey).(net.Addr)
-	return listenIndex(s.listen, local)*len(j.hosts) + s.hostIndex(r)
-}
-
-func (s *Site) tenureOf(r *http.Request, variant int) *tenure {
-	j, i := &s.joined, s.tenureIndex(r)
-	if j.variants == nil {
-		return j.tenures[i]
-	}
-	return j.variants[i][variant]
+	return j.tenures[listenIndex(s.listen, local)*len(j.hosts)+s.hostIndex(r)][variant]
 }
 
 // listenIndex returns which of a server's addresses local is, or 0.

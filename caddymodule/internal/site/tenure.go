@@ -8,16 +8,13 @@ import (
 	"slices"
 
 	"github.com/caddyserver/caddy/v2"
+	"go.uber.org/zap"
 
 	"github.com/caddyetcd/caddy-etcd/internal/account"
 )
 
-var (
-	// tenures holds a *tenure by its tenureKey.
-	tenures = caddy.NewUsagePool()
-	// variantTenures holds a *tenure by its variantKey.
-	variantTenures = caddy.NewUsagePool()
-)
+// tenures holds a *tenure by its tenureKey.
+var tenures = caddy.NewUsagePool()
 
 // A tenure lasts while consecutive configs offer the same access at the same
 // address. Streams belong to it, and not to the handler that accepted them.
@@ -28,22 +25,15 @@ type tenure struct {
 	policy account.Policy
 }
 
-func newTenure(within context.Context) *tenure {
-	t := new(tenure)
-	t.ctx, t.end = context.WithCancelCause(within)
-	return t
-}
-
 func (t *tenure) Destruct() error {
 	t.end(errHandlerGone)
 	return nil
 }
 
 type tenureKey struct {
-	policy, listen, host string
-	guards               [sha256.Size]byte
-	// authorities is nil if there are none. Keys that are otherwise equal share the
-	// pointer if they trust the same certificates.
+	policy, variant, listen, host string
+	guards                        [sha256.Size]byte
+	// authorities is nil if there are none. Keys that trust the same certificates share the pointer.
 	authorities *[]*x509.CertPool
 }
 
@@ -54,70 +44,55 @@ type joined struct {
 	hosts []string
 	// guards has an entry for each of hosts.
 	guards []guards
-	// keys and tenures have an entry for each listen address and host, in order.
-	keys    []tenureKey
-	tenures []*tenure
-	// variants has, for each of tenures, a shorter one for each of the handler's variants.
-	variants    [][]*tenure
-	variantKeys []variantKey
-	// incomparable is why the guards cannot be compared, if they cannot.
-	incomparable error
+	// tenures has a row for each listen address and host, in order, with one for each variant.
+	// The first of a row has the limits for all of it.
+	tenures [][]*tenure
+	// keys are those that Close has to release.
+	keys []tenureKey
 }
 
-type variantKey struct {
-	within      *tenure
-	description string
-}
-
-// joinVariants leaves the caller to delete their keys from variantTenures when done.
-func (j *joined) joinVariants(descriptions []string) {
-	if len(descriptions) == 0 {
-		return
-	}
-	j.variants = make([][]*tenure, len(j.tenures))
-	for i, within := range j.tenures {
-		for _, description := range descriptions {
-			key := variantKey{within, description}
-			t, _, _ := variantTenures.LoadOrNew(key, func() (caddy.Destructor, error) { return newTenure(within.ctx), nil })
-			j.variantKeys, j.variants[i] = append(j.variantKeys, key), append(j.variants[i], t.(*tenure))
-		}
-	}
-}
-
-// joinTenures joins or starts the tenures of a handler. The caller deletes their
-// keys from tenures when done.
-func joinTenures(config *serverConfig, handler caddy.Module, policy string, listen []string) (j joined) {
-	j.hosts = config.hostsOf(handler)
+// joinTenures joins or starts the tenures of the handler.
+func (s *Site) joinTenures(config *serverConfig, policy string, listen, variants []string) {
+	j := &s.joined
+	j.hosts = config.hostsOf(s.handler)
 	for _, host := range j.hosts {
-		g, err := config.guardsOf(handler, host)
+		g, err := config.guardsOf(s.handler, host)
 		if err != nil {
-			g.digest, j.incomparable = sha256.Sum256([]byte(rand.Text())), err
+			s.log.Warn("every reload will end this handler's streams, because its guards cannot be compared", zap.Error(err))
+			g.digest = sha256.Sum256([]byte(rand.Text()))
 		}
 		j.guards = append(j.guards, g)
 	}
 	for _, address := range listen {
 		for i, host := range j.hosts {
-			key, t := joinTenure(policy, address, host, j.guards[i])
-			j.keys, j.tenures = append(j.keys, key), append(j.tenures, t)
+			key := tenureKey{policy: policy, listen: address, host: host, guards: j.guards[i].digest, authorities: shareAuthorities(j.guards[i].authorities)}
+			var row []*tenure
+			for _, variant := range variants {
+				key.variant = variant
+				t, _, _ := tenures.LoadOrNew(key, newTenure)
+				j.keys, row = append(j.keys, key), append(row, t.(*tenure))
+			}
+			j.tenures = append(j.tenures, row)
 		}
 	}
-	return j
 }
 
-func joinTenure(policy, listen, host string, g guards) (tenureKey, *tenure) {
-	key := tenureKey{policy: policy, listen: listen, host: host, guards: g.digest}
-	if len(g.authorities) > 0 {
-		shared := &g.authorities
-		tenures.Range(func(k, _ any) bool {
-			other := k.(tenureKey)
-			key.authorities = other.authorities
-			if other == key && other.authorities != nil && slices.EqualFunc(*other.authorities, g.authorities, (*x509.CertPool).Equal) {
-				shared = other.authorities
-			}
-			return true
-		})
-		key.authorities = shared
+func newTenure() (caddy.Destructor, error) {
+	t := new(tenure)
+	t.ctx, t.end = context.WithCancelCause(exiting)
+	return t, nil
+}
+
+// shareAuthorities returns the pointer that stands for these in a tenureKey.
+func shareAuthorities(pools []*x509.CertPool) *[]*x509.CertPool {
+	if len(pools) == 0 {
+		return nil
 	}
-	value, _, _ := tenures.LoadOrNew(key, func() (caddy.Destructor, error) { return newTenure(exiting), nil })
-	return key, value.(*tenure)
+	for key := range tenures.Range {
+		known := key.(tenureKey).authorities
+		if known != nil && slices.EqualFunc(*known, pools, (*x509.CertPool).Equal) {
+			return known
+		}
+	}
+	return &pools
 }
