@@ -51,8 +51,7 @@ var tripwires = map[string]tripwire{
 // loopTripwires are in the loops of optional features, which reach them unasked.
 var loopTripwires = map[string]tripwire{
 	"a standby":          {file: "caddymodule/internal/hosted/standby/node.go", function: "step"},
-	"an embedded member": {file: "caddymodule/internal/hosted/member/embedded.go", function: "tend"},
-	"the token guard":    {file: "caddymodule/internal/hosted/member/tokens/guard.go", function: "Run"},
+	"an embedded member": {file: "caddymodule/internal/hosted/member/embedded.go", function: "updatePeerURL"},
 	"a group's entry":    {file: "caddymodule/internal/group/group.go", function: "stayListed"},
 	"a group's list":     {file: "caddymodule/internal/group/group.go", function: "apply"},
 	"a registry":         {file: "caddymodule/internal/backends/backends.go", function: "apply"},
