@@ -57,7 +57,6 @@ type Cluster struct {
 	Watches  *watchproxy.Proxy
 	Leases   *lease.Service
 	Clients  account.Book
-	Deletes  Deletes
 	Meters   Meters
 
 	log    *zap.Logger

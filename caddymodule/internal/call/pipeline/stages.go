@@ -56,7 +56,7 @@ func stages(c *cluster.Cluster, shared *Shared, o Options) []call.Stage {
 
 		// What comes of it.
 		when(audited, outlast.Stage{}),
-		when(audited, audit.Witness{Mirror: c.Mirror, Deletes: &c.Deletes}),
+		when(audited, audit.Witness[*mirror.Store]{Mirror: c.Mirror}),
 		measure.Stage{Heat: &c.Clients.Heat, Took: took, Wrote: c.Meters.Wrote},
 		leases.Stage{Service: c.Leases},
 		floor.Stage{Mirror: c.Mirror, ForgetRights: c.Auth.Forget},

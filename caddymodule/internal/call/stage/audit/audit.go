@@ -4,18 +4,17 @@ package audit
 
 import (
 	"context"
+	"slices"
 	"strconv"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.uber.org/zap"
-	"go.uber.org/zap/zapcore"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call"
-	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 )
 
 // Log is the first of the two stages.
@@ -45,7 +44,7 @@ func (s Log) Handle(ctx context.Context, c *call.Call, next call.Handler) (*call
 	return next(context.WithValue(ctx, recordKey{}, r), c)
 }
 
-// A record becomes one entry of the audit log when its call ends. It is given keys, and never a
+// A record goes to the audit log when its call ends. It is given keys, and never a
 // value, a password or a token.
 type record struct {
 	// revision is that of the last reply.
@@ -54,18 +53,27 @@ type record struct {
 	granted int64
 
 	keys, deleted keyList
-	ranges        rangeList
+	ranges        []keyRange
 	// described says that the keys are those of the steps that ran, and unnamed that those have
 	// deleted keys which they do not name.
 	described, unnamed bool
-	// incomplete says that keys were deleted which could not be looked up.
-	incomplete bool
+	// incomplete says that keys are missing, and unsure that another call may have deleted them.
+	incomplete, unsure bool
 }
 
-// name takes a nil key for none.
+// name takes a nil key for none. A request may name any number of keys, at no cost to its caller,
+// so only the first are kept.
 func (r *record) name(key, end []byte) {
-	if key != nil && r.keys.add(key) && len(end) > 0 {
-		r.ranges.add(key, end)
+	if key == nil {
+		return
+	}
+	if len(r.keys.list) == entryKeys && !r.keys.has(key) {
+		r.incomplete = true
+		return
+	}
+	r.keys.add(key)
+	if len(end) > 0 && len(r.ranges) < entryKeys {
+		r.ranges = append(r.ranges, keyRange{cutKey(key), cutKey(end)})
 	}
 }
 
@@ -78,24 +86,37 @@ func (r *record) nameAll(req proto.Message) {
 	}
 }
 
+// write logs one entry, or as many as it takes to list each key that the call has deleted.
 func (s Log) write(c *call.Call, r *record, st *status.Status) {
 	if !r.described {
 		r.nameAll(c.Message)
 	}
-	fields := []zap.Field{
+	common := []zap.Field{
 		zap.String("client", string(c.Account.Name())), zap.String("remote_ip", c.Caller.IP), zap.String("method", c.Method.Name),
-		zap.Array("keys", &r.keys), zap.Stringer("code", st.Code()), zap.Int64("revision", r.revision), zap.Duration("duration", time.Since(c.Began)),
+		zap.Stringer("code", st.Code()), zap.Int64("revision", r.revision), zap.Duration("duration", time.Since(c.Began)),
 	}
 	if len(r.ranges) > 0 {
-		fields = append(fields, zap.Array("ranges", r.ranges))
+		common = append(common, zap.Objects("ranges", r.ranges))
 	}
-	if len(r.deleted.keys) > 0 {
-		fields = append(fields, zap.Array("deleted", &r.deleted))
+	if r.incomplete || c.Message == nil && !c.Small() {
+		common = append(common, zap.Bool("truncated", true))
 	}
-	if r.incomplete || c.Message == nil && !c.Small() || r.keys.cut || r.deleted.cut {
-		fields = append(fields, zap.Bool("truncated", true))
+	if r.unsure {
+		common = append(common, zap.Bool("unsure", true))
 	}
-	s.To.Info("call", append(fields, r.subjects(c.Message, st)...)...)
+	common = append(common, r.subjects(c.Message, st)...)
+
+	parts := max(1, r.keys.parts(), r.deleted.parts())
+	for part := range parts {
+		fields := append(slices.Clip(common), zap.Strings("keys", r.keys.part(part)))
+		if deleted := r.deleted.part(part); len(deleted) > 0 {
+			fields = append(fields, zap.Strings("deleted", deleted))
+		}
+		if parts > 1 {
+			fields = append(fields, zap.Int("part", part+1), zap.Int("parts", parts))
+		}
+		s.To.Info("call", fields...)
+	}
 }
 
 // subjects returns the lease, user and role that a call was about.
@@ -128,72 +149,4 @@ func (r *record) subjects(req proto.Message, st *status.Status) (fields []zap.Fi
 		text("role", req.(interface{ GetRole() string }).GetRole())
 	}
 	return fields
-}
-
-// An entry lists at most maxAuditKeys keys, of up to maxAuditKey bytes each.
-const (
-	maxAuditKeys = 1000
-	maxAuditKey  = 512
-)
-
-func cutKey(key []byte) string {
-	if len(key) > maxAuditKey {
-		return keyspace.Text(key[:maxAuditKey]).String() + "…"
-	}
-	return keyspace.Text(key).String()
-}
-
-// A keyList has each key once, in order of arrival.
-type keyList struct {
-	keys []string
-	has  map[string]struct{}
-	cut  bool
-}
-
-// add reports whether the list has the key now.
-func (l *keyList) add(key []byte) bool {
-	text := cutKey(key)
-	if _, known := l.has[text]; known {
-		return true
-	}
-	if l.cut = len(l.keys) == maxAuditKeys; l.cut {
-		return false
-	}
-	if l.has == nil {
-		l.has = map[string]struct{}{}
-	}
-	l.keys, l.has[text] = append(l.keys, text), struct{}{}
-	return true
-}
-
-func (l *keyList) MarshalLogArray(out zapcore.ArrayEncoder) error {
-	for _, key := range l.keys {
-		out.AppendString(key)
-	}
-	return nil
-}
-
-type auditRange struct{ key, end string }
-
-type rangeList []auditRange
-
-func (l *rangeList) add(key, end []byte) {
-	if len(*l) < maxAuditKeys {
-		*l = append(*l, auditRange{cutKey(key), cutKey(end)})
-	}
-}
-
-func (l rangeList) MarshalLogArray(out zapcore.ArrayEncoder) error {
-	for _, r := range l {
-		if err := out.AppendObject(r); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func (r auditRange) MarshalLogObject(out zapcore.ObjectEncoder) error {
-	out.AddString("key", r.key)
-	out.AddString("range_end", r.end)
-	return nil
 }

@@ -1,73 +1,88 @@
 package audit
 
 import (
-	"bytes"
 	"context"
 	"slices"
-	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
-	"go.etcd.io/etcd/server/v3/etcdserver/api/v3election/v3electionpb"
-	"go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call"
-	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cluster"
+	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 )
 
-// deletesWait bounds the wait of a revoke or an unlock for the deletes that it has raced.
-const deletesWait = 2 * time.Second
-
-// Witness is the second of the two stages.
-type Witness struct {
-	Mirror  *mirror.Mirror
-	Deletes *cluster.Deletes
+// A Store has the mirror's history.
+type Store interface {
+	ReadPage(into *mirror.Page, from, to int64) error
+	Previous([]mirror.Change) ([][]byte, error)
+	Covers(key, end []byte) bool
 }
 
+// A Mirror is the proxy's copy of the keyspace.
+type Mirror[S Store] interface {
+	// Floor is the highest revision in any reply so far, and Latest waits a moment for that.
+	Floor() int64
+	Latest(context.Context) (S, error)
+}
+
+// Witness is the second of the two stages.
+type Witness[S Store] struct{ Mirror Mirror[S] }
+
 // Concerns takes the methods that have one request.
-func (Witness) Concerns(m *call.Method) bool { return m.Shape != call.Duplex }
+func (Witness[S]) Concerns(m *call.Method) bool { return m.Shape != call.Duplex }
 
 // Handle gives the record what the reply says.
-func (s Witness) Handle(ctx context.Context, c *call.Call, next call.Handler) (*call.Reply, error) {
+func (s Witness[S]) Handle(ctx context.Context, c *call.Call, next call.Handler) (*call.Reply, error) {
 	r, logged := ctx.Value(recordKey{}).(*record)
 	if !logged {
 		return next(ctx, c)
 	}
-	counts := c.Writes && (c.Is(pb.KV_Txn_FullMethodName) || c.Is(pb.KV_DeleteRange_FullMethodName))
-	end := func(int64) {}
-	if counts {
-		c.Room.Expect(call.DecodeCopies)
-		end = s.Deletes.Begin()
-		defer end(0)
+	if c.Writes {
+		return s.write(ctx, c, r, next)
 	}
-	floor := s.Mirror.Floor()
 	reply, err := next(ctx, c)
-	if err != nil || reply == nil {
-		return nil, err
-	}
-	r.revision = reply.Revision
-	if counts {
-		result := c.Method.Response.New().Interface()
-		err = reply.Decode(result)
-		r.describe(c.Message, result)
-		if r.unnamed || len(r.deleted.keys) > 0 {
-			end(r.revision)
-		}
-	} else if c.Is(pb.Lease_LeaseGrant_FullMethodName) {
-		var granted pb.LeaseGrantResponse
-		err = reply.Decode(&granted)
-		r.granted = granted.ID
-	}
 	if err != nil {
 		return nil, err
 	}
-	s.findDeleted(c.Message, r, floor)
 	return reply.Each(func(each *call.Reply) error {
 		r.revision = max(r.revision, each.Revision)
 		return nil
 	})
+}
+
+func (s Witness[S]) write(ctx context.Context, c *call.Call, r *record, next call.Handler) (*call.Reply, error) {
+	if unlock, ok := asDelete(c.Message); ok {
+		return unlock.send(c, func() (*call.Reply, error) { return s.write(ctx, c, r, next) })
+	}
+	c.Room.Expect(call.DecodeCopies)
+	floor := s.Mirror.Floor()
+	reply, err := next(ctx, c)
+	if err != nil {
+		return nil, err
+	}
+	r.revision = reply.Revision
+
+	switch req := c.Message.(type) {
+	case *pb.TxnRequest, *pb.DeleteRangeRequest:
+		result := c.Method.Response.New().Interface()
+		err = reply.Decode(result)
+		r.describe(req, result)
+		if r.unnamed {
+			s.findRanges(r, req)
+		}
+	case *pb.LeaseGrantRequest:
+		var granted pb.LeaseGrantResponse
+		err = reply.Decode(&granted)
+		r.granted = granted.ID
+	case *pb.LeaseRevokeRequest:
+		// A revision that was known before the call is not the call's own.
+		if r.revision > floor {
+			s.findRevoked(r, req.ID)
+		}
+	}
+	return reply, err
 }
 
 // describe notes the steps of a delete or a transaction that have run.
@@ -93,61 +108,62 @@ func (r *record) describe(req, reply proto.Message) {
 	}
 }
 
-// findDeleted gives the record the keys that a write has deleted and no message names: those of a
-// range or a lease, or that of an unlock. The mirror has them in the write's revision.
-func (s Witness) findDeleted(req proto.Message, r *record, floor int64) {
-	revoke, revokes := req.(*pb.LeaseRevokeRequest)
-	var unlocked []byte
-	switch req := req.(type) {
-	case *v3lockpb.UnlockRequest:
-		unlocked = req.Key
-	case *v3electionpb.ResignRequest:
-		unlocked = req.Leader.GetKey()
-	}
-	unlocks := unlocked != nil
-	if !r.unnamed && (!revokes && !unlocks || r.revision <= floor) {
-		return
-	}
+// changesOf returns what the mirror has of a record's revision.
+func (s Witness[S]) changesOf(r *record) (store S, _ []mirror.Change) {
 	// The client may have gone, and the entry is still wanted.
 	store, err := s.Mirror.Latest(context.Background())
 	var page mirror.Page
-	if err == nil {
-		err = store.ReadPage(&page, r.revision, r.revision+1)
+	if err != nil || store.ReadPage(&page, r.revision, r.revision+1) != nil {
+		return store, nil
 	}
-	if r.incomplete = err != nil || len(page.Changes) == 0; r.incomplete {
+	return store, page.Changes
+}
+
+// findRanges gives the record the keys that a request has deleted from ranges.
+func (s Witness[S]) findRanges(r *record, req proto.Message) {
+	store, changes := s.changesOf(r)
+	if len(changes) == 0 {
+		r.incomplete = true
 		return
 	}
-	// A mirror of one prefix has only a part of the revision.
+	r.addDeleted(changes)
 	for t := range call.Touches(req) {
-		r.incomplete = r.incomplete || t.Action == call.Deletes && len(t.End()) > 0 && !store.Covers(t.Key(), t.End())
-	}
-	r.incomplete = r.incomplete || revokes && store.Prefix() != ""
-	changes := page.Changes[:min(len(page.Changes), maxAuditKeys+1)]
-	switch {
-	case revokes && !endsLease(store, changes, revoke.ID):
-	case unlocks && (len(changes) > 1 || !bytes.Equal(changes[0].Key, unlocked)):
-	case !r.unnamed && s.madeByADelete(r.revision):
-	default:
-		for _, change := range page.Changes {
-			if change.Deleted && r.deleted.add(change.Key) {
-				r.keys.add(change.Key)
-			}
+		// A mirror of one prefix has only a part of the revision.
+		if t.Action == call.Deletes && len(t.End()) > 0 && !store.Covers(t.Key(), t.End()) {
+			r.incomplete = true
 		}
 	}
 }
 
-func (s Witness) madeByADelete(rev int64) bool {
-	ctx, cancel := context.WithTimeout(context.Background(), deletesWait)
-	defer cancel()
-	return s.Deletes.Made(ctx, rev)
+// findRevoked gives the record the keys that went with a lease. etcd does not say whether a revoke
+// has deleted any. If it has not, its reply has the revision of the write before it, which may be
+// somebody else's delete of those very keys.
+func (s Witness[S]) findRevoked(r *record, lease int64) {
+	store, changes := s.changesOf(r)
+	r.incomplete = len(changes) == 0 || !store.Covers(keyspace.Prefix(""))
+	if len(changes) > 0 && endsLease(store, changes[:min(len(changes), entryKeys)], lease) {
+		r.unsure = true
+		r.addDeleted(changes)
+	}
 }
 
 // endsLease reports whether changes only delete keys of a lease.
-func endsLease(store *mirror.Store, changes []mirror.Change, lease int64) bool {
+func endsLease(store Store, changes []mirror.Change, lease int64) bool {
 	rows, err := store.Previous(changes)
-	return err == nil && !slices.ContainsFunc(changes, func(c mirror.Change) bool { return !c.Deleted }) &&
-		!slices.ContainsFunc(rows, func(row []byte) bool {
-			var before mvccpb.KeyValue
-			return proto.Unmarshal(row, &before) != nil || before.Lease != lease
-		})
+	if err != nil || slices.ContainsFunc(changes, func(c mirror.Change) bool { return !c.Deleted }) {
+		return false
+	}
+	return !slices.ContainsFunc(rows, func(row []byte) bool {
+		var before mvccpb.KeyValue
+		return proto.Unmarshal(row, &before) != nil || before.Lease != lease
+	})
+}
+
+func (r *record) addDeleted(changes []mirror.Change) {
+	for _, change := range changes {
+		if change.Deleted {
+			r.deleted.add(change.Key)
+			r.keys.add(change.Key)
+		}
+	}
 }
