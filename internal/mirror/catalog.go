@@ -155,19 +155,15 @@ func (c *Catalog) apply(ev *mvccpb.Event) {
 	c.bytes -= old.Size
 }
 
-// Bytes is the sum of the entries' sizes.
-func (c *Catalog) Bytes() int64 {
+// measure returns the sum of the entries' sizes, and fills in that of each key in sizes.
+func (c *Catalog) measure(sizes map[string]int64) (bytes int64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	for key := range sizes {
+		e, _ := c.entries.Get(Entry{Key: key})
+		sizes[key] = e.Size
+	}
 	return c.bytes
-}
-
-// SizeOf is a key's size, or 0 if there is no such key.
-func (c *Catalog) SizeOf(key []byte) int64 {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	e, _ := c.entries.Get(Entry{Key: string(key)})
-	return e.Size
 }
 
 // A Listing is a Catalog at one moment. Reading it takes no lock.

@@ -49,7 +49,7 @@ func TestACatalogThatIsFilledUnderWritesEqualsTheStore(t *testing.T) {
 			}))
 			c, err := s.Catalog(t.Context(), prefix)
 			require.NoError(t, err)
-			require.Equal(t, bytes, c.Bytes())
+			require.Equal(t, bytes, c.measure(nil))
 			listing := c.Listing()
 			scramble(t, s, random, 5)
 			require.Equal(t, want, slices.Collect(listing.In(keyspace.Range{})))
@@ -64,7 +64,7 @@ func TestAPageDoesNotUndoALaterWrite(t *testing.T) {
 	c.written = map[string]struct{}{}
 	c.apply(&mvccpb.Event{Type: mvccpb.Event_DELETE, Kv: &mvccpb.KeyValue{Key: []byte("k")}})
 	c.addPage([]*mvccpb.KeyValue{{Key: []byte("k")}})
-	require.Zero(t, c.Bytes())
+	require.Zero(t, c.measure(nil))
 }
 
 func BenchmarkCatalogOfAMillionKeys(b *testing.B) {

@@ -106,6 +106,7 @@ func (c *Call) MayHaveRun(err error) bool {
 	case codes.InvalidArgument, codes.NotFound, codes.OutOfRange, codes.FailedPrecondition, codes.Unimplemented:
 		return false
 	}
-	// etcd stores the write that finds it full, and then reports that as an error.
-	return c.Sent && !upstream.Denied(err) && !upstream.Is(err, rpctypes.ErrGRPCRequestTooManyRequests)
+	// "database space exceeded" is no refusal: etcd stores the write that finds it full.
+	refused := upstream.Denied(err) || upstream.Is(err, rpctypes.ErrGRPCRequestTooManyRequests, upstream.ErrUnreachable)
+	return c.Sent && !refused
 }

@@ -52,10 +52,10 @@ func stages(c *cluster.Cluster, shared *Shared, o Options) []call.Stage {
 		when(o.ReadOnly, policy.ReadOnly{}),
 		serving.Stage{Fault: c.Fault, Draining: o.Draining, RequireLeader: c.Upstream.RequireLeader},
 		when(namespaced, tenancy.Stage{AsCaller: pb.NewLeaseClient(asCaller)}),
-		when(o.Quota > 0, &quota.Stage{Mirror: c.Mirror, Prefix: string(o.Namespace), Limit: o.Quota, Try: c.Auth.Try}),
+		when(o.Quota > 0, quota.Stage{Limit: o.Quota, Ledger: shared.ledgerOf(o.Namespace), Mirror: c.Mirror, Try: c.Auth.Try}),
 
 		// What comes of it.
-		when(audited, outlast.Stage{}),
+		when(audited || o.Quota > 0, outlast.Stage{}),
 		when(audited, audit.Witness[*mirror.Store]{Mirror: c.Mirror}),
 		measure.Stage{Heat: &c.Clients.Heat, Took: took, Wrote: c.Meters.Wrote},
 		leases.Stage{Service: c.Leases},
@@ -81,10 +81,4 @@ func when(on bool, stage call.Stage) call.Stage {
 		return stage
 	}
 	return nil
-}
-
-// Shared is what the stages of all of a cluster's handlers keep, across reloads too. The zero value
-// is ready.
-type Shared struct {
-	members members.History
 }
