@@ -11,6 +11,7 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/leaseid"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
@@ -33,6 +34,7 @@ type keepAliveCall struct {
 	service *Service
 	call    *rpc.Stream
 	holder  holder
+	ids     leaseid.Space
 	// changed tells that a reply has left, or that the sender has stopped.
 	changed wake.Signal
 
@@ -47,10 +49,11 @@ type keepAliveCall struct {
 }
 
 // KeepAlive takes over one LeaseKeepAlive stream, as its consumer. Each request gets one
-// reply, in order, and only once etcd has renewed the lease for it.
-func (s *Service) KeepAlive(call *rpc.Stream) error {
+// reply, in order, and only once etcd has renewed the lease for it. A lease that is foreign to ids
+// does not exist.
+func (s *Service) KeepAlive(call *rpc.Stream, ids leaseid.Space) error {
 	who := upstream.CredentialOf(call.Context(), call.Metadata())
-	call.Consume(&keepAliveCall{service: s, call: call, holder: holder{ctx: call.Context(), who: who}})
+	call.Consume(&keepAliveCall{service: s, call: call, ids: ids, holder: holder{ctx: call.Context(), who: who}})
 	return nil
 }
 
@@ -61,8 +64,10 @@ func (k *keepAliveCall) Receive(msg []byte) error {
 	}
 	o := new(outcome)
 	k.update(func() { k.awaited = append(k.awaited, o) })
-	k.service.renew(&k.holder, req.ID, func(resp *pb.LeaseKeepAliveResponse, err error) {
-		if err == nil {
+	k.service.renew(&k.holder, k.ids.Visible(req.ID), func(resp *pb.LeaseKeepAliveResponse, err error) {
+		if err == nil && k.ids.Foreign(req.ID) {
+			resp = &pb.LeaseKeepAliveResponse{Header: resp.Header, ID: req.ID}
+		} else if err == nil {
 			k.service.census.note(resp.ID, resp.TTL, account.Of(k.call).Name())
 		}
 		k.update(func() { *o = outcome{resp, err, true} })

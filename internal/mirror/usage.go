@@ -3,6 +3,8 @@ package mirror
 import (
 	"context"
 	"time"
+
+	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 )
 
 // A Usage is what the keys under a prefix take at one moment.
@@ -35,4 +37,24 @@ func (m *Mirror) Gauge(ctx context.Context, prefix string) (Gauge, error) {
 		usage.Bytes = catalog.measure(sizes)
 		return usage
 	}, nil
+}
+
+// LeasesOutside returns the leases that hold a key outside a namespace, linearizably. It fails with
+// ErrNoAnswer if the mirror lacks some of the cluster's keys.
+func (m *Mirror) LeasesOutside(ctx context.Context, ns keyspace.Namespace) (map[int64]bool, error) {
+	view, err := m.View(ctx)
+	if err != nil || view.store.Prefix() != "" {
+		return nil, ErrNoAnswer
+	}
+	catalog, err := view.store.Catalog(ctx, "")
+	if err != nil {
+		return nil, err
+	}
+	found, inside := map[int64]bool{}, keyspace.Under(string(ns))
+	for e := range catalog.Listing().In(keyspace.Range{}) {
+		if e.Lease != 0 && !inside.Holds(e.Key) {
+			found[e.Lease] = true
+		}
+	}
+	return found, nil
 }

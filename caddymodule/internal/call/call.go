@@ -13,6 +13,7 @@ import (
 	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/budget"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
+	"github.com/caddyetcd/caddy-etcd/internal/leaseid"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
@@ -46,6 +47,8 @@ type Call struct {
 	// Room is what the reply has of the handler's budget.
 	Room Room
 
+	// Leases says which leases a keep-alive stream may renew.
+	Leases leaseid.Space
 	// OnWatch, unless nil, is told of each request of a watch stream: the range of a create as it is
 	// stored, and otherwise nil. It must not keep that.
 	OnWatch func(key, end []byte)

@@ -24,6 +24,7 @@ import (
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call/stage/streams"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call/stage/tenancy"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cluster"
+	"github.com/caddyetcd/caddy-etcd/internal/leaseid"
 	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 )
 
@@ -51,7 +52,10 @@ func stages(c *cluster.Cluster, shared *Shared, o Options) []call.Stage {
 		when(namespaced, policy.Confined{}),
 		when(o.ReadOnly, policy.ReadOnly{}),
 		serving.Stage{Fault: c.Fault, Draining: o.Draining, RequireLeader: c.Upstream.RequireLeader},
-		when(namespaced, tenancy.Stage{AsCaller: pb.NewLeaseClient(asCaller)}),
+		when(namespaced, &tenancy.Stage{
+			IDs: leaseid.SpaceOf(o.Namespace), AsCaller: pb.NewLeaseClient(asCaller), AsProxy: pb.NewLeaseClient(c.Upstream.Own()),
+			Try: c.Auth.Try, LeasesOutside: c.Mirror.LeasesOutside,
+		}),
 		when(o.Quota > 0, quota.Stage{Limit: o.Quota, Ledger: shared.ledgerOf(o.Namespace), Mirror: c.Mirror, Try: c.Auth.Try}),
 
 		// What comes of it.

@@ -8,6 +8,7 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call"
 	"github.com/caddyetcd/caddy-etcd/internal/account"
+	"github.com/caddyetcd/caddy-etcd/internal/leaseid"
 )
 
 // A Service knows the leases that pass through the proxy, and in strict mode their deadlines.
@@ -32,8 +33,10 @@ func (s Stage) Handle(ctx context.Context, c *call.Call, next call.Handler) (*ca
 	}
 	switch req := c.Message.(type) {
 	case *pb.LeaseGrantRequest:
+		// A marked ID is a proxy's choice, and is used only once.
+		chosen := req.ID != 0 && !leaseid.Marked(req.ID)
 		var resp pb.LeaseGrantResponse
-		err = reply.Edit(&resp, func() error { return s.Service.Granted(ctx, c.Account.Name(), &resp, req.ID != 0) })
+		err = reply.Edit(&resp, func() error { return s.Service.Granted(ctx, c.Account.Name(), &resp, chosen) })
 	case *pb.LeaseRevokeRequest:
 		s.Service.Revoked(req.ID)
 	case *pb.LeaseTimeToLiveRequest:

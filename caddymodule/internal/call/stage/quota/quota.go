@@ -94,10 +94,10 @@ func (s Stage) reserve(ctx context.Context, c *call.Call, w *write) error {
 		c.Account.RefuseForQuota()
 		err = rpctypes.ErrGRPCNoSpace
 	}
-	if err != nil {
-		return cmp.Or(s.unauthenticated(ctx, c), err)
+	if err == nil || errors.Is(err, errNoUsage) {
+		return err
 	}
-	return nil
+	return cmp.Or(s.unauthenticated(ctx, c), err)
 }
 
 func (s Stage) try(ctx context.Context, c *call.Call, w *write) error {

@@ -14,6 +14,7 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/leaseid"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
@@ -40,7 +41,7 @@ type Stage struct {
 
 	Watch        func(*rpc.Stream, watchproxy.WatchOptions) error
 	WatchOptions watchproxy.WatchOptions
-	KeepAlive    func(*rpc.Stream) error
+	KeepAlive    func(*rpc.Stream, leaseid.Space) error
 }
 
 // Concerns takes the Duplex methods.
@@ -57,7 +58,7 @@ func (s *Stage) Handle(ctx context.Context, c *call.Call, next call.Handler) (*c
 		opts.Namespace, opts.Observer = c.Namespace, c.OnWatch
 		return nil, s.Watch(c.Stream, opts)
 	case pb.Lease_LeaseKeepAlive_FullMethodName:
-		return nil, s.KeepAlive(c.Stream)
+		return nil, s.KeepAlive(c.Stream, c.Leases)
 	}
 	return next(ctx, c)
 }

@@ -1,4 +1,8 @@
 // Package tenancy keeps the clients of a namespace from the leases of others.
+//
+// A lease belongs to a namespace from its grant, by an ID that says so. A lease whose ID does not,
+// as it was chosen by a client or by etcd, is open to all who know that ID. Only its keys can then
+// tell that it is somebody else's.
 package tenancy
 
 import (
@@ -6,70 +10,105 @@ import (
 	"slices"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"golang.org/x/sync/errgroup"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call"
-	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
+	"github.com/caddyetcd/caddy-etcd/internal/leaseid"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
-// leaseLookups is how many leases are inspected at once for one list.
-const leaseLookups = 16
+// maxGrants is how many IDs are tried for one lease.
+const maxGrants = 8
 
 var errForeignKeys = status.Error(codes.PermissionDenied, "etcd_proxy: the lease holds keys outside the namespace")
 
-// Stage goes by the call's Namespace.
+// Stage is for one namespace.
 type Stage struct {
-	// AsCaller makes calls with the credential in their context.
-	AsCaller pb.LeaseClient
+	IDs leaseid.Space
+	// AsCaller makes calls with the credential in their context, and AsProxy with the proxy's own.
+	AsCaller, AsProxy pb.LeaseClient
+	// Try asks etcd whether a caller may read a range.
+	Try func(ctx context.Context, who upstream.Credential, key, end []byte) error
+	// LeasesOutside returns the leases that hold a key outside a namespace, if the mirror can tell.
+	LeasesOutside func(context.Context, keyspace.Namespace) (map[int64]bool, error)
 }
 
-// Concerns takes the Lease service.
-func (Stage) Concerns(m *call.Method) bool { return m.Of("Lease") }
+// Concerns takes the methods that grant, list or take leases.
+func (*Stage) Concerns(m *call.Method) bool { return m.Of("Lease") || m.Has(call.TakesLease) }
 
-// Handle checks a revoke, and cuts a list.
-func (s Stage) Handle(ctx context.Context, c *call.Call, next call.Handler) (*call.Reply, error) {
+// Handle has a foreign lease look like one that does not exist.
+func (s *Stage) Handle(ctx context.Context, c *call.Call, next call.Handler) (*call.Reply, error) {
+	c.Leases = s.IDs
 	switch req := c.Message.(type) {
+	case *pb.LeaseGrantRequest:
+		return s.grant(ctx, c, req, next)
+	case *pb.LeaseLeasesRequest:
+		return s.list(ctx, c, next)
+	case *pb.LeaseTimeToLiveRequest:
+		return s.timeToLive(ctx, c, req.ID, next)
 	case *pb.LeaseRevokeRequest:
-		foreign, err := s.holdsForeignKeys(ctx, c, req.ID)
+		foreign, err := s.holdsForeignKeys(ctx, c, s.IDs.Visible(req.ID))
 		if err != nil {
 			return nil, err
 		}
 		if foreign {
 			return nil, errForeignKeys
 		}
-	case *pb.LeaseLeasesRequest:
-		reply, err := next(ctx, c)
-		if err != nil {
-			return nil, err
+	}
+	return s.hideForeign(ctx, c, next)
+}
+
+// hideForeign replaces the request's foreign IDs. They are back when the call ends, for the stages
+// that then look at what was asked.
+func (s *Stage) hideForeign(ctx context.Context, c *call.Call, next call.Handler) (*call.Reply, error) {
+	for t := range call.Touches(c.Message) {
+		if t.Lease != nil && s.IDs.Foreign(*t.Lease) {
+			asked := *t.Lease
+			*t.Lease = s.IDs.Visible(asked)
+			c.Changed()
+			c.Stream.Defer(func(*status.Status) { *t.Lease = asked })
 		}
-		var list pb.LeaseLeasesResponse
-		return reply, reply.Edit(&list, func() error { return s.hideForeign(ctx, c, &list) })
 	}
 	return next(ctx, c)
 }
 
-// holdsForeignKeys asks etcd whether a lease holds a key outside the namespace.
-func (s Stage) holdsForeignKeys(ctx context.Context, c *call.Call, id int64) (bool, error) {
-	resp, err := s.AsCaller.LeaseTimeToLive(upstream.OnBehalf(ctx, c.Stream.Metadata()), &pb.LeaseTimeToLiveRequest{ID: id, Keys: true})
-	return slices.ContainsFunc(resp.GetKeys(), func(key []byte) bool { return !c.Namespace.Holds(key) }), err
+func (s *Stage) timeToLive(ctx context.Context, c *call.Call, id int64, next call.Handler) (*call.Reply, error) {
+	reply, err := s.hideForeign(ctx, c, next)
+	if err != nil || !s.IDs.Foreign(id) {
+		return reply, err
+	}
+	var resp pb.LeaseTimeToLiveResponse
+	return reply, reply.Edit(&resp, func() error {
+		resp.ID = id
+		return nil
+	})
 }
 
-func (s Stage) hideForeign(ctx context.Context, c *call.Call, list *pb.LeaseLeasesResponse) error {
-	lookups, ctx := errgroup.WithContext(ctx)
-	lookups.SetLimit(leaseLookups)
-	for i, l := range list.Leases {
-		lookups.Go(contain.Func(func() error {
-			foreign, err := s.holdsForeignKeys(ctx, c, l.ID)
-			if foreign {
-				list.Leases[i] = nil
-			}
-			return err
-		}))
+// grant chooses the ID, unless the client has.
+func (s *Stage) grant(ctx context.Context, c *call.Call, req *pb.LeaseGrantRequest, next call.Handler) (reply *call.Reply, err error) {
+	if s.IDs.Foreign(req.ID) {
+		return nil, rpctypes.ErrGRPCLeaseExist
 	}
-	err := lookups.Wait()
-	list.Leases = slices.DeleteFunc(list.Leases, func(l *pb.LeaseStatus) bool { return l == nil })
-	return err
+	if req.ID != 0 {
+		return next(ctx, c)
+	}
+	req.ID = s.IDs.Next()
+	for range maxGrants {
+		c.Changed()
+		reply, err = next(ctx, c)
+		if !upstream.Is(err, rpctypes.ErrGRPCLeaseExist) {
+			break
+		}
+		req.ID = s.IDs.Random()
+	}
+	return reply, err
+}
+
+// holdsForeignKeys asks etcd whether a lease holds a key outside the namespace.
+func (s *Stage) holdsForeignKeys(ctx context.Context, c *call.Call, id int64) (bool, error) {
+	resp, err := s.AsCaller.LeaseTimeToLive(upstream.OnBehalf(ctx, c.Stream.Metadata()), &pb.LeaseTimeToLiveRequest{ID: id, Keys: true})
+	return slices.ContainsFunc(resp.GetKeys(), func(key []byte) bool { return !c.Namespace.Holds(key) }), err
 }
