@@ -74,7 +74,7 @@ type Account struct {
 	recentCalls recent
 	// refusals paces the answers to a client that keeps asking. Its at is the last refusal.
 	refusals bucket
-	// doubts paces the questions about its tokens.
+	// doubts paces the questions about its claims.
 	doubts     bucket
 	allowances []*allowance
 	// lasting is the first of its streams and waiting calls.

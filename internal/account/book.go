@@ -92,10 +92,11 @@ func (b *Book) find(name Name) *Account {
 	return b.accounts[name]
 }
 
-// doubtRate is how many tokens a second one client may have etcd asked about in vain.
+// doubtRate is how many times a second etcd may be asked in vain about what one client claims: that
+// a token is its own, or that a lease or a lock exists.
 const doubtRate = 20
 
-// MayDoubt reports whether etcd may be asked about another token of this client's.
+// MayDoubt reports whether etcd may be asked about another claim of this client's.
 func (b *Book) MayDoubt(name Name) bool {
 	a := b.find(name)
 	if a == nil {
@@ -106,7 +107,7 @@ func (b *Book) MayDoubt(name Name) bool {
 	return a.doubts.has(1, now(), doubtRate)
 }
 
-// Doubted counts a token that etcd has not accepted.
+// Doubted counts a claim that etcd has not confirmed.
 func (b *Book) Doubted(name Name) {
 	a := b.hold(name)
 	defer b.release(a)

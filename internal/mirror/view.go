@@ -78,6 +78,19 @@ func (m *Mirror) Latest(ctx context.Context) (*Store, error) {
 	return m.Store()
 }
 
+// LatestRow returns a key's row in the Latest store, or nil if that has none.
+func (m *Mirror) LatestRow(ctx context.Context, key []byte) *mvccpb.KeyValue {
+	store, err := m.Latest(ctx)
+	if err != nil {
+		return nil
+	}
+	resp, _ := store.Range(ctx, &pb.RangeRequest{Key: key})
+	if len(resp.GetKvs()) == 0 {
+		return nil
+	}
+	return resp.Kvs[0]
+}
+
 // Covers reports whether the mirror has every key of a range, as on the wire.
 func (m *Mirror) Covers(key, end []byte) bool {
 	return keyspace.Namespace(m.settings.Load().Prefix).Covers(key, end)

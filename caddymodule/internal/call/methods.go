@@ -67,7 +67,7 @@ var byPath = describe(map[string]Trait{
 	pb.Watch_Watch_FullMethodName:    reading | Confined | Keys,
 
 	pb.Lease_LeaseGrant_FullMethodName:      Confined,
-	pb.Lease_LeaseRevoke_FullMethodName:     Confined | TakesLease | Vital,
+	pb.Lease_LeaseRevoke_FullMethodName:     Confined | TakesLease,
 	pb.Lease_LeaseKeepAlive_FullMethodName:  Harmless | Confined | TakesLease | Vital,
 	pb.Lease_LeaseTimeToLive_FullMethodName: reading | Confined | TakesLease | Large,
 	pb.Lease_LeaseLeases_FullMethodName:     reading | Confined | Large,

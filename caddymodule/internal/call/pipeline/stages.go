@@ -47,7 +47,7 @@ func stages(c *cluster.Cluster, shared *Shared, o Options) []call.Stage {
 		login.Stage{Logins: &c.Clients.Logins, Named: o.Named},
 
 		// Whether it may.
-		when(o.Limited, limit.Stage{Unlocks: limit.Locks{Mirror: c.Mirror, InUse: c.Leases.InUse}.Unlocks}),
+		when(o.Limited, &limit.Stage{Clients: &c.Clients, InUse: c.Leases.InUse, Mirrored: c.Mirror.LatestRow, AsCaller: asCaller}),
 		receive.Decode{},
 		when(namespaced, policy.Confined{}),
 		when(o.ReadOnly, policy.ReadOnly{}),

@@ -6,9 +6,12 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc"
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call"
+	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
@@ -17,27 +20,41 @@ var errTooMany = rpctypes.ErrGRPCRequestTooManyRequests
 
 // Stage goes by the policy of the call's Entrance.
 type Stage struct {
-	// Unlocks reports whether a write gives up a lock or an election. Refusing that would leave other
-	// clients waiting.
-	Unlocks func(context.Context, *call.Call) bool
+	Clients *account.Book
+	// InUse reports whether a lease was granted or renewed here, and Mirrored returns a key's row, if
+	// the mirror has that.
+	InUse    func(lease int64) bool
+	Mirrored func(ctx context.Context, key []byte) *mvccpb.KeyValue
+	// AsCaller makes calls with the credential in their context.
+	AsCaller grpc.ClientConnInterface
+
+	attempts attempts
 }
 
 // Concerns takes every method that may be limited.
-func (Stage) Concerns(m *call.Method) bool { return !m.Has(call.Vital) }
+func (*Stage) Concerns(m *call.Method) bool { return !m.Has(call.Vital) }
 
 // Handle refuses with etcd's own "too many requests".
-func (s Stage) Handle(ctx context.Context, c *call.Call, next call.Handler) (*call.Reply, error) {
+func (s *Stage) Handle(ctx context.Context, c *call.Call, next call.Handler) (*call.Reply, error) {
 	if c.Is(pb.Auth_Authenticate_FullMethodName) && c.Account.Name() == c.LoginName() {
 		if !c.Account.AwaitRelogin(ctx) {
 			return nil, errTooMany
 		}
 		return next(ctx, c)
 	}
-	holdBack, ok := c.Account.Admit(c.Writes, func() bool { return c.Writes && s.Unlocks(ctx, c) })
+	var spared attempt
+	holdBack, ok := c.Account.Admit(c.Writes, func() bool {
+		spared = attempt{c.Account.Name(), releaseOf(c.Message)}
+		return spared.lease != 0 && s.exists(ctx, c, spared.release) && s.attempts.begin(spared)
+	})
 	if !ok {
 		return nil, refuse(ctx, c, wake.Allowance(ctx, holdBack))
 	}
-	return next(ctx, c)
+	reply, err := next(ctx, c)
+	if err == nil && spared.lease != 0 {
+		s.attempts.succeed(spared)
+	}
+	return reply, err
 }
 
 // refuse ends a call after holdBack, which keeps a client that retries in a loop from keeping the
