@@ -39,6 +39,8 @@ type Call struct {
 	// Namespace is where the caller's keys are stored. It is set before the request is decoded,
 	// so every stage sees keys as they are stored.
 	Namespace keyspace.Namespace
+	// Leases is the IDs of the namespace's leases. To the caller, those of other namespaces do not exist.
+	Leases leaseid.Space
 	// Message is the request, once that is decoded. A stage that changes it calls Changed.
 	Message proto.Message
 	// Writes is whether the call could change the cluster.
@@ -47,8 +49,6 @@ type Call struct {
 	// Room is what the reply has of the handler's budget.
 	Room Room
 
-	// Leases says which leases a keep-alive stream may renew.
-	Leases leaseid.Space
 	// OnWatch, unless nil, is told of each request of a watch stream: the range of a create as it is
 	// stored, and otherwise nil. It must not keep that.
 	OnWatch func(key, end []byte)

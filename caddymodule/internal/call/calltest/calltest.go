@@ -15,6 +15,7 @@ import (
 	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/budget"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
+	"github.com/caddyetcd/caddy-etcd/internal/leaseid"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 )
 
@@ -60,6 +61,9 @@ func (prepare) Concerns(*call.Method) bool { return true }
 
 func (p prepare) Handle(ctx context.Context, c *call.Call, next call.Handler) (*call.Reply, error) {
 	c.Account, c.Namespace = p.Clients.Open(c.Stream, Caller, c.Caller.Entrance, 0), p.Namespace
+	if p.Namespace != "" {
+		c.Leases = leaseid.SpaceOf(p.Namespace)
+	}
 	if c.Method.Shape == call.Duplex {
 		return next(ctx, c)
 	}

@@ -40,7 +40,7 @@ func stages(c *cluster.Cluster, shared *Shared, o Options) []call.Stage {
 			Clients: &c.Clients, Tokens: c.Auth, Reserves: c.Upstream.Reserves,
 			NameFirst: o.Limited || audited, Named: o.Named, Finished: o.Finished,
 		}),
-		when(namespaced, namespace.Stage{Prefix: o.Namespace}),
+		when(namespaced, namespace.Stage{Prefix: o.Namespace, Leases: leaseid.SpaceOf(o.Namespace)}),
 		when(audited, audit.Log{To: o.AuditLog, All: o.AuditAll}),
 		receive.NoLoop{Looped: c.Upstream.Looped},
 		receive.Read{},
@@ -53,7 +53,7 @@ func stages(c *cluster.Cluster, shared *Shared, o Options) []call.Stage {
 		when(o.ReadOnly, policy.ReadOnly{}),
 		serving.Stage{Fault: c.Fault, Draining: o.Draining, RequireLeader: c.Upstream.RequireLeader},
 		when(namespaced, &tenancy.Stage{
-			IDs: leaseid.SpaceOf(o.Namespace), AsCaller: pb.NewLeaseClient(asCaller), AsProxy: pb.NewLeaseClient(c.Upstream.Own()),
+			AsCaller: pb.NewLeaseClient(asCaller), AsProxy: pb.NewLeaseClient(c.Upstream.Own()),
 			Try: c.Auth.Try, LeasesOutside: c.Mirror.LeasesOutside,
 		}),
 		when(o.Quota > 0, quota.Stage{Limit: o.Quota, Ledger: shared.ledgerOf(o.Namespace), Mirror: c.Mirror, Try: c.Auth.Try}),

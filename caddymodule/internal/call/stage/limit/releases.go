@@ -87,10 +87,13 @@ func (r release) removes(row *mvccpb.KeyValue) bool {
 // exists goes by what the proxy knows. Failing that it asks etcd, as the thing may have come through
 // another proxy, but a client has only so many questions asked in vain.
 func (s *Stage) exists(ctx context.Context, c *call.Call, r release) bool {
-	if r.key == "" && s.InUse(r.lease) || r.key != "" && r.removes(s.Mirrored(ctx, []byte(r.key))) {
+	isLease := r.key == ""
+	switch {
+	case isLease && c.Leases.Foreign(r.lease):
+		return false
+	case isLease && s.InUse(r.lease), !isLease && r.removes(s.Mirrored(ctx, []byte(r.key))):
 		return true
-	}
-	if !s.Clients.MayDoubt(c.Account.Name()) {
+	case !s.Clients.MayDoubt(c.Account.Name()):
 		return false
 	}
 	found := s.ask(upstream.OnBehalf(ctx, c.Stream.Metadata()), r)

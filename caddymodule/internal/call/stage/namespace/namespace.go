@@ -9,19 +9,23 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
+	"github.com/caddyetcd/caddy-etcd/internal/leaseid"
 )
 
 // Stage has the keys of requests moved into the namespace as they are decoded, and takes those of
 // replies out of it. It comes before the request is read, so that all other stages see keys as they
 // are stored.
-type Stage struct{ Prefix keyspace.Namespace }
+type Stage struct {
+	Prefix keyspace.Namespace
+	Leases leaseid.Space
+}
 
 // Concerns takes the methods that a namespace offers.
 func (Stage) Concerns(m *call.Method) bool { return m.Has(call.Confined) }
 
 // Handle strips each reply.
 func (s Stage) Handle(ctx context.Context, c *call.Call, next call.Handler) (*call.Reply, error) {
-	c.Namespace = s.Prefix
+	c.Namespace, c.Leases = s.Prefix, s.Leases
 	c.Room.Expect(call.RewriteCopies)
 	reply, err := next(ctx, c)
 	if err != nil {

@@ -41,7 +41,7 @@ func TestKeysGoInWithThePrefixAndComeOutWithout(t *testing.T) {
 		sent = req.(*pb.TxnRequest)
 		return txnReply("/ns/"), nil
 	})
-	conn := new(calltest.Bench).Bare(etcd, Stage{"/ns/"}, receive.Read{})
+	conn := new(calltest.Bench).Bare(etcd, Stage{Prefix: "/ns/"}, receive.Read{})
 
 	resp, err := pb.NewKVClient(conn).Txn(t.Context(), &pb.TxnRequest{Compare: []*pb.Compare{{Key: []byte("a"), RangeEnd: []byte{0}}}})
 	require.NoError(t, err)
@@ -52,7 +52,7 @@ func TestKeysGoInWithThePrefixAndComeOutWithout(t *testing.T) {
 
 func TestALeasesKeysOutsideTheNamespaceAreLeftOut(t *testing.T) {
 	etcd := calltest.Answers(&pb.LeaseTimeToLiveResponse{TTL: 5, Keys: [][]byte{[]byte("/other/a"), []byte("/ns/b"), []byte("/ns")}})
-	resp, err := pb.NewLeaseClient(new(calltest.Bench).Conn(etcd, Stage{"/ns/"})).LeaseTimeToLive(t.Context(), &pb.LeaseTimeToLiveRequest{})
+	resp, err := pb.NewLeaseClient(new(calltest.Bench).Conn(etcd, Stage{Prefix: "/ns/"})).LeaseTimeToLive(t.Context(), &pb.LeaseTimeToLiveRequest{})
 	require.NoError(t, err)
 	require.Equal(t, [][]byte{[]byte("b")}, resp.Keys)
 	require.EqualValues(t, 5, resp.TTL)
@@ -66,7 +66,7 @@ func TestEveryMessageOfAStreamIsStripped(t *testing.T) {
 		}
 		return first, nil
 	}
-	stream, err := v3electionpb.NewElectionClient(new(calltest.Bench).Conn(etcd, Stage{"/ns/"})).Observe(t.Context(), &v3electionpb.LeaderRequest{})
+	stream, err := v3electionpb.NewElectionClient(new(calltest.Bench).Conn(etcd, Stage{Prefix: "/ns/"})).Observe(t.Context(), &v3electionpb.LeaderRequest{})
 	require.NoError(t, err)
 	for _, want := range []string{"1", "2"} {
 		resp, err := stream.Recv()
@@ -106,7 +106,7 @@ func FuzzStripUndoesThePrefix(f *testing.F) {
 	f.Add([]byte("\x92\x00\x02\x12\x00"))
 	kind := new(pb.TxnResponse).ProtoReflect().Descriptor()
 	f.Fuzz(func(t *testing.T, encoded []byte) {
-		_, _ = Stage{"/ns/"}.strip(bytes.Clone(encoded), kind) // Nothing may make it panic.
+		_, _ = Stage{Prefix: "/ns/"}.strip(bytes.Clone(encoded), kind) // Nothing may make it panic.
 		want := new(pb.TxnResponse)
 		if rpc.Unmarshal(encoded, want) != nil {
 			return
@@ -120,7 +120,7 @@ func FuzzStripUndoesThePrefix(f *testing.F) {
 			}
 			return nil
 		}))
-		stripped, err := Stage{"/ns/"}.strip(call.Page(stored).ReadOnlyData(), kind)
+		stripped, err := Stage{Prefix: "/ns/"}.strip(call.Page(stored).ReadOnlyData(), kind)
 		require.NoError(t, err)
 		got := new(pb.TxnResponse)
 		require.NoError(t, proto.Unmarshal(stripped, got))

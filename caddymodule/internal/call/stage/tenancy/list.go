@@ -29,7 +29,7 @@ func (s *Stage) list(ctx context.Context, c *call.Call, next call.Handler) (*cal
 	}
 	var list pb.LeaseLeasesResponse
 	return reply, reply.Edit(&list, func() error {
-		list.Leases = slices.DeleteFunc(list.Leases, func(l *pb.LeaseStatus) bool { return s.IDs.Foreign(l.ID) })
+		list.Leases = slices.DeleteFunc(list.Leases, func(l *pb.LeaseStatus) bool { return c.Leases.Foreign(l.ID) })
 		outside, err := s.outside(ctx, c, list.Leases)
 		list.Leases = slices.DeleteFunc(list.Leases, func(l *pb.LeaseStatus) bool { return outside[l.ID] })
 		return err

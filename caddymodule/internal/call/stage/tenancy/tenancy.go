@@ -16,7 +16,6 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
-	"github.com/caddyetcd/caddy-etcd/internal/leaseid"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
@@ -25,9 +24,8 @@ const maxGrants = 8
 
 var errForeignKeys = status.Error(codes.PermissionDenied, "etcd_proxy: the lease holds keys outside the namespace")
 
-// Stage is for one namespace.
+// Stage goes by the call's Namespace and Leases.
 type Stage struct {
-	IDs leaseid.Space
 	// AsCaller makes calls with the credential in their context, and AsProxy with the proxy's own.
 	AsCaller, AsProxy pb.LeaseClient
 	// Try asks etcd whether a caller may read a range.
@@ -36,12 +34,13 @@ type Stage struct {
 	LeasesOutside func(context.Context, keyspace.Namespace) (map[int64]bool, error)
 }
 
-// Concerns takes the methods that grant, list or take leases.
-func (*Stage) Concerns(m *call.Method) bool { return m.Of("Lease") || m.Has(call.TakesLease) }
+// Concerns takes the methods that grant, list or take leases. Keep-alives go by the call's Leases.
+func (*Stage) Concerns(m *call.Method) bool {
+	return m.Shape == call.Unary && (m.Of("Lease") || m.Has(call.TakesLease))
+}
 
 // Handle has a foreign lease look like one that does not exist.
 func (s *Stage) Handle(ctx context.Context, c *call.Call, next call.Handler) (*call.Reply, error) {
-	c.Leases = s.IDs
 	switch req := c.Message.(type) {
 	case *pb.LeaseGrantRequest:
 		return s.grant(ctx, c, req, next)
@@ -50,7 +49,7 @@ func (s *Stage) Handle(ctx context.Context, c *call.Call, next call.Handler) (*c
 	case *pb.LeaseTimeToLiveRequest:
 		return s.timeToLive(ctx, c, req.ID, next)
 	case *pb.LeaseRevokeRequest:
-		foreign, err := s.holdsForeignKeys(ctx, c, s.IDs.Visible(req.ID))
+		foreign, err := s.holdsForeignKeys(ctx, c, c.Leases.Visible(req.ID))
 		if err != nil {
 			return nil, err
 		}
@@ -65,9 +64,9 @@ func (s *Stage) Handle(ctx context.Context, c *call.Call, next call.Handler) (*c
 // that then look at what was asked.
 func (s *Stage) hideForeign(ctx context.Context, c *call.Call, next call.Handler) (*call.Reply, error) {
 	for t := range call.Touches(c.Message) {
-		if t.Lease != nil && s.IDs.Foreign(*t.Lease) {
+		if t.Lease != nil && c.Leases.Foreign(*t.Lease) {
 			asked := *t.Lease
-			*t.Lease = s.IDs.Visible(asked)
+			*t.Lease = c.Leases.Visible(asked)
 			c.Changed()
 			c.Stream.Defer(func(*status.Status) { *t.Lease = asked })
 		}
@@ -77,7 +76,7 @@ func (s *Stage) hideForeign(ctx context.Context, c *call.Call, next call.Handler
 
 func (s *Stage) timeToLive(ctx context.Context, c *call.Call, id int64, next call.Handler) (*call.Reply, error) {
 	reply, err := s.hideForeign(ctx, c, next)
-	if err != nil || !s.IDs.Foreign(id) {
+	if err != nil || !c.Leases.Foreign(id) {
 		return reply, err
 	}
 	var resp pb.LeaseTimeToLiveResponse
@@ -89,20 +88,20 @@ func (s *Stage) timeToLive(ctx context.Context, c *call.Call, id int64, next cal
 
 // grant chooses the ID, unless the client has.
 func (s *Stage) grant(ctx context.Context, c *call.Call, req *pb.LeaseGrantRequest, next call.Handler) (reply *call.Reply, err error) {
-	if s.IDs.Foreign(req.ID) {
+	if c.Leases.Foreign(req.ID) {
 		return nil, rpctypes.ErrGRPCLeaseExist
 	}
 	if req.ID != 0 {
 		return next(ctx, c)
 	}
-	req.ID = s.IDs.Next()
+	req.ID = c.Leases.Next()
 	for range maxGrants {
 		c.Changed()
 		reply, err = next(ctx, c)
 		if !upstream.Is(err, rpctypes.ErrGRPCLeaseExist) {
 			break
 		}
-		req.ID = s.IDs.Random()
+		req.ID = c.Leases.Random()
 	}
 	return reply, err
 }

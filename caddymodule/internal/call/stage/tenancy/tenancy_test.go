@@ -71,7 +71,7 @@ func (e *etcd) asBlue(rights error) grpc.ClientConnInterface {
 		return calltest.Etcd(e.answer)(ctx, c)
 	}
 	return (&calltest.Bench{Namespace: "/blue/"}).Conn(last, &Stage{
-		IDs: blue, AsCaller: direct, AsProxy: direct,
+		AsCaller: direct, AsProxy: direct,
 		Try: func(context.Context, upstream.Credential, []byte, []byte) error { return rights },
 		LeasesOutside: func(_ context.Context, ns keyspace.Namespace) (map[int64]bool, error) {
 			if e.partial {
