@@ -51,11 +51,11 @@ func trackConnections(server *caddyhttp.Server) {
 
 // Limit sets the rules of a handler that is being provisioned. They take effect when its config
 // starts, for the streams that it takes over too.
-func (s *Site) Limit(rules []account.Rule) (err error) {
-	s.limits, err = account.NewRules(&s.counts.allowances, rules)
+func (s *Site) Limit(rules []account.Rule) error {
+	limits, err := account.NewRules(&s.counts.allowances, rules)
 	s.OnStart(func() {
 		for _, row := range s.joined.tenures {
-			row[0].policy.Store(s.limits)
+			row[0].policy.Store(limits)
 		}
 	})
 	return err

@@ -66,8 +66,6 @@ type Site struct {
 	// joined is set when the config is committed, which is before the old config leaves its tenures.
 	joined joined
 	closed atomic.Bool
-	// limits is set while the handler is provisioned.
-	limits *account.Rules
 }
 
 // New returns the site of a handler that is being provisioned. The policy is
