@@ -235,15 +235,20 @@ func (a *Authorizer) shortestPrefix(ctx context.Context, who upstream.Credential
 // ask reads the range at a revision that cannot exist. etcd checks permission
 // first, so "future revision" means yes, and no key is touched.
 func (a *Authorizer) ask(ctx context.Context, who upstream.Credential, s span) error {
-	ctx, cancel := context.WithTimeout(who.On(ctx), askTimeout)
+	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
-	question := &pb.RangeRequest{Key: []byte(s.key), RangeEnd: []byte(s.end), Revision: upstream.ImpossibleRevision, Serializable: true, CountOnly: true}
+	return a.Ask(ctx, who, &pb.RangeRequest{Key: []byte(s.key), RangeEnd: []byte(s.end), Revision: upstream.ImpossibleRevision, Serializable: true, CountOnly: true})
+}
+
+// Ask returns nil if etcd allows who a read, which may be at upstream.ImpossibleRevision. It uses
+// no earlier answer, and does not keep this one.
+func (a *Authorizer) Ask(ctx context.Context, who upstream.Credential, question *pb.RangeRequest) error {
 	for {
-		switch _, err := pb.NewKVClient(a.up.Callers()).Range(ctx, question); {
+		switch _, err := pb.NewKVClient(a.up.Callers()).Range(who.On(ctx), question); {
 		case upstream.Is(err, rpctypes.ErrGRPCFutureRev):
 			return nil
 		case upstream.Is(err, rpctypes.ErrGRPCAuthOldRevision) && !who.HasJWT():
-			// Some role changed during the read, which would not have failed a watch.
+			// Some role changed during the read, which says nothing of this credential.
 		default:
 			return err
 		}

@@ -6,7 +6,7 @@
 // connection's own goroutine finds out who answers, whether its history is the
 // mirror's (proof.go), and how well it is doing (probe.go).
 //
-// An Upstream composes these parts, each of which knows only those above it:
+// An Upstream composes these parts:
 //
 //	logins       the tokens of the proxy's own user, and of identities
 //	addressBook  where connections may be dialled, and who is expected there

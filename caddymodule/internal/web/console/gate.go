@@ -9,7 +9,6 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cluster"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
@@ -92,22 +91,6 @@ func wireRange(r keyspace.Range) (key, end []byte) {
 func mayRead(r keyspace.Range) *pb.RangeRequest {
 	key, end := wireRange(r)
 	return &pb.RangeRequest{Key: key, RangeEnd: end, Revision: upstream.ImpossibleRevision, CountOnly: true}
-}
-
-// try returns nil if etcd's answer to who is yes. It goes past the cluster's Authorizer, whose answers may be
-// a second old already.
-func (g *gate) try(ctx context.Context, who upstream.Credential, question *pb.RangeRequest) error {
-	for {
-		_, err := pb.NewKVClient(g.cluster.Upstream.Callers()).Range(who.On(ctx), question)
-		switch {
-		case upstream.Is(err, rpctypes.ErrGRPCFutureRev):
-			return nil
-		case upstream.Is(err, rpctypes.ErrGRPCAuthOldRevision) && !who.HasJWT():
-			// Some role changed during the read, which says nothing of this token.
-		default:
-			return err
-		}
-	}
 }
 
 // askMode asks etcd afresh.

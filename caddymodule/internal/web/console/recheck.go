@@ -58,7 +58,7 @@ func (g *gate) recheck(ctx context.Context, who login, last rights) (holds bool,
 		asking.Go(contain.Func(func() error { return g.tryToken(ctx, credential) }))
 	} else {
 		for _, r := range last.reads {
-			asking.Go(contain.Func(func() error { return g.try(ctx, credential, mayRead(r)) }))
+			asking.Go(contain.Func(func() error { return g.cluster.Auth.Ask(ctx, credential, mayRead(r)) }))
 		}
 	}
 	err := asking.Wait()
@@ -70,7 +70,7 @@ func (g *gate) recheck(ctx context.Context, who login, last rights) (holds bool,
 
 // tryToken returns nil if etcd takes a token, whatever its user may read.
 func (g *gate) tryToken(ctx context.Context, credential upstream.Credential) error {
-	err := g.try(ctx, credential, mayRead(keyspace.Range{}))
+	err := g.cluster.Auth.Ask(ctx, credential, mayRead(keyspace.Range{}))
 	if upstream.Is(err, rpctypes.ErrGRPCPermissionDenied) {
 		return nil
 	}
