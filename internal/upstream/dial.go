@@ -24,7 +24,7 @@ const (
 	// maxPage bounds what is read of an HTTP answer.
 	maxPage     = 1 << 20
 	peerTimeout = 2 * time.Second
-	// connectTimeout is all that a frozen server costs a caller of Dial.
+	// connectTimeout is all that a frozen server costs a caller of DialService.
 	connectTimeout = 5 * time.Second
 
 	// A stream's window is what etcd can send before it is asked for a message. A wide one
@@ -110,14 +110,10 @@ func (t target) get(ctx context.Context, path string, via []string) ([]byte, err
 }
 
 // DialService connects to a server that is not one of the cluster's members,
-// and so may have a public certificate, under its own name.
+// and so may have a public certificate, under its own name. It has proved nothing,
+// so no credential may be sent there.
 func DialService(e Endpoint, files TLS) (*grpc.ClientConn, error) {
 	files.ServerName, files.systemRoots = "", true
-	return Dial(e, files)
-}
-
-// Dial connects to a server that has proved nothing, so no credential may be sent there.
-func Dial(e Endpoint, files TLS) (*grpc.ClientConn, error) {
 	t := target{endpoint: e, tls: files}
 	return t.connect(wideWindow, grpc.WithContextDialer(t.dial), grpc.WithTransportCredentials(t.credentials(new(atomic.Bool))),
 		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.DefaultConfig, MinConnectTimeout: connectTimeout}))

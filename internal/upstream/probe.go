@@ -190,7 +190,7 @@ func (c *conn) probe(ctx context.Context) error {
 	var h *history
 	c.mu.with(func() { shown, h = c.proof, c.choice.cluster.history })
 	if !shown.asked {
-		who, err := Identify(ctx, c.client)
+		who, err := identify(ctx, c.client)
 		if err != nil {
 			return err
 		}

@@ -105,8 +105,8 @@ func (e expectation) verify(p proof, h *history) error {
 	return nil
 }
 
-// Identify asks who answers on a connection that has no credential.
-func Identify(ctx context.Context, anonymous grpc.ClientConnInterface) (Origin, error) {
+// identify asks who answers on a connection that has no credential.
+func identify(ctx context.Context, anonymous grpc.ClientConnInterface) (Origin, error) {
 	resp, err := pb.NewKVClient(anonymous).Range(ctx, cheapestRead())
 	if !Denied(err) {
 		return originOf(resp.GetHeader()), err

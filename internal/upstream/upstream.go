@@ -138,11 +138,6 @@ func (u *Upstream) Renew(ctx context.Context, lease int64) (alive bool, _ error)
 	return resp.GetTTL() > 0, err
 }
 
-// Version is the member's own page. VersionPage replaces it.
-func (u *Upstream) Version(ctx context.Context, via []string) ([]byte, error) {
-	return u.page(ctx, "/version", via)
-}
-
 // Resync has the member list read again soon, after a change to it.
 func (u *Upstream) Resync() { u.syncNow.Ring() }
 
