@@ -59,7 +59,7 @@ func (s *scene) meet(url string, cluster, member uint64, state health) *conn {
 func (s *scene) after(d time.Duration) {
 	s.now = s.now.Add(d)
 	s.decide(s.now)
-	s.readiness.update(s.now)
+	s.updateReadiness(s.now)
 }
 
 // settle gives the primary, short calls and waiting calls a connection each.

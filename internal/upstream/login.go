@@ -185,7 +185,7 @@ func (l *logins) OwnCredential() Credential {
 	return Credential{}
 }
 
-func (l *logins) dropIdle(now time.Time) {
+func (l *logins) dropIdleLogins(now time.Time) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	maps.DeleteFunc(l.identities, func(_ Identity, known *identityLogin) bool { return now.Sub(known.usedAt) > loginIdle })

@@ -56,7 +56,7 @@ func (r *readiness) Fault() error {
 	return r.fault
 }
 
-func (r *readiness) update(now time.Time) {
+func (r *readiness) updateReadiness(now time.Time) {
 	fault := r.findFault(now)
 	switch {
 	case fault == nil && r.fault != nil:

@@ -93,22 +93,22 @@ func (u *Upstream) Run(ctx context.Context) {
 	defer cancel()
 	defer u.mu.decided.Broadcast()
 	defer u.mu.with(func() {
-		u.readiness.fault = ErrStopped
-		u.choice.unlink()
+		u.fault = ErrStopped
+		u.unlink()
 		u.conns.stop()
 	})
 	loops.Essential(ctx, u.syncMembers)
-	loops.Essential(ctx, u.facts.pollAlarms)
-	loops.Essential(ctx, u.visits.keepTokenGood)
+	loops.Essential(ctx, u.pollAlarms)
+	loops.Essential(ctx, u.keepTokenGood)
 	for ok := true; ok; ok = u.mu.changed.Wait(ctx, decisionInterval) {
 		now := time.Now()
 		u.mu.with(func() {
-			needed := u.choice.decide(now)
-			u.readiness.update(now)
-			u.choice.dialForNeeds(ctx, needed, now)
+			needed := u.decide(now)
+			u.updateReadiness(now)
+			u.dialForNeeds(ctx, needed, now)
 		})
 		u.mu.decided.Broadcast()
-		u.logins.dropIdle(now)
+		u.dropIdleLogins(now)
 		u.logs.writeTo(u.log)
 	}
 }
@@ -166,8 +166,8 @@ func (u *Upstream) readMembers(ctx context.Context, link *Link) (next time.Durat
 	}
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	if u.choice.link != link {
+	if u.link != link {
 		return 0 // The list may be another cluster's by now.
 	}
-	return u.addressBook.takeMembers(list.Members)
+	return u.takeMembers(list.Members)
 }
