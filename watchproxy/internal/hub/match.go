@@ -1,6 +1,8 @@
 package hub
 
 import (
+	"slices"
+
 	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/index"
 	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/wire"
@@ -74,11 +76,7 @@ func (m *matcher) extend(target index.Target, mayRecur bool) {
 
 func (m *matcher) add(target index.Target) int {
 	at := len(m.hits)
-	if at < cap(m.hits) {
-		m.hits = m.hits[:at+1]
-	} else {
-		m.hits = append(m.hits, hit{})
-	}
+	m.hits = slices.Grow(m.hits, 1)[:at+1]
 	m.hits[at] = hit{target, m.hits[at].runs[:0]}
 	return at
 }

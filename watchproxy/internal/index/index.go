@@ -166,9 +166,14 @@ func (ix *Index) Find(set *Set, id int64) Ref {
 // may be removed.
 func (ix *Index) Walk(set *Set, from, to int) iter.Seq2[Ref, *Watch] {
 	return func(yield func(Ref, *Watch) bool) {
-		for n := range set.byID.walk((*watchChain)(ix), from, to) {
-			if !yield(Ref(n), ix.watches.at(n)) {
-				return
+		for b := from; b < min(to, set.Buckets()); b++ {
+			for n := set.byID.buckets[b]; n != 0; {
+				w := ix.watches.at(n)
+				next := w.sameID
+				if !yield(Ref(n), w) {
+					return
+				}
+				n = next
 			}
 		}
 	}
@@ -234,14 +239,7 @@ func SizeOf(key, end []byte) int {
 func unbounded(end []byte) bool { return len(end) == 1 && end[0] == 0 }
 
 // Size is SizeOf the key and end of a watch that is not retired.
-func (ix *Index) Size(ref Ref) int {
-	t := ix.At(ref).target
-	if t&isSpan != 0 {
-		s := ix.spans.at(uint32(t &^ isSpan))
-		return int(s.keySize + s.endSize)
-	}
-	return int(ix.points.at(uint32(t)).size)
-}
+func (ix *Index) Size(ref Ref) int { return SizeOf(ix.Range(ref)) }
 
 func (ix *Index) enter(ref Ref, w *Watch) {
 	ix.counts[w.lane]++

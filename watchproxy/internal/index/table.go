@@ -1,9 +1,6 @@
 package index
 
-import (
-	"iter"
-	"slices"
-)
+import "slices"
 
 // chained is how a table reaches the records that it holds.
 type chained interface {
@@ -89,20 +86,5 @@ func (t *table) shrink(records chained) {
 	}
 	if cap(t.buckets) > 4*len(t.buckets) {
 		t.buckets = slices.Clone(t.buckets)
-	}
-}
-
-// walk yields the records of buckets from to to. The one yielded may be removed.
-func (t *table) walk(records chained, from, to int) iter.Seq[uint32] {
-	return func(yield func(uint32) bool) {
-		for b := from; b < min(to, len(t.buckets)); b++ {
-			for n := t.buckets[b]; n != 0; {
-				next := *records.link(n)
-				if !yield(n) {
-					return
-				}
-				n = next
-			}
-		}
 	}
 }

@@ -1,6 +1,6 @@
 package wire
 
-// Parts yields Fields in parts, each of which is a WatchResponse by itself, and is good until the next.
+// Parts yields the encoded fields in parts, each of which is a WatchResponse by itself, and is good until the next.
 // So a reader that keeps little of each event needs no room for a whole large response.
 func (p *Payload) Parts(yield func([]byte) bool) {
 	if p.excerpt == nil {

@@ -96,15 +96,3 @@ func Compacted(compacted int64, why string) *Payload {
 	data := appendVarint(slices.Clone(canceledData), fieldCompactRevision, uint64(compacted))
 	return &Payload{Data: appendString(data, fieldCancelReason, why)}
 }
-
-// Fields returns the encoded fields, which must not be changed.
-func (p *Payload) Fields() []byte {
-	if p.excerpt == nil {
-		return p.Data
-	}
-	data := make([]byte, 0, p.excerpt.size())
-	for e := range p.excerpt.events {
-		data = e.append(data)
-	}
-	return data
-}

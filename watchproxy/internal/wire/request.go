@@ -1,6 +1,8 @@
 package wire
 
 import (
+	"slices"
+
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/protobuf/encoding/protowire"
 
@@ -77,14 +79,8 @@ func decodeAnyRequest(msg []byte) (Request, error) {
 		c.set(Notify, in.ProgressNotify)
 		c.set(PrevKV, in.PrevKv)
 		c.set(Fragment, in.Fragment)
-		for _, filter := range in.Filters {
-			switch filter {
-			case pb.WatchCreateRequest_NOPUT:
-				c.Flags |= NoPut
-			case pb.WatchCreateRequest_NODELETE:
-				c.Flags |= NoDelete
-			}
-		}
+		c.set(NoPut, slices.Contains(in.Filters, pb.WatchCreateRequest_NOPUT))
+		c.set(NoDelete, slices.Contains(in.Filters, pb.WatchCreateRequest_NODELETE))
 		return Request{CreateWatch, c}, nil
 	case *pb.WatchRequest_CancelRequest:
 		return Request{CancelWatch, Create{ID: r.CancelRequest.WatchId}}, nil

@@ -152,18 +152,14 @@ func (r *Revision) Payload(runs []Run, v View) *Payload {
 		return p
 	}
 	p.excerpt = &excerpt{revision: r, runs: slices.Clone(runs), view: v}
-	if countChanges(runs) <= fewChanges && p.excerpt.size() <= fewBytes {
-		p.Data = p.Fields()
+	if r.Count(runs, View{}) <= fewChanges && p.excerpt.size() <= fewBytes {
+		p.Data = make([]byte, 0, p.excerpt.size())
+		for e := range p.excerpt.events {
+			p.Data = e.append(p.Data)
+		}
 		p.excerpt = nil
 	}
 	return p
-}
-
-func countChanges(runs []Run) (n int) {
-	for _, run := range runs {
-		n += run.To - run.From
-	}
-	return n
 }
 
 // An excerpt is some of a revision's changes, in one view.
