@@ -56,9 +56,6 @@ type Selection struct {
 	Verify func(*mirror.Store, History) (bool, error)
 	// HashReplaced, if set, is given each item that a change has replaced: see Replaced.
 	HashReplaced func(*mvccpb.KeyValue) uint64
-	// Admit, if set, is told the Size of a snapshot's items so far, as they are
-	// copied for this Follower. Its error ends the snapshot.
-	Admit func(size int) error
 }
 
 // A History tells the cluster's present history from those that it has replaced.
@@ -84,24 +81,16 @@ type Follower struct {
 	lacksReplaced bool
 
 	snapshots *snapshot.Pool
-	// keepEncoded says that snapshots are yielded through Encoded, and not as Items.
-	keepEncoded bool
 	// share is a snapshot of shareOf that is awaited or, once watching, the one last yielded.
 	share   *snapshot.Share
 	shareOf *mirror.Store
 	encoded snapshot.Snapshot
 }
 
-// follow returns a Follower, which must be closed. The Items that it yields are the
-// caller's own.
-func (p *Proxy) follow(sel Selection) *Follower {
-	return &Follower{proxy: p, sel: sel, feed: p.hub.Follow(), snapshots: p.followers.itemSnapshots()}
-}
-
-// FollowEncoded returns a Follower, which must be closed, for a caller that passes snapshots on as
-// bytes. They come from snapshots, and have no Items: see Encoded.
+// FollowEncoded returns a Follower, which must be closed. Its snapshots come from the pool, and
+// have no Items: see Encoded.
 func (p *Proxy) FollowEncoded(sel Selection, snapshots *snapshot.Pool) *Follower {
-	return &Follower{proxy: p, sel: sel, feed: p.hub.Follow(), snapshots: snapshots, keepEncoded: true}
+	return &Follower{proxy: p, sel: sel, feed: p.hub.Follow(), snapshots: snapshots}
 }
 
 // Encoded returns the snapshot last yielded. It is shared, must not be changed, and is
@@ -327,11 +316,12 @@ func (f *Follower) sync(ctx context.Context) (*mirror.Store, error) {
 
 // watchAfter starts the watch, unless the hub no longer has store.
 func (f *Follower) watchAfter(store *mirror.Store, rev int64) {
+	watch := wire.Create{Key: f.sel.Key, End: f.sel.End, Start: rev + 1}
 	if f.sel.HashReplaced != nil {
-		f.feed.Flags = wire.PrevKV
+		watch.Flags = wire.PrevKV
 	}
 	state := f.feed.State()
-	f.watching = state.Store == store && f.feed.Watch(store, f.sel.Key, f.sel.End, rev+1)
+	f.watching = state.Store == store && f.feed.Watch(store, watch)
 	if f.watching {
 		f.sel.Resume, f.sel.After, f.history = true, rev, state.History
 	}
@@ -345,21 +335,15 @@ func (f *Follower) takeSnapshot(ctx context.Context) (Update, error) {
 	if err != nil && errors.Is(err, context.Cause(ctx)) {
 		return Update{}, err
 	}
-	update := Update{Snapshot: true, Revision: shared.Revision}
-	if err == nil && !f.keepEncoded {
-		update.Items, err = decodeItems(shared.Chunks, f.sel.Admit)
-	}
 	if err == nil {
 		f.watchAfter(store, shared.Revision)
 	}
-	if f.watching && f.keepEncoded {
+	if f.watching {
 		f.encoded = shared
-		return update, nil
+		return Update{Snapshot: true, Revision: shared.Revision}, nil
 	}
 	f.Release()
 	switch {
-	case f.watching:
-		return update, nil
 	case errors.Is(err, errAskAgain):
 		err = nil
 	case errors.Is(err, mirror.ErrStore):
@@ -386,11 +370,11 @@ func (f *Follower) Close() {
 // FollowEach calls f with each update of sel, until f fails or ctx ends. It
 // waits out a mirror that is broken.
 func (p *Proxy) FollowEach(ctx context.Context, sel Selection, f func(Update) error) error {
-	follower := p.follow(sel)
+	follower := p.FollowEncoded(sel, p.followers.items)
 	defer follower.Close()
 	for {
 		adopted := follower.feed.Adopted()
-		update, err := follower.Next(ctx)
+		update, err := follower.withItems(follower.Next(ctx))
 		switch {
 		case err == nil:
 			err = f(update)

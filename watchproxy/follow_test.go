@@ -42,7 +42,7 @@ func newWorld(t *testing.T) *world {
 	w := &world{World: hubtest.New(t)}
 	w.hub = hub.New(2, w.Floor.Load)
 	w.Sink = w.hub
-	w.proxy = &Proxy{hub: w.hub, mirror: mirror.New(nil, zap.NewNop())}
+	w.proxy = &Proxy{hub: w.hub, mirror: mirror.New(nil, zap.NewNop()), followers: followers{items: newItemPool()}}
 	w.Seed(0)
 	var running sync.WaitGroup
 	running.Go(func() { w.hub.Run(t.Context()) })
@@ -65,7 +65,7 @@ type consumer struct {
 // consume follows prefix as a proxy that cannot reach etcd would.
 func (w *world) consume(prefix string, sel Selection) *consumer {
 	sel.Key, sel.End = keyspace.Prefix(prefix)
-	return &consumer{Follower: w.proxy.follow(sel), world: w, prefix: prefix, cursor: sel.After, fresh: !sel.Resume}
+	return &consumer{Follower: w.proxy.FollowEncoded(sel, w.proxy.followers.items), world: w, prefix: prefix, cursor: sel.After, fresh: !sel.Resume}
 }
 
 // step takes one update if that needs no wait, and reports whether there was one.
@@ -73,9 +73,9 @@ func (c *consumer) step() bool {
 	t := c.world.T
 	ended, cancel := context.WithCancel(t.Context())
 	cancel()
-	update, err := c.Next(ended)
+	update, err := c.withItems(c.Next(ended))
 	if errors.Is(err, context.Canceled) {
-		update, err = c.Start(t.Context())
+		update, err = c.withItems(c.Start(t.Context()))
 	}
 	require.NoError(t, err)
 	switch {
@@ -250,31 +250,13 @@ func TestACursorAheadOfTheMirrorIsNotTrustedUntilTheMirrorReachesIt(t *testing.T
 	c.settle()
 }
 
-func TestASnapshotThatIsNotAdmittedIsNotCopiedToItsEnd(t *testing.T) {
-	w := newWorld(t)
-	for i := range 100 {
-		w.Put(fmt.Sprint("a", i), 1000)
-	}
-	refusal, read := errors.New("too large"), 0
-	c := w.consume("a", Selection{Admit: func(size int) error {
-		if read = size; size > 10_000 {
-			return refusal
-		}
-		return nil
-	}})
-	defer c.Close()
-	_, err := c.Next(t.Context())
-	require.ErrorIs(t, err, refusal)
-	require.Less(t, read, 25_000)
-}
-
 func TestAFollowerReportsABrokenMirrorAndGoesOnAfterIt(t *testing.T) {
 	w := newWorld(t)
 	c := w.consume("a", Selection{})
 	defer c.Close()
 	require.True(t, c.step())
 	w.hub.Suspend(errors.New("the disk is full"))
-	_, err := c.Next(t.Context())
+	_, err := c.withItems(c.Next(t.Context()))
 	require.ErrorIs(t, err, errBroken)
 	w.Commit(func(txn mvcc.TxnWrite) { txn.Put([]byte("a"), []byte("missed"), lease.NoLease) })
 	w.Seed(0)
@@ -288,14 +270,14 @@ func TestFollowersMayChangeTheItemsOfASharedSnapshot(t *testing.T) {
 	}
 	// While this is held, every Follower gets the same build.
 	key, end := keyspace.Prefix("a")
-	held := w.proxy.followers.itemSnapshots().Join(w.Store, key, end)
+	held := w.proxy.followers.items.Join(w.Store, key, end)
 	defer held.Release()
 	var followers sync.WaitGroup
 	for range 8 {
 		followers.Go(func() {
 			c := w.consume("a", Selection{})
 			defer c.Close()
-			update, err := c.Next(t.Context())
+			update, err := c.withItems(c.Next(t.Context()))
 			assert.NoError(t, err)
 			for _, item := range update.Items {
 				clear(item.Key[:cap(item.Key)])
@@ -347,10 +329,10 @@ func TestASnapshotOfAFailedStoreWaitsForTheNextStore(t *testing.T) {
 	defer c.Close()
 	brief, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
 	defer cancel()
-	_, err := c.Next(brief)
+	_, err := c.withItems(c.Next(brief))
 	require.ErrorIs(t, err, context.DeadlineExceeded)
 	w.Seed(0)
-	update, err := c.Next(t.Context())
+	update, err := c.withItems(c.Next(t.Context()))
 	require.NoError(t, err)
 	require.Equal(t, rev, update.Revision)
 }
@@ -386,7 +368,7 @@ func TestFollowersAheadOfTheMirrorGoOnWhenTheOneThatProbesHasLeft(t *testing.T) 
 		followers.Go(func() {
 			c := w.consume("a", Selection{Resume: true, After: 3})
 			defer c.Close()
-			update, _ := c.Next(ctx)
+			update, _ := c.withItems(c.Next(ctx))
 			assert.Equal(t, want, update.Revision)
 		})
 	}
@@ -410,9 +392,9 @@ func TestASnapshotOfOneKeyHasNoOther(t *testing.T) {
 	w := newWorld(t)
 	rev := w.Put("a", 0)
 	w.Put("b", 0)
-	f := w.proxy.follow(Selection{Key: []byte("a")})
+	f := w.proxy.FollowEncoded(Selection{Key: []byte("a")}, w.proxy.followers.items)
 	defer f.Close()
-	update, err := f.Next(t.Context())
+	update, err := f.withItems(f.Next(t.Context()))
 	require.NoError(t, err)
 	require.Equal(t, []Item{{Key: []byte("a"), Revision: rev}}, update.Items)
 }

@@ -7,7 +7,6 @@ import (
 	"io"
 	"net"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -21,7 +20,7 @@ import (
 
 const (
 	// itemBudget covers the snapshots that Followers are about to copy. No caller's code
-	// but Admit runs while one is held, so a Follower waits for as long as it takes.
+	// runs while one is held, so a Follower waits for as long as it takes.
 	itemBudget = 256 << 20
 	// probePause is between the questions to an etcd that is away.
 	probePause = 100 * time.Millisecond
@@ -29,9 +28,9 @@ const (
 
 var errAskAgain = errors.New("too many snapshots are waiting for memory")
 
-// followers is what a Proxy's Followers share. The zero value is ready.
+// followers is what a Proxy's Followers share.
 type followers struct {
-	once  sync.Once
+	// items has the snapshots that withItems reads.
 	items *snapshot.Pool
 
 	// probing says that a Follower is asking for etcd, and probed tells when it stops.
@@ -39,36 +38,32 @@ type followers struct {
 	probed  wake.Signal
 }
 
-// itemSnapshots returns the pool whose snapshots decodeItems reads.
-func (all *followers) itemSnapshots() *snapshot.Pool {
-	all.once.Do(func() {
-		all.items = snapshot.NewPool(snapshot.Options{
-			Encode: func(out *bufio.Writer, kv *mvccpb.KeyValue) { _, _ = protodelim.MarshalTo(out, kv) },
-			Budget: budget.New(itemBudget, errAskAgain),
-		})
+func newItemPool() *snapshot.Pool {
+	return snapshot.NewPool(snapshot.Options{
+		Encode: func(out *bufio.Writer, kv *mvccpb.KeyValue) { _, _ = protodelim.MarshalTo(out, kv) },
+		Budget: budget.New(itemBudget, errAskAgain),
 	})
-	return all.items
 }
 
-// decodeItems returns items that share no memory with chunks, or with one another.
-func decodeItems(chunks [][]byte, admit func(size int) error) (items []Item, err error) {
+// withItems takes the result of a call for an update. If that is a snapshot, which must be of an item
+// pool, it adds the Items. Those share no memory with the pool, or with one another.
+func (f *Follower) withItems(update Update, err error) (Update, error) {
+	if !update.Snapshot {
+		return update, err
+	}
+	defer f.Release()
 	// Reading uses up the list, which is shared too.
-	unread := net.Buffers(slices.Clone(chunks))
+	unread := net.Buffers(slices.Clone(f.Encoded()))
 	in := bufio.NewReader(&unread)
 	var kv mvccpb.KeyValue
-	for size := 0; ; {
+	for {
 		err := protodelim.UnmarshalOptions{MaxSize: -1}.UnmarshalFrom(in, &kv)
 		if errors.Is(err, io.EOF) {
-			return items, nil
+			return update, nil
+		} else if err != nil {
+			return Update{}, err
 		}
-		item := Item{Key: kv.Key, Value: kv.Value, Revision: kv.ModRevision}
-		items, size = append(items, item), size+item.Size()
-		if err == nil && admit != nil {
-			err = admit(size)
-		}
-		if err != nil {
-			return nil, err
-		}
+		update.Items = append(update.Items, Item{Key: kv.Key, Value: kv.Value, Revision: kv.ModRevision})
 	}
 }
 

@@ -5,8 +5,10 @@ import (
 	"context"
 	"time"
 
+	"github.com/caddyetcd/caddy-etcd/internal/authz"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/hub"
 	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/wire"
 )
 
@@ -64,7 +66,7 @@ func (c *watchCall) settleInquiries() error {
 			return context.Cause(ctx)
 		}
 		if upstream.Denied(err) {
-			err = c.refuse(err)
+			err = c.stream.Refuse(ctx, authz.Refusal(err).Error(), hub.ReasonDenied)
 		} else if err == nil {
 			_, _, err = c.stream.Create(ctx, &q.create)
 		}

@@ -40,6 +40,7 @@ func New(up *upstream.Upstream, auth *authz.Authorizer, m *mirror.Mirror) *Proxy
 		up: up, auth: auth, mirror: m,
 		hub:         hub.New(min(maxShards, max(2, runtime.GOMAXPROCS(0))), m.Floor),
 		connections: &connections{open: map[uint64]*connection{}},
+		followers:   followers{items: newItemPool()},
 	}
 }
 

@@ -2,7 +2,6 @@ package watchproxy
 
 import (
 	"errors"
-	"sync/atomic"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -10,7 +9,6 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/caddyetcd/caddy-etcd/internal/account"
-	"github.com/caddyetcd/caddy-etcd/internal/authz"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
@@ -20,12 +18,7 @@ import (
 )
 
 // Limits bound the watches of streams. A zero limit is no limit.
-type Limits struct {
-	// Watches bounds all the streams that share Used, which may be nil if it is 0.
-	Watches          int64
-	Used             *atomic.Int64
-	WatchesPerStream int64
-}
+type Limits = hub.Limits
 
 // WatchOptions are a handler's settings for its watch streams.
 type WatchOptions struct {
@@ -62,7 +55,7 @@ func (p *Proxy) Watch(call *rpc.Stream, opts WatchOptions) (err error) {
 	c := &watchCall{Proxy: p, call: call, namespace: opts.Namespace, observer: opts.Observer, who: upstream.CredentialOf(call.Context(), call.Metadata())}
 	c.fromClientV3 = len(call.Metadata()[rpctypes.MetadataClientAPIVersionKey]) > 0
 	c.conn = p.connections.join(p.hub, call.Connection())
-	c.stream, err = c.conn.Open(c, hub.Options{Strip: len(opts.Namespace), Limits: hub.Limits(opts.Limits), ProgressInterval: opts.ProgressInterval, Joins: true})
+	c.stream, err = c.conn.Open(c, hub.Options{Strip: len(opts.Namespace), Limits: opts.Limits, ProgressInterval: opts.ProgressInterval, Joins: true})
 	if err != nil {
 		p.connections.leave(call.Connection())
 		return err
@@ -169,8 +162,4 @@ func (c *watchCall) create(req *wire.Create) error {
 		c.rechecks.add(provisional{c, id})
 	}
 	return err
-}
-
-func (c *watchCall) refuse(denial error) error {
-	return c.stream.Refuse(c.call.Context(), authz.Refusal(denial).Error(), hub.ReasonDenied)
 }

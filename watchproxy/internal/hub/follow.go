@@ -15,9 +15,6 @@ const followID = 1
 // A Feed is one watch for a consumer in this process, on a stream and a connection of its
 // own. It is for one goroutine, and outlasts a mirror that is out of order.
 type Feed struct {
-	// Flags are the options of the next Watch.
-	Flags wire.Flags
-
 	stream *Stream
 	bell   wake.Bell
 	// taken is the last batch, and unread the part of it that Next has not returned.
@@ -77,12 +74,13 @@ func (f *Feed) CaughtUp() <-chan struct{} { return f.stream.changed.Next() }
 
 // Watch replaces the watch with one from a revision of store. It reports whether the hub
 // still has that store.
-func (f *Feed) Watch(store *mirror.Store, key, end []byte, start int64) (ok bool) {
+func (f *Feed) Watch(store *mirror.Store, watch wire.Create) (ok bool) {
+	watch.ID = followID
 	s := f.stream
 	s.shard.locked(func() {
 		if ok = s.shard.store == store; ok {
 			s.cancel(followID)
-			s.create(&wire.Create{Key: key, End: end, Start: start, ID: followID, Flags: f.Flags})
+			s.create(&watch)
 		}
 	})
 	return ok
