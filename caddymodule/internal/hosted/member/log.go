@@ -24,20 +24,28 @@ var (
 	}
 )
 
-// A quietCore leaves out those of etcd's warnings and errors that come with every start and stop.
-type quietCore struct {
+// A filterCore leaves out those of etcd's warnings and errors that come with every start and stop,
+// and passes the fields of the other entries through redact.
+type filterCore struct {
 	zapcore.Core
 	stopping *atomic.Bool
 }
 
-func (c quietCore) With(fields []zapcore.Field) zapcore.Core {
-	return quietCore{c.Core.With(fields), c.stopping}
+func (c filterCore) With(fields []zapcore.Field) zapcore.Core {
+	return filterCore{c.Core.With(redact(fields)), c.stopping}
 }
 
-func (c quietCore) Check(entry zapcore.Entry, checked *zapcore.CheckedEntry) *zapcore.CheckedEntry {
+func (c filterCore) Check(entry zapcore.Entry, checked *zapcore.CheckedEntry) *zapcore.CheckedEntry {
 	begins := func(prefix string) bool { return strings.HasPrefix(entry.Message, prefix) }
-	if slices.ContainsFunc(flagAdvice, begins) || (c.stopping.Load() && slices.ContainsFunc(listenerErrors, begins)) {
+	routine := slices.ContainsFunc(flagAdvice, begins) || (c.stopping.Load() && slices.ContainsFunc(listenerErrors, begins))
+	if routine || !c.Enabled(entry.Level) {
 		return checked
 	}
-	return c.Core.Check(entry, checked)
+	return checked.AddCore(entry, c)
+}
+
+// Write goes through the inner core's Check, which is where Caddy chooses among its logs.
+func (c filterCore) Write(entry zapcore.Entry, fields []zapcore.Field) error {
+	c.Core.Check(entry, nil).Write(redact(fields)...)
+	return nil
 }

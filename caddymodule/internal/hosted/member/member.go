@@ -77,7 +77,7 @@ func Start(ctx context.Context, dir *Dir, cfg Config, how Bootstrap, log *zap.Lo
 	if err == nil {
 		log = log.WithOptions(
 			zap.IncreaseLevel(max(zap.WarnLevel, log.Level())),
-			zap.WrapCore(func(core zapcore.Core) zapcore.Core { return quietCore{redactingCore{core}, &m.stopping} }),
+			zap.WrapCore(func(core zapcore.Core) zapcore.Core { return filterCore{core, &m.stopping} }),
 			zap.WithFatalHook(stopHook{m}), zap.WithPanicHook(stopHook{m}),
 		)
 		ec.ZapLoggerBuilder = embed.NewZapLoggerBuilder(log)

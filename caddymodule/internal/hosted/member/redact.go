@@ -5,6 +5,7 @@ import (
 	"errors"
 	"regexp"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -40,29 +41,9 @@ func CheckRedaction() error {
 	var logged bytes.Buffer
 	core := zapcore.NewCore(zapcore.NewJSONEncoder(zapcore.EncoderConfig{}), zapcore.AddSync(&logged), zap.WarnLevel)
 	login := &pb.InternalRaftRequest{Authenticate: &pb.InternalAuthenticateRequest{Name: "root", SimpleToken: secret}}
-	txn.WarnOfExpensiveRequest(zap.New(redactingCore{core}), 0, time.Now().Add(-time.Second), &pb.InternalRaftStringer{Request: login}, nil, nil)
+	txn.WarnOfExpensiveRequest(zap.New(filterCore{core, new(atomic.Bool)}), 0, time.Now().Add(-time.Second), &pb.InternalRaftStringer{Request: login}, nil, nil)
 	if strings.Contains(logged.String(), secret) {
 		return errors.New("a hosted member would log the token of a slow login")
 	}
-	return nil
-}
-
-// A redactingCore passes every entry's fields through redact.
-type redactingCore struct{ zapcore.Core }
-
-func (c redactingCore) With(fields []zapcore.Field) zapcore.Core {
-	return redactingCore{c.Core.With(redact(fields))}
-}
-
-func (c redactingCore) Check(entry zapcore.Entry, checked *zapcore.CheckedEntry) *zapcore.CheckedEntry {
-	if !c.Enabled(entry.Level) {
-		return checked
-	}
-	return checked.AddCore(entry, c)
-}
-
-// Write goes through the inner core's Check, which is where Caddy chooses among its logs.
-func (c redactingCore) Write(entry zapcore.Entry, fields []zapcore.Field) error {
-	c.Core.Check(entry, nil).Write(redact(fields)...)
 	return nil
 }

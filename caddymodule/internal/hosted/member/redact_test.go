@@ -1,6 +1,7 @@
 package member
 
 import (
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -14,7 +15,7 @@ import (
 func TestASlowLoginIsLoggedWithoutItsToken(t *testing.T) {
 	core, logs := observer.New(zap.WarnLevel)
 	login := &pb.InternalRaftRequest{Authenticate: &pb.InternalAuthenticateRequest{Name: "root", SimpleToken: "secret"}}
-	txn.WarnOfExpensiveRequest(zap.New(redactingCore{core}), 0, time.Now().Add(-time.Second), &pb.InternalRaftStringer{Request: login}, nil, nil)
+	txn.WarnOfExpensiveRequest(zap.New(filterCore{core, new(atomic.Bool)}), 0, time.Now().Add(-time.Second), &pb.InternalRaftStringer{Request: login}, nil, nil)
 
 	require.Equal(t, 1, logs.Len())
 	fields := logs.All()[0].ContextMap()
