@@ -27,10 +27,12 @@ func logIn(ctx context.Context, server *etcdserver.EtcdServer, req *pb.Authentic
 		return nil, status.Error(codes.Unavailable, err.Error())
 	}
 	token, err := sign(ctx, server.AuthStore(), req.Name, req.Password)
-	if errors.Is(err, auth.ErrAuthNotEnabled) {
+	switch {
+	case errors.Is(err, auth.ErrAuthNotEnabled):
 		return nil, rpctypes.ErrGRPCAuthNotEnabled
-	}
-	if err != nil {
+	case errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded):
+		return nil, err
+	case err != nil:
 		server.Logger().Warn("invalid authentication was requested", zap.String("user", req.Name), zap.Error(err))
 		if errors.Is(err, auth.ErrAuthFailed) {
 			return nil, rpctypes.ErrGRPCAuthFailed
