@@ -63,7 +63,7 @@ const (
 type registry struct {
 	up      *upstream.Upstream
 	mirror  Mirror
-	watches Watches
+	watches *watchproxy.Proxy
 	census  *census
 }
 

@@ -47,14 +47,6 @@ type Mirror interface {
 	Read(context.Context, *pb.RangeRequest) (*pb.RangeResponse, error)
 }
 
-// Watches follow keys in the Mirror.
-type Watches interface {
-	// FollowEach calls its function with each update, until that or the context fails.
-	FollowEach(context.Context, watchproxy.Selection, func(watchproxy.Update) error) error
-	// Fault says why they are not following the cluster, or is nil.
-	Fault() error
-}
-
 // A Service offers etcd's v3 and v2 discovery protocols to anonymous callers. It
 // forwards nothing: it makes its own requests, about a token's own keys.
 type Service struct {
@@ -65,7 +57,7 @@ type Service struct {
 }
 
 // New returns a Service that keeps its tokens in the cluster behind up.
-func New(up *upstream.Upstream, mirror Mirror, watches Watches, opts Options, log *zap.Logger) *Service {
+func New(up *upstream.Upstream, mirror Mirror, watches *watchproxy.Proxy, opts Options, log *zap.Logger) *Service {
 	return &Service{registry: registry{up, mirror, watches, &census{read: mirror.Read}}, opts: opts, log: log, limits: &limits{
 		requestsPerMinute: opts.MaxRequestsPerMinute, tokensPerMinute: opts.MaxTokensPerMinute,
 		seed: maphash.MakeSeed(), clients: map[uint64]*allowance{},

@@ -10,6 +10,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/server/v3/storage/mvcc"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/caddyetcd/caddy-etcd/internal/budget"
 )
@@ -26,7 +27,7 @@ var (
 )
 
 // A lane has a place for each build that may read at once. They enter in order.
-type lane chan struct{}
+type lane = *semaphore.Weighted
 
 // A build is one snapshot in the making, and then its result.
 type build struct {
@@ -119,12 +120,10 @@ func (b *build) discard() {
 
 // read encodes the range as it is once the lane has a place.
 func (b *build) read(ctx context.Context, in lane) error {
-	select {
-	case in <- struct{}{}:
-		defer func() { <-in }()
-	case <-ctx.Done():
-		return ctx.Err()
+	if err := in.Acquire(ctx, 1); err != nil {
+		return err
 	}
+	defer in.Release(1)
 	opts := &b.pool.opts
 	// Most small snapshots are tiny, and not worth a large buffer.
 	out := bufio.NewWriter(b)

@@ -24,6 +24,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/caddyetcd/caddy-etcd/internal/budget"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
@@ -87,8 +88,8 @@ type span struct {
 
 // NewPool returns an empty Pool. It needs no closing.
 func NewPool(opts Options) *Pool {
-	readers := min(runtime.GOMAXPROCS(0), maxReaders)
-	return &Pool{opts: opts, quick: make(lane, readers), bulk: make(lane, readers), newest: map[span]*build{}}
+	readers := int64(min(runtime.GOMAXPROCS(0), maxReaders))
+	return &Pool{opts: opts, quick: semaphore.NewWeighted(readers), bulk: semaphore.NewWeighted(readers), newest: map[span]*build{}}
 }
 
 // Starved reports whether a snapshot is waiting for memory that others hold.

@@ -30,15 +30,15 @@ var errUnsettled = errors.New("the cluster is unsettled")
 type request struct {
 	replace string
 	since   time.Time
-	// abandoned is closed once nobody waits for the outcome. done has room for it.
-	abandoned <-chan struct{}
-	done      chan error
+	// ctx ends once nobody waits for the outcome. done has room for it.
+	ctx  context.Context
+	done chan error
 }
 
 // Promote makes this node a voter. replace is empty, or the name or ID of a dead
 // member to remove first. If ctx ends, a promotion that has begun goes on.
 func (n *Node) Promote(ctx context.Context, replace string) error {
-	r := request{replace, time.Now(), ctx.Done(), make(chan error, 1)}
+	r := request{replace, time.Now(), ctx, make(chan error, 1)}
 	for {
 		if err := n.ask(ctx, r); !errors.Is(err, errUnsettled) {
 			return err
@@ -87,14 +87,7 @@ func (r request) unanswered(fault error) error {
 	return refusal("the cluster has no quorum, or does not answer: %v", fault)
 }
 
-func (r request) isAbandoned() bool {
-	select {
-	case <-r.abandoned:
-		return true
-	default:
-		return false
-	}
-}
+func (r request) isAbandoned() bool { return r.ctx.Err() != nil }
 
 // take answers a request, or leaves it to the end of the promotion.
 func (n *Node) take(ctx context.Context, v *view, r request) {
