@@ -12,6 +12,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/server/v3/embed"
 	"go.uber.org/goleak"
 	"go.uber.org/zap"
@@ -24,7 +25,7 @@ import (
 
 // An etcd is a cluster of one member in this process. Its key "name" holds its name.
 type etcd struct {
-	*embed.Etcd
+	kv   clientv3.KV
 	addr string
 }
 
@@ -38,14 +39,14 @@ func startEtcd(t *testing.T, name string) etcd {
 	started, err := embed.StartEtcd(cfg)
 	require.NoError(t, err)
 	t.Cleanup(started.Close)
-	<-started.Server.ReadyNotify()
-	e := etcd{started, addr}
+	// Once a call has been answered, etcd has started all its goroutines.
+	e := etcd{rig.Client(t, addr), addr}
 	e.put(t, "name", name)
 	return e
 }
 
 func (e etcd) put(t *testing.T, key, value string) {
-	_, err := e.Server.Put(t.Context(), &pb.PutRequest{Key: []byte(key), Value: []byte(value)})
+	_, err := e.kv.Put(t.Context(), key, value)
 	require.NoError(t, err)
 }
 
