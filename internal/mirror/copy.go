@@ -19,20 +19,12 @@ const catchUpRevisions = 1024
 // copyTo returns a new store under dir, with all that s held at one instant and none of its
 // free pages. s may be written meanwhile.
 func (s *Store) copyTo(ctx context.Context, dir string) (*Store, error) {
-	fresh, err := createStore(dir, s.prefix)
-	if err != nil {
-		return nil, err
-	}
-	if err = fresh.openBackend(); err == nil {
-		err = s.guard(func() error { return copyRows(ctx, s.backend.ConcurrentReadTx(), fresh) })
-	}
-	if err == nil {
-		err = fresh.openKV()
-	}
-	if err != nil {
-		return nil, errors.Join(err, fresh.Close())
-	}
-	return fresh, nil
+	return buildStore(dir, s.prefix, func(fresh *Store) error {
+		if err := fresh.openBackend(); err != nil {
+			return err
+		}
+		return s.guard(func() error { return copyRows(ctx, s.backend.ConcurrentReadTx(), fresh) })
+	})
 }
 
 func copyRows(ctx context.Context, from backend.ReadTx, to *Store) error {

@@ -44,11 +44,11 @@ func TestSeedingFromWatchesGivesTheHistoryOfASnapshot(t *testing.T) {
 	require.NoError(t, err)
 
 	changesFrom := func(prefix string, first int64, fill func(*seeder) error) []Change {
-		store, err := createStore(t.TempDir(), prefix)
+		store, err := buildStore(t.TempDir(), prefix, func(store *Store) error {
+			return fill(&seeder{link: link, store: store, fragment: true, log: zap.NewNop()})
+		})
 		require.NoError(t, err)
 		t.Cleanup(func() { assert.NoError(t, store.Close()) })
-		require.NoError(t, fill(&seeder{link: link, store: store, fragment: true, log: zap.NewNop()}))
-		require.NoError(t, store.openKV())
 		require.NoError(t, store.Advance(last))
 		require.Equal(t, last, store.Rev())
 		var all []Change

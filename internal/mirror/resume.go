@@ -1,7 +1,9 @@
 package mirror
 
 import (
+	"context"
 	"fmt"
+	"slices"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 )
@@ -137,7 +139,15 @@ func (s *session) checkSample() error {
 		return nil
 	}
 	s.expected = nil
-	return s.placed(expected.compare(s.store))
+	// It must not be cut short, or the store would go on unchecked.
+	own, err := takeSample(context.Background(), s.store.Range, expected.question)
+	if err != nil {
+		return s.store.poison(err)
+	}
+	if own.count != expected.count || !slices.EqualFunc(own.kvs, expected.kvs, sameKV) {
+		return divergence{fmt.Errorf("%w: the keys at revision %d have changed", errDiverged, expected.rev), s.start}
+	}
+	return nil
 }
 
 // continuesServed reports whether nothing in the store contradicts what the sink was served.

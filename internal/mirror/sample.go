@@ -2,7 +2,6 @@ package mirror
 
 import (
 	"context"
-	"fmt"
 	"math"
 	"math/rand/v2"
 	"slices"
@@ -73,19 +72,6 @@ func sampleEtcd(ctx context.Context, link *upstream.Link, q question) (*sample, 
 		resp, err := pb.NewKVClient(link.Own()).Range(ctx, req)
 		return resp, link.Explain(err)
 	}, q)
-}
-
-// compare returns errDiverged unless the store agrees with the sample.
-func (s *sample) compare(store *Store) error {
-	// It must not be cut short, or the store would go on unchecked.
-	own, err := takeSample(context.Background(), store.Range, s.question)
-	if err != nil {
-		return store.poison(err)
-	}
-	if own.count != s.count || !slices.EqualFunc(own.kvs, s.kvs, sameKV) {
-		return fmt.Errorf("%w: the keys at revision %d have changed", errDiverged, s.rev)
-	}
-	return nil
 }
 
 func sameKV(a, b *mvccpb.KeyValue) bool { return proto.Equal(a, b) }

@@ -59,41 +59,27 @@ type seeder struct {
 	reported time.Time
 }
 
-func (s *session) seed() (*Store, error) {
-	store, err := createStore(s.settings.Load().Dir, s.prefix)
-	if err != nil {
-		return nil, err
-	}
+// seed is the fill of buildStore.
+func (s *session) seed(store *Store) (err error) {
 	fill := seeder{link: s.link, store: store, fragment: s.pacing.fragment, log: s.log, reported: time.Now()}
 	s.log.Info("seeding the mirror", zap.Int64("revision", s.start.rev), zap.String("dir", store.scratch.dir))
 	// The feed is opened during the download. Afterwards it would start far behind, and a
 	// cluster that compacts often might never let it catch up.
-	began := time.Now()
 	openFeed := func() error { return s.openFeed(s.firstFed(s.start.rev, s.start.compacted)) }
-	if err = errNoSnapshot; s.prefix == "" {
-		if err = fill.fromSnapshot(s.ctx, openFeed); errors.Is(err, errNoSnapshot) {
-			s.log.Info("seeding from a range and a replay", zap.NamedError("reason", err))
+	if s.prefix == "" {
+		if err = fill.fromSnapshot(s.ctx, openFeed); !errors.Is(err, errNoSnapshot) {
+			return err
 		}
+		s.log.Info("seeding from a range and a replay", zap.NamedError("reason", err))
 	}
-	if errors.Is(err, errNoSnapshot) {
-		if fill.oneWatch, err = mergesWatches(s.ctx, s.link, s.prefix); err == nil && !fill.oneWatch {
-			err = openFeed()
-		}
-		if err == nil {
-			err = fill.fromRange(s.ctx, s.start)
-		}
-	}
-	if err == nil {
-		err = store.openKV()
-	}
-	if err == nil {
-		err = store.Advance(s.start.rev)
+	fill.oneWatch, err = mergesWatches(s.ctx, s.link, s.prefix)
+	if err == nil && !fill.oneWatch {
+		err = openFeed()
 	}
 	if err != nil {
-		return nil, errors.Join(err, store.Close())
+		return err
 	}
-	s.pacing.seedSpeed = seedSpeed(store.backend.Size(), time.Since(began))
-	return store, nil
+	return fill.fromRange(s.ctx, s.start)
 }
 
 func (s *seeder) report(fields ...zap.Field) {

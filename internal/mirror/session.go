@@ -197,10 +197,14 @@ func (s *session) prepare() (err error) {
 
 func (s *session) startAfresh() error {
 	began := time.Now()
-	store, err := s.seed()
+	store, err := buildStore(s.settings.Load().Dir, s.prefix, s.seed)
 	if err != nil {
 		return err
 	}
+	if err := store.Advance(s.start.rev); err != nil {
+		return errors.Join(err, store.Close())
+	}
+	s.pacing.seedSpeed = seedSpeed(store.backend.Size(), time.Since(began))
 	s.replica = replica{state: withheld, store: store, timeline: newTimeline(time.Now(), store), checks: checks{lastAt: time.Now()}, seededAt: began}
 	s.last, err = store.markAt(store.Rev())
 	s.raiseFloor(s.start.cluster, s.last.upTo)
@@ -237,14 +241,6 @@ type divergence struct {
 }
 
 func (d divergence) Unwrap() error { return d.error }
-
-// placed adds the session's head to errDiverged.
-func (s *session) placed(err error) error {
-	if errors.Is(err, errDiverged) {
-		return divergence{err, s.start}
-	}
-	return err
-}
 
 func (s *session) receive() error {
 	if err := s.locked(s.settle); err != nil {

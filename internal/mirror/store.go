@@ -76,24 +76,24 @@ type Store struct {
 
 // NewStore returns an empty store for the keys under a prefix, in a new directory under dir.
 func NewStore(dir, prefix string) (*Store, error) {
-	s, err := createStore(dir, prefix)
-	if err != nil {
-		return nil, err
-	}
-	if err := errors.Join(s.openBackend(), s.openKV()); err != nil {
-		return nil, errors.Join(err, s.Close())
-	}
-	return s, nil
+	return buildStore(dir, prefix, (*Store).openBackend)
 }
 
-// createStore returns a store with no file. Seeding fills the file or the
-// backend before it opens the next layer.
-func createStore(dir, prefix string) (*Store, error) {
+// buildStore gives fill a store with no file, and opens mvcc on the backend that fill leaves open.
+// If either fails, nothing is left on disk.
+func buildStore(dir, prefix string, fill func(*Store) error) (*Store, error) {
 	scratch, err := newScratch(dir)
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrStore, err)
 	}
-	return newStore(scratch, prefix), nil
+	s := newStore(scratch, prefix)
+	if err = fill(s); err == nil {
+		err = s.openKV()
+	}
+	if err != nil {
+		return nil, errors.Join(err, s.Close())
+	}
+	return s, nil
 }
 
 func newStore(scratch *scratch, prefix string) *Store {
