@@ -50,10 +50,16 @@ func (m *Mirror) LeasesOutside(ctx context.Context, ns keyspace.Namespace) (map[
 	if err != nil {
 		return nil, err
 	}
-	found, inside := map[int64]bool{}, keyspace.Under(string(ns))
-	for e := range catalog.Listing().In(keyspace.Range{}) {
-		if e.Lease != 0 && !inside.Holds(e.Key) {
-			found[e.Lease] = true
+	found, keys, inside := map[int64]bool{}, catalog.Listing(), keyspace.Under(string(ns))
+	outside := []keyspace.Range{{End: inside.Start}}
+	if inside.End != "" {
+		outside = append(outside, keyspace.Range{Start: inside.End})
+	}
+	for _, r := range outside {
+		for e := range keys.In(r) {
+			if e.Lease != 0 {
+				found[e.Lease] = true
+			}
 		}
 	}
 	return found, nil

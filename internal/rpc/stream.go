@@ -22,8 +22,8 @@ import (
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 )
 
-// A Handler serves one call. Its error is the call's status. No goroutine may
-// use the stream after it returns, unless it has called Consume.
+// A Handler serves one call. Its error is the call's status. No goroutine may use the stream
+// after it and the functions given to Defer have returned, unless it has called Consume.
 type Handler func(*Stream) error
 
 // A Stream is one call. One goroutine may receive while another sends. Both
@@ -96,10 +96,10 @@ func (s *Stream) run(h Handler) (st *status.Status) {
 }
 
 func (s *Stream) conclude(st *status.Status) {
-	s.in.claim.Release()
 	for _, f := range slices.Backward(s.deferred) {
 		f(st)
 	}
+	s.in.claim.Release()
 	if s.Meter != nil {
 		s.Meter.Close()
 	}

@@ -1,6 +1,7 @@
 package call
 
 import (
+	"errors"
 	"net/http"
 	"time"
 
@@ -112,4 +113,13 @@ func (c *Call) MayHaveRun(err error) bool {
 	// "database space exceeded" is no refusal: etcd stores the write that finds it full.
 	refused := upstream.Denied(err) || upstream.Is(err, rpctypes.ErrGRPCRequestTooManyRequests, upstream.ErrUnreachable)
 	return c.Sent && !refused
+}
+
+// AsOfLockService returns an error of etcd's as its Lock and Election services would. They make their
+// calls with a client of their own, whose errors lose their code.
+func AsOfLockService(err error) error {
+	if errors.Is(err, rpctypes.ErrGRPCNoLeader) {
+		return err // That comes before the service is reached.
+	}
+	return rpctypes.Error(err)
 }

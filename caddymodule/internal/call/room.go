@@ -53,10 +53,15 @@ func (r *Room) cost(size, copies int) int {
 	return size * copies
 }
 
-// Try claims room for a reply of this size, if that needs no waiting.
-func (r *Room) Try(size int) bool { return r.claim.Try(r.cost(size, r.copies)) }
+// TryPages claims room for pages of this size in all, if that needs no waiting. They are rewritten in place.
+func (r *Room) TryPages(size int) bool { return r.claim.Try(r.cost(size, r.kept)) }
 
-// Wait claims room for a reply of this size. The reply to a write goes first, as its client could
+// WaitForPages is TryPages for a caller that can wait.
+func (r *Room) WaitForPages(ctx context.Context, size int) error {
+	return r.wait(ctx, r.cost(size, r.kept), false)
+}
+
+// Wait claims room for a reply of etcd's. The reply to a write goes first, as its client could
 // not simply ask again.
 func (r *Room) Wait(ctx context.Context, size int, toWrite bool) error {
 	return r.wait(ctx, r.cost(size, r.copies), toWrite)

@@ -95,9 +95,6 @@ func (s Log) write(c *call.Call, r *record, st *status.Status) {
 		zap.String("client", string(c.Account.Name())), zap.String("remote_ip", c.Caller.IP), zap.String("method", c.Method.Name),
 		zap.Stringer("code", st.Code()), zap.Int64("revision", r.revision), zap.Duration("duration", time.Since(c.Began)),
 	}
-	if len(r.ranges) > 0 {
-		common = append(common, zap.Objects("ranges", r.ranges))
-	}
 	if r.incomplete || c.Message == nil && !c.Small() {
 		common = append(common, zap.Bool("truncated", true))
 	}
@@ -109,6 +106,9 @@ func (s Log) write(c *call.Call, r *record, st *status.Status) {
 	parts := max(1, r.keys.parts(), r.deleted.parts())
 	for part := range parts {
 		fields := append(slices.Clip(common), zap.Strings("keys", r.keys.part(part)))
+		if part == 0 && len(r.ranges) > 0 {
+			fields = append(fields, zap.Objects("ranges", r.ranges))
+		}
 		if deleted := r.deleted.part(part); len(deleted) > 0 {
 			fields = append(fields, zap.Strings("deleted", deleted))
 		}

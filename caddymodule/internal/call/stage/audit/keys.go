@@ -36,6 +36,13 @@ func (l *keyList) add(key []byte) {
 	}
 }
 
+// addDistinct is add for keys that differ from each other, of which there may be millions.
+func (l *keyList) addDistinct(text string) {
+	if !l.set[text] {
+		l.list = append(l.list, text)
+	}
+}
+
 // parts is how many entries the list takes.
 func (l *keyList) parts() int { return (len(l.list) + entryKeys - 1) / entryKeys }
 

@@ -1,10 +1,7 @@
 package audit
 
 import (
-	"errors"
-
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3election/v3electionpb"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb"
 	"google.golang.org/protobuf/proto"
@@ -44,12 +41,8 @@ func (d deletion) send(c *call.Call, handle func() (*call.Reply, error)) (*call.
 	c.Changed()
 
 	reply, err := handle()
-	if errors.Is(err, rpctypes.ErrGRPCNoLeader) {
-		return nil, err
-	}
 	if err != nil {
-		// etcd makes the deletion with a client of its own, whose errors lose their code.
-		return nil, rpctypes.Error(err)
+		return nil, call.AsOfLockService(err)
 	}
 	// Both replies are a header alone, in the field where every reply has it.
 	var header v3lockpb.UnlockResponse

@@ -162,8 +162,9 @@ func endsLease(store Store, changes []mirror.Change, lease int64) bool {
 func (r *record) addDeleted(changes []mirror.Change) {
 	for _, change := range changes {
 		if change.Deleted {
-			r.deleted.add(change.Key)
-			r.keys.add(change.Key)
+			text := cutKey(change.Key)
+			r.deleted.addDistinct(text)
+			r.keys.addDistinct(text)
 		}
 	}
 }

@@ -26,6 +26,9 @@ type etcd struct {
 func startEtcd(t *testing.T) *etcd {
 	e, listener := new(etcd), bufconn.Listen(1<<20)
 	server := grpc.NewServer(grpc.UnknownServiceHandler(func(_ any, stream grpc.ServerStream) error {
+		if method, _ := grpc.MethodFromServerStream(stream); method != "/etcdserverpb.Later/Echo" {
+			return rpctypes.ErrGRPCNotCapable
+		}
 		for req := new(pb.PutRequest); stream.RecvMsg(req) == nil; {
 			_ = stream.SendMsg(req)
 		}
@@ -59,6 +62,15 @@ func TestEtcdGetsTheRequestWithTheCallersToken(t *testing.T) {
 	require.NoError(t, err)
 	require.Equal(t, "/ns/k", string(resp.PrevKv.Key))
 	require.Equal(t, "t.1", string(resp.PrevKv.Value))
+}
+
+func TestStreamsThatEtcdEndsInMidRequestLeaveTheBudgetEmpty(t *testing.T) {
+	conn, large := new(calltest.Bench).Conn(To(startEtcd(t))), &pb.PutRequest{Value: make([]byte, 600<<10)}
+	for range 100 {
+		_ = conn.Invoke(t.Context(), "/etcdserverpb.Later/Refuse", large, new(pb.PutResponse))
+	}
+	_, err := pb.NewKVClient(conn).Put(metadata.AppendToOutgoingContext(t.Context(), "token", "t.1"), large)
+	require.NoError(t, err)
 }
 
 func TestAMethodOfALaterEtcdPassesBothWays(t *testing.T) {

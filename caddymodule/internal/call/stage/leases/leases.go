@@ -33,7 +33,7 @@ func (s Stage) Handle(ctx context.Context, c *call.Call, next call.Handler) (*ca
 	}
 	switch req := c.Message.(type) {
 	case *pb.LeaseGrantRequest:
-		// A marked ID is a proxy's choice, and is used only once.
+		// A marked ID is a proxy's choice, even if that was a lower tier.
 		chosen := req.ID != 0 && !leaseid.Marked(req.ID)
 		var resp pb.LeaseGrantResponse
 		err = reply.Edit(&resp, func() error { return s.Service.Granted(ctx, c.Account.Name(), &resp, chosen) })

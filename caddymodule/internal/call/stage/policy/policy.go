@@ -51,8 +51,8 @@ func (ReadOnly) Handle(ctx context.Context, c *call.Call, next call.Handler) (*c
 	return passChecked(ctx, c, next)
 }
 
-// passChecked has etcd get the request as it was decoded and checked, and never the caller's own
-// bytes, in which it might see more.
+// passChecked has etcd get the request as it was decoded and checked. In the caller's own bytes it
+// might see more.
 func passChecked(ctx context.Context, c *call.Call, next call.Handler) (*call.Reply, error) {
 	c.Changed()
 	return next(ctx, c)

@@ -16,7 +16,8 @@ const (
 	// doubtTime is how long after its call has ended etcd may still make a write. It is longer than
 	// etcd's own timeout, by default.
 	doubtTime = 10 * time.Second
-	// maxDoubts bounds the writes of unknown outcome in a ledger.
+	// maxDoubts is how many writes of unknown outcome stop new contenders for locks, which can make
+	// such writes at will.
 	maxDoubts = 10_000
 )
 
@@ -43,7 +44,7 @@ func (l *Ledger) enter(w *write, limit int64, gauge mirror.Gauge) error {
 	defer l.mu.Unlock()
 	usage := gauge(nil)
 	pending, doubts := l.pruneLocked(usage)
-	if doubts >= maxDoubts {
+	if w.contends && doubts >= maxDoubts {
 		return errInDoubt
 	}
 	// Far from the limit, no key needs to be looked up.

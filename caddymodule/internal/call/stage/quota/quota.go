@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"go.etcd.io/etcd/server/v3/etcdserver/api/v3election/v3electionpb"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -33,6 +34,8 @@ type Mirror interface {
 	Gauge(ctx context.Context, prefix string) (mirror.Gauge, error)
 	// Latest waits a moment for every write that a client has been told of.
 	Latest(context.Context) (*mirror.Store, error)
+	// Sync waits for every write that was complete before the call.
+	Sync(context.Context) error
 }
 
 // Stage goes by the call's Namespace.
@@ -56,16 +59,41 @@ func (s Stage) Handle(ctx context.Context, c *call.Call, next call.Handler) (*ca
 	if err := s.reserve(ctx, c, w); err != nil {
 		return nil, err
 	}
+	settle := s.Ledger.doubt
+	defer func() { settle(w) }()
 	reply, err := next(ctx, c)
 	switch {
-	case err == nil:
-		s.Ledger.made(w, reply.Revision)
-	case c.MayHaveRun(err):
-		s.Ledger.doubt(w)
-	default:
-		s.Ledger.drop(w)
+	case err != nil && !s.mayStore(ctx, c, err):
+		settle = s.Ledger.drop
+	case err == nil && s.inReply(ctx, c):
+		settle = func(w *write) { s.Ledger.made(w, reply.Revision) }
 	}
 	return reply, err
+}
+
+// mayStore is for a call that has failed. One that waits for a lock ends as soon as its caller leaves,
+// even before etcd can refuse it, and who has not logged in must not hold room that way.
+func (s Stage) mayStore(ctx context.Context, c *call.Call, failure error) bool {
+	if !c.MayHaveRun(failure) {
+		return false
+	}
+	if !c.Method.Has(call.Waits) {
+		return true
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), settleWait)
+	defer cancel()
+	return s.unauthenticated(ctx, c) == nil
+}
+
+// inReply reports whether a mirror that has the reply's revision has the write. A leader that
+// campaigns again stores its value in a later one, so then the mirror is waited for.
+func (s Stage) inReply(ctx context.Context, c *call.Call) bool {
+	if !c.Is(v3electionpb.Election_Campaign_FullMethodName) {
+		return true
+	}
+	ctx, cancel := wake.Briefly(ctx, settleWait)
+	defer cancel()
+	return s.Mirror.Sync(ctx) == nil
 }
 
 // reserve enters a write in the ledger. One that fits waits for nothing. One that does not is judged

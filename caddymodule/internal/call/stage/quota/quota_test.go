@@ -10,7 +10,9 @@ import (
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"go.etcd.io/etcd/server/v3/etcdserver/api/v3election/v3electionpb"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb"
+	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call/calltest"
@@ -33,6 +35,8 @@ func newFake() *fake {
 
 func (*fake) Latest(context.Context) (*mirror.Store, error) { return nil, nil }
 
+func (*fake) Sync(context.Context) error { return mirror.ErrNoAnswer }
+
 func (f *fake) Gauge(context.Context, string) (mirror.Gauge, error) {
 	return func(sizes map[string]int64) mirror.Usage {
 		f.Lock()
@@ -54,13 +58,13 @@ func (f *fake) store(key string, size int64) {
 	f.sizes["/"+key] = size
 }
 
-// kv is a new handler with a quota of 100 bytes, as after a reload.
-func (f *fake) kv() pb.KVClient {
+// conn is a new handler with a quota of 100 bytes, as after a reload.
+func (f *fake) conn() grpc.ClientConnInterface {
 	etcd := calltest.Etcd(func(context.Context, proto.Message) (proto.Message, error) {
 		return &pb.PutResponse{Header: &pb.ResponseHeader{Revision: 2}}, <-f.outcomes
 	})
 	loggedIn := func(context.Context, upstream.Credential, []byte, []byte) error { return nil }
-	return pb.NewKVClient((&calltest.Bench{Namespace: "/"}).Conn(etcd, Stage{Limit: 100, Ledger: &f.ledger, Mirror: f, Try: loggedIn}))
+	return (&calltest.Bench{Namespace: "/"}).Conn(etcd, Stage{Limit: 100, Ledger: &f.ledger, Mirror: f, Try: loggedIn})
 }
 
 func putOf(key string, size int) *pb.PutRequest {
@@ -70,7 +74,7 @@ func putOf(key string, size int) *pb.PutRequest {
 // put has etcd answer with outcome, if the put gets that far.
 func (f *fake) put(t *testing.T, key string, size int, outcome error) error {
 	f.outcomes <- outcome
-	_, err := f.kv().Put(t.Context(), putOf(key, size))
+	_, err := pb.NewKVClient(f.conn()).Put(t.Context(), putOf(key, size))
 	select {
 	case <-f.outcomes:
 	default:
@@ -112,6 +116,17 @@ func TestAnOverwriteKeepsTheRoomThatADeleteFrees(t *testing.T) {
 		require.NoError(t, f.put(t, "a", 100, nil))
 		f.store("a", 0)
 		require.ErrorIs(t, f.put(t, "b", 10, nil), rpctypes.ErrGRPCNoSpace)
+	})
+}
+
+func TestACampaignHoldsItsRoomPastTheRevisionOfItsReply(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := newFake()
+		f.outcomes <- nil
+		_, err := v3electionpb.NewElectionClient(f.conn()).Campaign(t.Context(), &v3electionpb.CampaignRequest{Lease: 1, Value: make([]byte, 60)})
+		require.NoError(t, err)
+		f.revision = 2
+		require.ErrorIs(t, f.put(t, "b", 60, nil), errInDoubt)
 	})
 }
 

@@ -1,9 +1,7 @@
 package quota
 
 import (
-	"cmp"
 	"fmt"
-	"math/rand/v2"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -15,8 +13,9 @@ import (
 // A write is what one request may store.
 type write struct {
 	// puts has those of both branches of a transaction, and size is their sum.
-	puts []put
-	size int64
+	puts     []put
+	size     int64
+	contends bool
 	// growth is the most that the request adds, given the size of each key. What it deletes or shrinks
 	// is not set against that, as that may not happen.
 	growth func(sizes map[string]int64) int64
@@ -49,6 +48,7 @@ func (w *write) add(req proto.Message) func(map[string]int64) int64 {
 	for t := range call.Touches(req) {
 		if value, stores := t.Value(); stores {
 			key := storedKey(t)
+			w.contends = t.Action == call.Contends
 			p = put{key, int64(len(key) + len(value))}
 			w.puts, w.size = append(w.puts, p), w.size+p.size
 		}
@@ -69,11 +69,10 @@ func (w *write) addBranch(ops []*pb.RequestOp) func(map[string]int64) int64 {
 	}
 }
 
-// storedKey knows that etcd names a contender's key after its lease. For one that has none, etcd
-// grants a new lease, so a new key of the greatest length stands in.
+// storedKey knows that etcd names a contender's key after its lease.
 func storedKey(t call.Touch) string {
 	if t.Action == call.Contends {
-		return fmt.Sprintf("%s/%x", t.Key(), cmp.Or(*t.Lease, rand.Int64()|1<<62))
+		return fmt.Sprintf("%s/%x", t.Key(), *t.Lease)
 	}
 	return string(t.Key())
 }

@@ -50,7 +50,7 @@ func (l *listing) read(ctx context.Context, view View) (*call.Reply, error) {
 		if !errors.Is(err, errNoRoom) {
 			return nil, err
 		}
-		if err := l.call.Room.Wait(ctx, l.estimate, false); err != nil {
+		if err := l.call.Room.WaitForPages(ctx, l.estimate); err != nil {
 			return nil, err
 		}
 	}
@@ -114,7 +114,7 @@ func (l *listing) scan(ctx context.Context, view View, req *pb.RangeRequest, tak
 	rest, err := view.Scan(ctx, req, func(page []*mvccpb.KeyValue) bool {
 		keys += len(page)
 		need = take(page)
-		fits = l.call.Room.Try(need)
+		fits = l.call.Room.TryPages(need)
 		return fits
 	})
 	if err != nil || fits {

@@ -19,8 +19,12 @@ import (
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
-// maxGrants is how many IDs are tried for one lease.
-const maxGrants = 8
+const (
+	// maxGrants is how many IDs are tried for one lease.
+	maxGrants = 8
+	// contenderTTL is that of the lease which etcd grants for a Lock or Campaign that has none.
+	contenderTTL = 60
+)
 
 var errForeignKeys = status.Error(codes.PermissionDenied, "etcd_proxy: the lease holds keys outside the namespace")
 
@@ -64,6 +68,11 @@ func (s *Stage) Handle(ctx context.Context, c *call.Call, next call.Handler) (*c
 // that then look at what was asked.
 func (s *Stage) hideForeign(ctx context.Context, c *call.Call, next call.Handler) (*call.Reply, error) {
 	for t := range call.Touches(c.Message) {
+		if t.Action == call.Contends && *t.Lease == 0 {
+			if err := s.grantToContender(ctx, c, t.Lease); err != nil {
+				return nil, err
+			}
+		}
 		if t.Lease != nil && c.Leases.Foreign(*t.Lease) {
 			asked := *t.Lease
 			*t.Lease = c.Leases.Visible(asked)
@@ -94,16 +103,33 @@ func (s *Stage) grant(ctx context.Context, c *call.Call, req *pb.LeaseGrantReque
 	if req.ID != 0 {
 		return next(ctx, c)
 	}
-	req.ID = c.Leases.Next()
-	for range maxGrants {
-		c.Changed()
+	err = withFreeID(c, &req.ID, func() (err error) {
 		reply, err = next(ctx, c)
-		if !upstream.Is(err, rpctypes.ErrGRPCLeaseExist) {
-			break
-		}
-		req.ID = c.Leases.Random()
-	}
+		return err
+	})
 	return reply, err
+}
+
+// grantToContender grants the lease that etcd otherwise would, with an ID that any tenant could use.
+func (s *Stage) grantToContender(ctx context.Context, c *call.Call, id *int64) error {
+	err := withFreeID(c, id, func() error {
+		_, err := s.AsCaller.LeaseGrant(upstream.OnBehalf(ctx, c.Stream.Metadata()), &pb.LeaseGrantRequest{ID: *id, TTL: contenderTTL})
+		return err
+	})
+	return call.AsOfLockService(err)
+}
+
+// withFreeID puts IDs into a field of the request, until grant finds one that is not taken.
+func withFreeID(c *call.Call, id *int64, grant func() error) error {
+	*id = c.Leases.Next()
+	for tries := 1; ; tries++ {
+		c.Changed()
+		err := grant()
+		if tries == maxGrants || !upstream.Is(err, rpctypes.ErrGRPCLeaseExist) {
+			return err
+		}
+		*id = c.Leases.Random()
+	}
 }
 
 // holdsForeignKeys asks etcd whether a lease holds a key outside the namespace.

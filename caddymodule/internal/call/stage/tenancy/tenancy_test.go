@@ -40,6 +40,7 @@ func (e *etcd) answer(_ context.Context, req proto.Message) (proto.Message, erro
 			e.taken--
 			return nil, rpctypes.ErrGRPCLeaseExist
 		}
+		e.leases[req.ID] = "/blue/new"
 		return &pb.LeaseGrantResponse{ID: req.ID}, nil
 	case *pb.LeaseTimeToLiveRequest:
 		e.lookups.Add(1)
@@ -87,7 +88,7 @@ func (e *etcd) asBlue(rights error) grpc.ClientConnInterface {
 }
 
 func TestAGrantGetsAFreeIDOfItsNamespace(t *testing.T) {
-	client := pb.NewLeaseClient((&etcd{taken: 2}).asBlue(nil))
+	client := pb.NewLeaseClient((&etcd{taken: 2, leases: map[int64]string{}}).asBlue(nil))
 	resp, err := client.LeaseGrant(t.Context(), &pb.LeaseGrantRequest{})
 	require.NoError(t, err)
 	require.True(t, green.Foreign(resp.ID))
@@ -98,6 +99,16 @@ func TestAGrantGetsAFreeIDOfItsNamespace(t *testing.T) {
 	require.EqualValues(t, 7, resp.ID)
 	_, err = client.LeaseGrant(t.Context(), &pb.LeaseGrantRequest{ID: green.Next()})
 	require.ErrorIs(t, err, rpctypes.ErrGRPCLeaseExist)
+}
+
+func TestALockWithoutALeaseGetsOneOfItsNamespace(t *testing.T) {
+	e := &etcd{leases: map[int64]string{}}
+	_, err := v3lockpb.NewLockClient(e.asBlue(nil)).Lock(t.Context(), &v3lockpb.LockRequest{})
+	require.NoError(t, err)
+	require.Len(t, e.leases, 1)
+	for id := range e.leases {
+		require.True(t, green.Foreign(id))
+	}
 }
 
 func TestAForeignLeaseDoesNotExist(t *testing.T) {
