@@ -94,6 +94,9 @@ func serve(t testing.TB, s setup, handler http.Handler) *testServer {
 	}
 	server.Listener = Listen(inner, Config{
 		Limits: limits, HTTP: func() *http.Server { return server.front },
+		InEffect: func() bool { return true },
+		Admit:    func(net.Conn) bool { return false },
+		Prepare:  func(*http.Request) {},
 		Detaches: func(r *http.Request) bool { return r.URL.Path == "/detach" || r.URL.RawQuery == "queued" },
 	}, s.earlier)
 	go func() { _ = server.front.Serve(server.Listener) }()

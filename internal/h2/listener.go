@@ -24,14 +24,14 @@ type Config struct {
 	// HTTP returns the server whose handler, timeouts, hooks and log apply. It is called at
 	// the first Accept.
 	HTTP func() *http.Server
-	// InEffect, unless nil, reports whether the configuration has taken over. Until then, which
+	// InEffect reports whether the configuration has taken over. Until then, which
 	// may be never, an earlier Listener goes on serving. It must not block.
 	InEffect func() bool
-	// Admit, unless nil, is descriptors.Admit. An overflow connection may speak only HTTP/1.1.
+	// Admit is descriptors.Admit. An overflow connection may speak only HTTP/1.1.
 	Admit func(net.Conn) (isOverflow bool)
-	// Prepare, unless nil, may change a request before the handler gets it.
+	// Prepare may change a request before the handler gets it.
 	Prepare func(*http.Request)
-	// Detaches, unless nil, reports whether a request is likely to be detached. Those wait
+	// Detaches reports whether a request is likely to be detached. Those wait
 	// their turn among themselves, and hold up no others.
 	Detaches func(*http.Request) bool
 }
@@ -71,8 +71,6 @@ func Listen(inner net.Listener, config Config, earlier *Server) *Listener {
 // Server returns the holder of the Listener's connections.
 func (l *Listener) Server() *Server { return l.server }
 
-func (l *Listener) inEffect() bool { return l.config.InEffect == nil || l.config.InEffect() }
-
 // Accept returns the next connection that does not speak HTTP/2.
 func (l *Listener) Accept() (net.Conn, error) {
 	l.settle.Do(func() {
@@ -111,7 +109,7 @@ func (l *Listener) acceptAll() {
 				return
 			}
 		case l.server.arrive(home.config.Limits):
-			isOverflow := l.config.Admit != nil && l.config.Admit(nc)
+			isOverflow := l.config.Admit(nc)
 			place := l.server.greetings.add(nc)
 			contain.Warm(func() { home.greet(nc, place, isOverflow) })
 		default:

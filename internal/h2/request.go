@@ -66,9 +66,7 @@ func (c *conn) newExchange(block headerBlock, fields *fieldList) *exchange {
 	x.stream, x.request = s, req.WithContext(ctx)
 	x.body.stream, x.body.trailer = s, req.Trailer
 	x.response = response{stream: s, isHead: req.Method == http.MethodHead, header: http.Header{}}
-	if detaches := c.home.config.Detaches; detaches != nil && !fields.tooLong() {
-		x.queued = detaches(x.request)
-	}
+	x.queued = !fields.tooLong() && c.home.config.Detaches(x.request)
 	return x
 }
 
@@ -204,9 +202,7 @@ func (x *exchange) serve() {
 	}()
 	// One that was reset before its turn came costs no handler.
 	if x.request.Context().Err() == nil {
-		if prepare := x.home.config.Prepare; prepare != nil {
-			prepare(x.request)
-		}
+		x.home.config.Prepare(x.request)
 		x.handler.ServeHTTP(&x.response, x.request)
 		returned = true
 	}

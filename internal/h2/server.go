@@ -92,7 +92,7 @@ func (s *Server) home() *Listener {
 		if l == nil {
 			return nil
 		}
-		if !l.inEffect() {
+		if !l.config.InEffect() {
 			l = cmp.Or(s.newestInEffect(), l)
 		}
 		<-l.settled
@@ -106,7 +106,7 @@ func (s *Server) newestInEffect() *Listener {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, l := range slices.Backward(s.listeners) {
-		if l.inEffect() {
+		if l.config.InEffect() {
 			return l
 		}
 	}
