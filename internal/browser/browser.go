@@ -4,7 +4,7 @@
 // and certificate. A page can use that in two ways. It can send a request to another origin: a POST
 // of text/plain and a WebSocket need no permission from the server. CheckOrigin refuses those. Or its
 // author can point its own name at 127.0.0.1 (DNS rebinding), after which the browser takes the
-// server for the page's own, and lets it read too. Then only Host shows it, and CheckHost refuses that.
+// server for the page's own, and lets it read too. Then only Host shows it, and checkHost refuses that.
 //
 // The operator allows an origin with the reply's Access-Control-Allow-Origin header, which an
 // earlier handler has set.
@@ -32,7 +32,7 @@ var (
 // Check applies both rules to a request whose GET only reads. The browser itself keeps the
 // reply to such a GET from another origin.
 func Check(reply http.Header, r *http.Request, configured func(*http.Request) bool) error {
-	err := CheckHost(reply, r, configured)
+	err := checkHost(reply, r, configured)
 	onlyReads := (r.Method == http.MethodGet || r.Method == http.MethodHead) && !upgrades(r)
 	if err != nil || onlyReads {
 		return err
@@ -54,16 +54,16 @@ func CheckOrigin(reply http.Header, r *http.Request) error {
 	return errOrigin
 }
 
-// CheckHost refuses a browser that has come to a loopback address under a name that anybody
+// checkHost refuses a browser that has come to a loopback address under a name that anybody
 // may own. configured reports whether the operator has named the request's host.
-func CheckHost(reply http.Header, r *http.Request, configured func(*http.Request) bool) error {
+func checkHost(reply http.Header, r *http.Request, configured func(*http.Request) bool) error {
 	// With TLS the browser has checked the name against the certificate.
 	if r.TLS != nil || !fromBrowser(r) || !reachedLoopback(r) {
 		return nil
 	}
 	host := url.URL{Host: r.Host}
 	_, err := netip.ParseAddr(host.Hostname())
-	needsNoDNS := err == nil || IsLoopback(r.Host)
+	needsNoDNS := err == nil || isLoopback(r.Host)
 	// A page sends no Origin with a GET of its own site, which may be behind a relay that has TLS.
 	_, allowedHost, _ := strings.Cut(reply.Get(allowOrigin), "://")
 	isAllowedOrigin := allowedHost != "" && strings.EqualFold(allowedHost, r.Host)
@@ -73,8 +73,8 @@ func CheckHost(reply http.Header, r *http.Request, configured func(*http.Request
 	return errHost
 }
 
-// IsLoopback reports whether a host, with or without a port, means this machine whatever DNS says.
-func IsLoopback(hostPort string) bool {
+// isLoopback reports whether a host, with or without a port, means this machine whatever DNS says.
+func isLoopback(hostPort string) bool {
 	u := url.URL{Host: hostPort}
 	host := strings.TrimSuffix(strings.ToLower(u.Hostname()), ".")
 	addr, err := netip.ParseAddr(host)
@@ -116,7 +116,7 @@ func hasPlaceholderOrigin(r *http.Request) bool {
 		return false
 	}
 	origin, err := url.Parse(r.Header.Get("Origin"))
-	return err == nil && IsLoopback(origin.Host)
+	return err == nil && isLoopback(origin.Host)
 }
 
 func fromBrowser(r *http.Request) bool {

@@ -145,15 +145,6 @@ func (s *Stream) RecvOnly() ([]byte, error) {
 	return msg, err
 }
 
-// RecvOnlyInto is RecvOnly and Unmarshal.
-func (s *Stream) RecvOnlyInto(m proto.Message) error {
-	msg, err := s.RecvOnly()
-	if err != nil {
-		return err
-	}
-	return Unmarshal(msg, m)
-}
-
 // Write sends bytes that are already framed; see AppendPrefix. They may wait
 // for Flush, or for the end of the call.
 func (s *Stream) Write(framed []byte) (written int, err error) {
@@ -239,8 +230,12 @@ func Unary[Req any, PReq interface {
 	*Req
 	proto.Message
 }, Resp proto.Message](s *Stream, f func(context.Context, PReq) (Resp, error)) error {
+	msg, err := s.RecvOnly()
+	if err != nil {
+		return err
+	}
 	req := PReq(new(Req))
-	if err := s.RecvOnlyInto(req); err != nil {
+	if err := Unmarshal(msg, req); err != nil {
 		return err
 	}
 	resp, err := f(s.ctx, req)
