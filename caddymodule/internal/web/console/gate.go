@@ -45,8 +45,8 @@ var (
 //	unknown, last on    a login that was root's lately, without keys
 type gate struct {
 	cluster *cluster.Cluster
-	// lastKnown is the last AuthMode that was known. Until etcd has answered, it is what the config implies.
-	lastKnown atomic.Int32
+	// authOn is etcd's last word on auth. Until etcd has answered, it is what the config implies.
+	authOn atomic.Bool
 
 	sessions        *sessions
 	tickets, passes *secretSet
@@ -60,14 +60,11 @@ func newGate(c *cluster.Cluster, expectAuth bool) *gate {
 		tickets: newSecretSet(TicketLife, maxTickets), passes: newSecretSet(passLife, maxPasses), ended: newSecretSet(endedLife, maxEnded),
 	}
 	g.sessions = newSessions(g.confirmLogin)
-	g.lastKnown.Store(int32(upstream.AuthOff))
-	if expectAuth {
-		g.lastKnown.Store(int32(upstream.AuthOn))
-	}
+	g.authOn.Store(expectAuth)
 	return g
 }
 
-// run keeps lastKnown up to date until ctx ends. Otherwise the first visitor might come only
+// run keeps authOn up to date until ctx ends. Otherwise the first visitor might come only
 // once etcd is down, and be let in although auth is on.
 func (g *gate) run(ctx context.Context) {
 	for {
@@ -99,24 +96,24 @@ func (g *gate) askMode(ctx context.Context) upstream.AuthMode {
 	defer cancel()
 	mode := g.cluster.Upstream.AskAuth(ctx)
 	if mode != upstream.AuthUnknown {
-		g.lastKnown.Store(int32(mode))
+		g.authOn.Store(mode == upstream.AuthOn)
 	}
 	return mode
 }
 
-// modes returns the mode now, and the last that was known. That is the same unless it is unknown now.
-func (g *gate) modes(ctx context.Context) (now, last upstream.AuthMode) {
+// mode returns the mode now, and whether a login is needed. While the mode is unknown, that goes by the last that was known.
+func (g *gate) mode(ctx context.Context) (now upstream.AuthMode, byLogin bool) {
 	now = g.cluster.Upstream.Auth(ctx, answerLife)
 	if now != upstream.AuthUnknown {
-		g.lastKnown.Store(int32(now))
-		return now, now
+		g.authOn.Store(now == upstream.AuthOn)
+		return now, now == upstream.AuthOn
 	}
-	return now, upstream.AuthMode(g.lastKnown.Load())
+	return now, g.authOn.Load()
 }
 
 func (g *gate) admit(r Request) (visitor, error) {
-	now, last := g.modes(r.Context())
-	if last == upstream.AuthOn {
+	now, byLogin := g.mode(r.Context())
+	if byLogin {
 		return g.admitLogin(r, now)
 	}
 	if r.CaddyUser == "" && !g.passes.has(r.cookie()) {

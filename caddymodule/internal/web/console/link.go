@@ -6,8 +6,6 @@ import (
 	"time"
 
 	"go.uber.org/zap"
-
-	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
 // While etcd's auth is off, nothing in a request shows that it is the operator's: a relay on this
@@ -40,14 +38,13 @@ func (c *Console) enter(call call) error {
 	if err := call.decode(ctx, &form); err != nil {
 		return refuse(http.StatusBadRequest, `Send {"ticket": …}, in at most %d bytes.`, maxLoginBytes)
 	}
-	if _, last := c.gate.modes(ctx); last == upstream.AuthOn {
+	if _, byLogin := c.gate.mode(ctx); byLogin {
 		return errLogIn
 	}
 	if !c.gate.tickets.take(form.Ticket) {
 		return errSpentTicket
 	}
 	call.Log.Info("a visitor entered the console by a link", zap.String("client_ip", call.ClientIP))
-	call.setCookie(c.gate.passes.issue())
-	call.w.WriteHeader(http.StatusNoContent)
+	call.answerWithCookie(c.gate.passes.issue())
 	return nil
 }

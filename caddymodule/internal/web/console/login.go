@@ -75,9 +75,9 @@ func (r Request) cookie() string {
 	return cookie.Value
 }
 
-// setCookie removes the cookie if value is empty. It gives no Path, so the browser takes the directory
+// answerWithCookie removes the cookie if value is empty. It gives no Path, so the browser takes the directory
 // of this request: the console's own api/, under whatever prefix the browser knows it by.
-func (c call) setCookie(value string) {
+func (c call) answerWithCookie(value string) {
 	cookie := &http.Cookie{
 		Name: cookieName(c.Request), Value: value, HttpOnly: true, SameSite: http.SameSiteStrictMode,
 		// The page's origin tells of TLS that has ended at a proxy before this one.
@@ -87,6 +87,7 @@ func (c call) setCookie(value string) {
 		cookie.MaxAge = -1
 	}
 	http.SetCookie(c.w, cookie)
+	c.w.WriteHeader(http.StatusNoContent)
 }
 
 // loginLimits take fixed memory: addresses whose hashes meet share an allowance.
@@ -153,8 +154,7 @@ func (c *Console) login(call call) error {
 	call.Log.Info("a user logged in to the console", zap.String("user", form.User), zap.String("client_ip", call.ClientIP))
 	// etcd gives the same JWT to all of a user's logins in one second.
 	c.gate.ended.take(cookie)
-	call.setCookie(cookie)
-	call.w.WriteHeader(http.StatusNoContent)
+	call.answerWithCookie(cookie)
 	return nil
 }
 
@@ -166,8 +166,7 @@ func (c *Console) logout(call call) error {
 		c.gate.ended.add(who.encode())
 		c.gate.sessions.forget(who)
 	}
-	call.setCookie("")
-	call.w.WriteHeader(http.StatusNoContent)
+	call.answerWithCookie("")
 	return nil
 }
 

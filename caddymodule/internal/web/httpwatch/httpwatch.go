@@ -62,10 +62,9 @@ func (h *Handler) init() {
 // A session is one request in progress.
 type session struct {
 	query
+	handler  *Handler
 	began    time.Time
 	follower *watchproxy.Follower
-	verifier *verifier
-	fault    func() error
 	// cursor is where the client will be once it has the message at hand. A new client has none until
 	// its snapshot.
 	cursor    cursor
@@ -74,16 +73,14 @@ type session struct {
 	// be checked against it.
 	digestIsExact bool
 	history       watchproxy.History
-	// limit bounds one reply, and claim covers its changes.
-	limit int
+	// claim covers the changes of one reply.
 	claim budget.Claim
-	// starved says whether others wait for memory, and cutOff ends the request.
-	starved func() bool
-	cutOff  context.CancelFunc
+	// cutOff ends the request.
+	cutOff context.CancelFunc
 }
 
 // stale reports whether etcd may have changes that the client cannot be given now.
-func (s *session) stale() bool { return s.follower.Unconfirmed() || s.fault() != nil }
+func (s *session) stale() bool { return s.follower.Unconfirmed() || s.handler.Fault() != nil }
 
 // cover makes room for changes that are about to be written. A revision cannot be
 // split, whatever its size.
@@ -107,10 +104,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	h.once.Do(h.init)
-	s := &session{
-		query: q, began: time.Now(), verifier: h.verifier, fault: h.Fault, cursor: q.sent, hasCursor: q.Resume,
-		limit: h.MaxResponse, claim: h.replies.Claim(), starved: h.snapshots.Starved, cutOff: cutOff,
-	}
+	s := &session{query: q, handler: h, began: time.Now(), cursor: q.sent, hasCursor: q.Resume, claim: h.replies.Claim(), cutOff: cutOff}
 	q.HashReplaced = hashStored
 	// The scan of a large selection may take longer than any one wait for the mirror.
 	q.Verify = func(store *mirror.Store, history watchproxy.History) (bool, error) {
@@ -125,7 +119,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	case wantsEvents(r) && !errors.Is(err, snapshot.ErrTooLarge):
 		// EventSource never comes back after an error status, so it gets none for
 		// a mirror that is not ready.
-		s.stream(ctx, w, update, h.Heartbeat)
+		s.stream(ctx, w, update)
 		return
 	case err == nil && !update.Snapshot:
 		if update, err = s.poll(ctx); err == nil {
@@ -165,7 +159,7 @@ func wantsEvents(r *http.Request) bool {
 func (s *session) explain(err error) string {
 	switch {
 	case errors.Is(err, snapshot.ErrTooLarge):
-		return fmt.Sprintf("the snapshot is over max_response_size (%d bytes); ask for a narrower prefix", s.limit)
+		return fmt.Sprintf("the snapshot is over max_response_size (%d bytes); ask for a narrower prefix", s.handler.MaxResponse)
 	case errors.Is(err, errBusy), errors.Is(err, snapshot.ErrBusy):
 		return errBusy.Error()
 	}

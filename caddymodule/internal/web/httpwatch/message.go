@@ -58,7 +58,7 @@ func (s *session) writeMessage(w io.Writer, h header, u watchproxy.Update) error
 		size += len(chunk)
 	}
 	if size > budget.Small {
-		guard := guardStalls(w, stallWait, s.starved, s.cutOff)
+		guard := guardStalls(w, stallWait, s.handler.snapshots.Starved, s.cutOff)
 		defer guard.stop()
 		w = guard
 	}

@@ -32,7 +32,7 @@ func (s *session) poll(ctx context.Context) (watchproxy.Update, error) {
 		more, err := s.backlog(ctx, deadline)
 		// What does not fit is the next poll's, as is a snapshot or an error.
 		size += sizeOf(more)
-		if err != nil || more.Snapshot || empty(more) || size > s.limit || s.claim.Resize(size) != nil {
+		if err != nil || more.Snapshot || empty(more) || size > s.handler.MaxResponse || s.claim.Resize(size) != nil {
 			return all, nil
 		}
 		s.advance(more)

@@ -14,7 +14,7 @@ import (
 const reconnectDelay = 500 * time.Millisecond
 
 // stream sends update, if that is a snapshot, and then all that follow.
-func (s *session) stream(ctx context.Context, w http.ResponseWriter, update watchproxy.Update, heartbeat time.Duration) {
+func (s *session) stream(ctx context.Context, w http.ResponseWriter, update watchproxy.Update) {
 	w.Header().Set("Content-Type", "text/event-stream")
 	// A compressor, here or on the way, would hold events back or cost memory for
 	// as long as the stream is open.
@@ -31,7 +31,7 @@ func (s *session) stream(ctx context.Context, w http.ResponseWriter, update watc
 		}
 		s.claim.Release()
 		wasStale = h.stale && s.hasCursor
-		update, err = s.next(ctx, heartbeat)
+		update, err = s.next(ctx, s.handler.Heartbeat)
 		if err == nil {
 			err = s.cover(update)
 		}

@@ -71,7 +71,7 @@ func newVerifier() *verifier {
 }
 
 func (s *session) pointIn(history watchproxy.History) point {
-	keys := maphash.Comparable(s.verifier.seed, [2]string{string(s.Key), string(s.End)})
+	keys := maphash.Comparable(s.handler.verifier.seed, [2]string{string(s.Key), string(s.End)})
 	return point{subject{history, keys}, s.cursor.revision}
 }
 
@@ -83,7 +83,7 @@ func (s *session) pointIn(history watchproxy.History) point {
 func (s *session) verify(ctx context.Context, store *mirror.Store, history watchproxy.History) (bool, error) {
 	at := s.pointIn(history)
 	if !s.sent.hasDigest && at.ambiguous() {
-		_, issued := s.verifier.issued.Get(at)
+		_, issued := s.handler.verifier.issued.Get(at)
 		if !issued {
 			return false, nil
 		}
@@ -103,11 +103,11 @@ func (s *session) verify(ctx context.Context, store *mirror.Store, history watch
 }
 
 func (s *session) digestAt(ctx context.Context, store *mirror.Store, at point) (digest uint64, err error) {
-	digest, known := s.verifier.lookUp(at, s.sent)
+	digest, known := s.handler.verifier.lookUp(at, s.sent)
 	if known {
 		return digest, nil
 	}
-	for _, lane := range s.verifier.lanes {
+	for _, lane := range s.handler.verifier.lanes {
 		digest, err = s.scanIn(ctx, lane, store, at)
 		if !errors.Is(err, errOverLimit) {
 			break
@@ -123,7 +123,7 @@ func (s *session) scanIn(ctx context.Context, lane scanLane, store *mirror.Store
 	}
 	defer lane.places.Release(1)
 	// When a proxy stops, its clients come together, and those ahead in the queue have done the work.
-	digest, known := s.verifier.lookUp(at, s.sent)
+	digest, known := s.handler.verifier.lookUp(at, s.sent)
 	if known {
 		return digest, nil
 	}
@@ -141,7 +141,7 @@ func (s *session) scanIn(ctx context.Context, lane scanLane, store *mirror.Store
 	case size > lane.limit:
 		return 0, errOverLimit
 	}
-	s.verifier.remember(at, digest)
+	s.handler.verifier.remember(at, digest)
 	return digest, nil
 }
 
@@ -184,8 +184,8 @@ func (s *session) expectReturn() {
 		return
 	}
 	at := s.pointIn(s.history)
-	s.verifier.remember(at, s.cursor.digest)
+	s.handler.verifier.remember(at, s.cursor.digest)
 	if at.ambiguous() {
-		s.verifier.issued.Add(at, nil)
+		s.handler.verifier.issued.Add(at, nil)
 	}
 }
