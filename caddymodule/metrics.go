@@ -2,6 +2,7 @@ package caddymodule
 
 import (
 	"errors"
+	"maps"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/prometheus/client_golang/prometheus"
@@ -34,16 +35,99 @@ func countDiscoveries(cluster string) func(operation, outcome string) {
 // registerMetrics is called for every config, as each has a registry of its own.
 func registerMetrics(ctx caddy.Context) error {
 	registry := ctx.GetMetricsRegistry()
-	err := registry.Register(statusCollector{})
+	err := registry.Register(rpcs)
 	if _, again := errors.AsType[prometheus.AlreadyRegisteredError](err); again {
 		return nil
 	}
-	return errors.Join(err, registry.Register(latencyCollector{}), registry.Register(listenerCollector{}),
-		registry.Register(member.Metrics{}), registry.Register(rpcs), registry.Register(discoveries))
+	return errors.Join(err, registry.Register(discoveries), registry.Register(collector{}), registry.Register(member.Metrics{}))
 }
 
-func describe(name, help string, labels ...string) *prometheus.Desc {
-	return prometheus.NewDesc(metricPrefix+name, help, append([]string{"cluster"}, labels...), nil)
+// A collector reports each cluster, and the listener wrappers, as they are when scraped. It
+// describes no series beforehand, as they come and go with their clusters.
+type collector struct{}
+
+func (collector) Describe(chan<- *prometheus.Desc) {}
+
+func (collector) Collect(out chan<- prometheus.Metric) {
+	r := report{out: out}
+	for name, c := range runningClusters() {
+		r.with("cluster", name).status(whileRunning(c.Status()))
+		c.Meters.Collect(out)
+	}
+	r.listeners()
+}
+
+func (r report) status(s cluster.Status) {
+	r.gauge("ready", "1 while the mirror is seeded and the cluster answers.", oneIf(s.Ready))
+	r.gauge("revision", "The mirror's revision.", s.Revision)
+	r.gauge("compact_revision", "The oldest revision that a watch can start from.", s.CompactRevision)
+	r.gauge("upstream_compact_revision", "The oldest revision that can be read, as on etcd.", s.UpstreamCompactRevision)
+	r.counter("mirror_checks_total", "Slices of the mirror that were compared with etcd.", s.MirrorChecks)
+	r.counter("mirror_differences_total", "Those comparisons that found a difference.", s.MirrorDifferences)
+	r.gauge("lag_revisions", "Revisions that etcd is known to have and the mirror lacks.", s.UpstreamRevision-s.Revision)
+	r.gauge("watches", "Open watches.", s.Watches)
+	r.gauge("watches_catching_up", "Watches that are being served from history.", s.CatchingUp)
+	r.gauge("streams", "Open watch streams.", s.Streams)
+	r.gauge("upstream_watches", "Watches that the proxy holds on etcd.", s.UpstreamWatches)
+	r.gauge("members", "Members of the cluster.", int64(len(s.Members)))
+	r.counter("watch_events_total", "Events queued, once for each watch.", s.Events)
+	r.gauge("clients", "Clients that have an account.", s.Clients)
+	r.counter("reseeds_total", "Times that the mirror was given up and seeded again.", s.Reseeds)
+	r.gauge("leases", "Leases granted or renewed here within their TTL.", s.Leases)
+	r.gauge("strict_leases", "Leases whose deadline this proxy keeps.", s.StrictLeases)
+	r.gauge("lease_backlog", "Strict leases that are past their deadline and not yet dealt with.", s.LeaseBacklog)
+	r.counter("leases_revoked_total", "Leases that strict mode has ended.", s.LeasesRevoked)
+	r.counter("lease_takeovers_total", "Deadlines taken over from another proxy.", s.LeaseTakeovers)
+	r.gauge("upstream_keepalive_streams", "Keep-alive streams open to etcd.", s.KeepAliveStreams)
+	r.send(prometheus.GaugeValue, "lag_seconds", "The age of the oldest write that the mirror lacks.", s.LagSeconds)
+	for reason, n := range s.Cancels {
+		r.with("reason", reason).counter("watch_cancels_total", "Watches that ended or were refused.", n)
+	}
+	for reason, n := range s.Refusals {
+		r.with("reason", reason).counter("refusals_total", "Calls and watches that limit or quota has refused.", n)
+	}
+	for _, role := range []string{"proxy", "learner", "voter"} {
+		r.with("role", role).gauge("role", "1 for this node's role in the cluster.", oneIf(role == s.Role))
+	}
+}
+
+// listeners reports on all listener wrappers together.
+func (r report) listeners() {
+	stats := h2.ReadStats()
+	r.gauge("connections", "HTTP/2 connections that the etcd listener wrapper holds.", stats.Connections)
+	r.gauge("detached_streams", "Streams on those that Caddy no longer counts as in flight.", stats.DetachedStreams)
+	r.gauge("unread_request_bytes", "Bytes that have come on those, and that no handler has read.", stats.UnreadBytes)
+	dropped := func(reason string, n int64) {
+		r.with("reason", reason).counter("connections_dropped_total", "Connections that the wrapper has refused or closed.", n)
+	}
+	for reason, n := range stats.Dropped {
+		dropped(reason.String(), n)
+	}
+	dropped("open_files", descriptors.ReadStats().Overflowed)
+}
+
+// A report sends series that share some labels to one scrape.
+type report struct {
+	out    chan<- prometheus.Metric
+	labels prometheus.Labels
+}
+
+func (r report) with(label, value string) report {
+	labels := prometheus.Labels{label: value}
+	maps.Copy(labels, r.labels)
+	return report{r.out, labels}
+}
+
+func (r report) gauge(name, help string, n int64) {
+	r.send(prometheus.GaugeValue, name, help, float64(n))
+}
+
+func (r report) counter(name, help string, n int64) {
+	r.send(prometheus.CounterValue, name, help, float64(n))
+}
+
+func (r report) send(kind prometheus.ValueType, name, help string, value float64) {
+	r.out <- prometheus.MustNewConstMetric(prometheus.NewDesc(metricPrefix+name, help, nil, r.labels), kind, value)
 }
 
 func oneIf(b bool) int64 {
@@ -51,129 +135,4 @@ func oneIf(b bool) int64 {
 		return 1
 	}
 	return 0
-}
-
-var statusMetrics = []struct {
-	desc *prometheus.Desc
-	kind prometheus.ValueType
-	read func(cluster.Status) int64
-}{
-	{describe("ready", "1 while the mirror is seeded and the cluster answers."), prometheus.GaugeValue,
-		func(s cluster.Status) int64 { return oneIf(s.Ready) }},
-	{describe("revision", "The mirror's revision."), prometheus.GaugeValue,
-		func(s cluster.Status) int64 { return s.Revision }},
-	{describe("compact_revision", "The oldest revision that a watch can start from."), prometheus.GaugeValue,
-		func(s cluster.Status) int64 { return s.CompactRevision }},
-	{describe("upstream_compact_revision", "The oldest revision that can be read, as on etcd."), prometheus.GaugeValue,
-		func(s cluster.Status) int64 { return s.UpstreamCompactRevision }},
-	{describe("mirror_checks_total", "Slices of the mirror that were compared with etcd."), prometheus.CounterValue,
-		func(s cluster.Status) int64 { return s.MirrorChecks }},
-	{describe("mirror_differences_total", "Those comparisons that found a difference."), prometheus.CounterValue,
-		func(s cluster.Status) int64 { return s.MirrorDifferences }},
-	{describe("lag_revisions", "Revisions that etcd is known to have and the mirror lacks."), prometheus.GaugeValue,
-		func(s cluster.Status) int64 { return s.UpstreamRevision - s.Revision }},
-	{describe("watches", "Open watches."), prometheus.GaugeValue,
-		func(s cluster.Status) int64 { return s.Watches }},
-	{describe("watches_catching_up", "Watches that are being served from history."), prometheus.GaugeValue,
-		func(s cluster.Status) int64 { return s.CatchingUp }},
-	{describe("streams", "Open watch streams."), prometheus.GaugeValue,
-		func(s cluster.Status) int64 { return s.Streams }},
-	{describe("upstream_watches", "Watches that the proxy holds on etcd."), prometheus.GaugeValue,
-		func(s cluster.Status) int64 { return s.UpstreamWatches }},
-	{describe("members", "Members of the cluster."), prometheus.GaugeValue,
-		func(s cluster.Status) int64 { return int64(len(s.Members)) }},
-	{describe("watch_events_total", "Events queued, once for each watch."), prometheus.CounterValue,
-		func(s cluster.Status) int64 { return s.Events }},
-	{describe("clients", "Clients that have an account."), prometheus.GaugeValue,
-		func(s cluster.Status) int64 { return s.Clients }},
-	{describe("reseeds_total", "Times that the mirror was given up and seeded again."), prometheus.CounterValue,
-		func(s cluster.Status) int64 { return s.Reseeds }},
-	{describe("leases", "Leases granted or renewed here within their TTL."), prometheus.GaugeValue,
-		func(s cluster.Status) int64 { return s.Leases }},
-	{describe("strict_leases", "Leases whose deadline this proxy keeps."), prometheus.GaugeValue,
-		func(s cluster.Status) int64 { return s.StrictLeases }},
-	{describe("lease_backlog", "Strict leases that are past their deadline and not yet dealt with."), prometheus.GaugeValue,
-		func(s cluster.Status) int64 { return s.LeaseBacklog }},
-	{describe("leases_revoked_total", "Leases that strict mode has ended."), prometheus.CounterValue,
-		func(s cluster.Status) int64 { return s.LeasesRevoked }},
-	{describe("lease_takeovers_total", "Deadlines taken over from another proxy."), prometheus.CounterValue,
-		func(s cluster.Status) int64 { return s.LeaseTakeovers }},
-	{describe("upstream_keepalive_streams", "Keep-alive streams open to etcd."), prometheus.GaugeValue,
-		func(s cluster.Status) int64 { return s.KeepAliveStreams }},
-}
-
-var (
-	cancelsMetric  = describe("watch_cancels_total", "Watches that ended or were refused.", "reason")
-	refusalsMetric = describe("refusals_total", "Calls and watches that limit or quota has refused.", "reason")
-	lagMetric      = describe("lag_seconds", "The age of the oldest write that the mirror lacks.")
-	roleMetric     = describe("role", "1 for this node's role in the cluster.", "role")
-)
-
-// A statusCollector reports each cluster's status as it is when scraped.
-type statusCollector struct{}
-
-func (statusCollector) Describe(out chan<- *prometheus.Desc) {
-	for _, m := range statusMetrics {
-		out <- m.desc
-	}
-	out <- cancelsMetric
-	out <- refusalsMetric
-	out <- lagMetric
-	out <- roleMetric
-}
-
-func (statusCollector) Collect(out chan<- prometheus.Metric) {
-	for name, c := range runningClusters() {
-		status := whileRunning(c.Status())
-		for _, m := range statusMetrics {
-			out <- prometheus.MustNewConstMetric(m.desc, m.kind, float64(m.read(status)), name)
-		}
-		out <- prometheus.MustNewConstMetric(lagMetric, prometheus.GaugeValue, status.LagSeconds, name)
-		for reason, n := range status.Cancels {
-			out <- prometheus.MustNewConstMetric(cancelsMetric, prometheus.CounterValue, float64(n), name, reason)
-		}
-		for reason, n := range status.Refusals {
-			out <- prometheus.MustNewConstMetric(refusalsMetric, prometheus.CounterValue, float64(n), name, reason)
-		}
-		for _, role := range []string{"proxy", "learner", "voter"} {
-			out <- prometheus.MustNewConstMetric(roleMetric, prometheus.GaugeValue, float64(oneIf(role == status.Role)), name, role)
-		}
-	}
-}
-
-// A latencyCollector reports each cluster's histograms. It describes none beforehand, as they come
-// and go with their clusters.
-type latencyCollector struct{}
-
-func (latencyCollector) Describe(chan<- *prometheus.Desc) {}
-
-func (latencyCollector) Collect(out chan<- prometheus.Metric) {
-	for _, c := range runningClusters() {
-		c.Meters.Collect(out)
-	}
-}
-
-var (
-	connectionsMetric = prometheus.NewDesc(metricPrefix+"connections", "HTTP/2 connections that the etcd listener wrapper holds.", nil, nil)
-	detachedMetric    = prometheus.NewDesc(metricPrefix+"detached_streams", "Streams on those that Caddy no longer counts as in flight.", nil, nil)
-	unreadMetric      = prometheus.NewDesc(metricPrefix+"unread_request_bytes", "Bytes that have come on those, and that no handler has read.", nil, nil)
-	droppedMetric     = prometheus.NewDesc(metricPrefix+"connections_dropped_total", "Connections that the wrapper has refused or closed.", []string{"reason"}, nil)
-)
-
-// A listenerCollector reports on all listener wrappers together.
-type listenerCollector struct{}
-
-func (c listenerCollector) Describe(out chan<- *prometheus.Desc) {
-	prometheus.DescribeByCollect(c, out)
-}
-
-func (listenerCollector) Collect(out chan<- prometheus.Metric) {
-	stats := h2.ReadStats()
-	out <- prometheus.MustNewConstMetric(connectionsMetric, prometheus.GaugeValue, float64(stats.Connections))
-	out <- prometheus.MustNewConstMetric(detachedMetric, prometheus.GaugeValue, float64(stats.DetachedStreams))
-	out <- prometheus.MustNewConstMetric(unreadMetric, prometheus.GaugeValue, float64(stats.UnreadBytes))
-	for reason, n := range stats.Dropped {
-		out <- prometheus.MustNewConstMetric(droppedMetric, prometheus.CounterValue, float64(n), reason.String())
-	}
-	out <- prometheus.MustNewConstMetric(droppedMetric, prometheus.CounterValue, float64(descriptors.ReadStats().Overflowed), "open_files")
 }
