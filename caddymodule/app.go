@@ -3,6 +3,7 @@
 package caddymodule
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -90,18 +91,13 @@ func (a *App) each(f func(name string, c *Cluster) error) error {
 	return nil
 }
 
-// clusterMirroring is clusterOf for a feature that needs the keys under some prefixes.
-func clusterMirroring(ctx caddy.Context, name, feature string, prefixes ...string) (*sharedCluster, error) {
+// clusterMirroring returns the cluster of a name, for a feature that needs the keys under a prefix.
+func clusterMirroring(ctx caddy.Context, name, feature, prefix string) (*sharedCluster, error) {
 	c, err := configOf(ctx, name)
 	if err != nil {
 		return nil, err
 	}
-	for _, prefix := range prefixes {
-		if err := c.mirrors(feature, prefix); err != nil {
-			return nil, err
-		}
-	}
-	return c.shared, nil
+	return c.shared, c.mirrors(feature, prefix)
 }
 
 func configOf(ctx caddy.Context, name string) (*Cluster, error) {
@@ -116,9 +112,7 @@ func configOf(ctx caddy.Context, name string) (*Cluster, error) {
 }
 
 func (a *App) cluster(name string) (*Cluster, error) {
-	if name == "" {
-		name = defaultCluster
-	}
+	name = cmp.Or(name, defaultCluster)
 	if c := a.Clusters[name]; c != nil && c.shared != nil {
 		return c, nil
 	}

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 
+	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
@@ -11,9 +12,9 @@ import (
 
 func init() {
 	httpcaddyfile.RegisterGlobalOption("etcd", parseCluster)
-	registerHandler("etcd_proxy", func() handlerSyntax { return new(Proxy) })
-	registerHandler("etcd_discovery", func() handlerSyntax { return new(Discovery) })
-	registerDirective("etcd_watch", parseWatch)
+	registerHandler("etcd_proxy", 0, func() handlerSyntax { return new(Proxy) })
+	registerHandler("etcd_discovery", 0, func() handlerSyntax { return new(Discovery) })
+	registerHandler("etcd_watch", 1, func() handlerSyntax { return new(Watch) })
 }
 
 type handlerSyntax interface {
@@ -24,33 +25,31 @@ type handlerSyntax interface {
 // directives are the names of the plugin's handlers in a Caddyfile.
 var directives []string
 
-// registerDirective orders a directive after authentication and encoding, and
-// before the handlers that answer every request.
-func registerDirective(name string, parse httpcaddyfile.UnmarshalFunc) {
+// registerHandler registers a directive that may have a matcher before its own arguments, of which
+// it takes so many. So etcd_watch's lone argument is its prefix, though it looks like a path matcher.
+// The directive is ordered after authentication and encoding, and before the handlers that answer
+// every request.
+func registerHandler(name string, ownArgs int, fresh func() handlerSyntax) {
 	directives = append(directives, name)
-	httpcaddyfile.RegisterDirective(name, func(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error) {
+	httpcaddyfile.RegisterDirective(name, func(h httpcaddyfile.Helper) (_ []httpcaddyfile.ConfigValue, err error) {
 		if err := checkNamedRoutes(h); err != nil {
 			return nil, err
 		}
-		return parse(h)
-	})
-	httpcaddyfile.RegisterDirectiveOrder(name, httpcaddyfile.Before, "respond")
-}
-
-// registerHandler registers a directive that may start with a matcher.
-func registerHandler(name string, fresh func() handlerSyntax) {
-	registerDirective(name, func(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error) {
 		h.Next()
-		matchers, err := h.ExtractMatcherSet()
-		if err != nil {
-			return nil, err
+		var matchers caddy.ModuleMap
+		if h.CountRemainingArgs() > ownArgs {
+			if matchers, err = h.ExtractMatcherSet(); err != nil {
+				return nil, err
+			}
 		}
+		h.Reset()
 		handler := fresh()
 		if err := handler.UnmarshalCaddyfile(h.Dispenser); err != nil {
 			return nil, err
 		}
 		return h.NewRoute(matchers, handler), nil
 	})
+	httpcaddyfile.RegisterDirectiveOrder(name, httpcaddyfile.Before, "respond")
 }
 
 // parseCluster adds one "etcd [<name>] { ... }" to those before it.

@@ -182,8 +182,8 @@ func (c *Cluster) provision(name string, ctx caddy.Context) error {
 	if err := c.provisionMember(home); err != nil {
 		return err
 	}
-	c.shared, err = shareCluster(name, c.log)
-	return err
+	c.shared = shareCluster(name, c.log)
+	return nil
 }
 
 func (t *TLS) files(option string) (upstream.TLS, error) {

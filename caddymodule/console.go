@@ -20,11 +20,16 @@ import (
 
 func init() {
 	caddy.RegisterModule(Console{})
-	registerHandler("etcd_console", func() handlerSyntax { return new(Console) })
+	registerHandler("etcd_console", 0, func() handlerSyntax { return new(Console) })
 }
 
-// consoles holds a *console.Console by its *cluster.Cluster.
+// consoles holds a *sharedConsole by its *cluster.Cluster.
 var consoles = caddy.NewUsagePool()
+
+type sharedConsole struct {
+	*console.Console
+	task
+}
 
 // consolePages holds the []site.Page of each *Console whose config has started.
 var consolePages sync.Map
@@ -42,7 +47,7 @@ type Console struct {
 	site    *site.Site
 	log     *zap.Logger
 	cluster *sharedCluster
-	console *console.Console
+	console *sharedConsole
 }
 
 // CaddyModule returns the Caddy module information.
@@ -73,16 +78,13 @@ func (h *Console) Provision(ctx caddy.Context) error {
 	}
 	// The mirror of a cluster with auth on needs a credential, so a proxy that has none expects no auth.
 	hasCredential := config.Username != "" || config.TLS != nil && config.TLS.Cert != ""
-	pooled, _, err := consoles.LoadOrNew(shared.Cluster, func() (caddy.Destructor, error) {
-		return console.New(shared.name, shared.Cluster, hasCredential), nil
+	pooled, _, _ := consoles.LoadOrNew(shared.Cluster, func() (caddy.Destructor, error) {
+		return &sharedConsole{Console: console.New(shared.name, shared.Cluster, hasCredential)}, nil
 	})
-	if err != nil {
-		return err
-	}
-	h.cluster, h.console, h.log = shared, pooled.(*console.Console), ctx.Logger().With(zap.String("cluster", shared.name))
+	h.cluster, h.console, h.log = shared, pooled.(*sharedConsole), ctx.Logger().With(zap.String("cluster", shared.name))
 
 	h.site.OnStart(func() {
-		h.console.Start()
+		h.console.start(shared, h.console.Run)
 		consolePages.Store(h, h.site.Pages())
 	})
 	return nil

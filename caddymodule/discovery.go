@@ -58,7 +58,7 @@ type Discovery struct {
 
 	site    *site.Site
 	service *discovery.Service
-	sweeper *task
+	sweeper task
 }
 
 // CaddyModule returns the Caddy module information.
@@ -131,7 +131,7 @@ func (h *Discovery) Provision(ctx caddy.Context) error {
 		MaxRequestsPerMinute: int(cmp.Or(h.MaxRequestsPerMinute, defaultMaxRequestsPerMinute)),
 		Finished:             countDiscoveries(cluster.name),
 	}, cluster.log.Named("discovery"))
-	h.site.OnStart(func() { h.sweeper = cluster.startTask(h.service.Sweep) })
+	h.site.OnStart(func() { h.sweeper.start(cluster, h.service.Sweep) })
 	h.site.RedactURLs(shortenTokens)
 	return nil
 }

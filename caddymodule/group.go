@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
 
 	"github.com/caddyserver/caddy/v2"
 
@@ -25,9 +24,8 @@ type groupKey struct {
 type sharedGroup struct {
 	*group.Group
 	key groupKey
-	// running is nil until a config that has the group has started.
-	running   *task
-	startOnce sync.Once
+	// running starts with the first config that has the group.
+	running task
 }
 
 func shareGroup(cluster *sharedCluster, name string, own []upstream.Endpoint) (*sharedGroup, error) {
@@ -35,19 +33,16 @@ func shareGroup(cluster *sharedCluster, name string, own []upstream.Endpoint) (*
 		return nil, fmt.Errorf("advertise_group: the name is over %d bytes", maxGroupName)
 	}
 	key := groupKey{cluster, name, fmt.Sprint(own)}
-	value, _, err := groups.LoadOrNew(key, func() (caddy.Destructor, error) {
+	value, _, _ := groups.LoadOrNew(key, func() (caddy.Destructor, error) {
 		// Caddy cleans modules up in any order, and leaving the group takes the cluster.
-		_, err := shareCluster(cluster.name, cluster.log.Logger)
-		return &sharedGroup{Group: group.New(cluster.Cluster, name, own, cluster.log.Named("group")), key: key}, err
+		shareCluster(cluster.name, cluster.log.Logger)
+		return &sharedGroup{Group: group.New(cluster.Cluster, name, own, cluster.log.Named("group")), key: key}, nil
 	})
-	if err != nil {
-		return nil, err
-	}
 	return value.(*sharedGroup), nil
 }
 
 func (g *sharedGroup) start() {
-	g.startOnce.Do(func() { g.running = g.key.cluster.startTask(func(ctx context.Context) { g.Run(ctx, caddy.Exiting) }) })
+	g.running.start(g.key.cluster, func(ctx context.Context) { g.Run(ctx, caddy.Exiting) })
 }
 
 // release may be called on nil.

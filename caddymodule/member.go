@@ -144,7 +144,7 @@ type host struct {
 	cluster string
 
 	// running is the Run of the embedded member, or of the node.
-	running *task
+	running task
 }
 
 func (c *Cluster) startHost() error {
@@ -211,9 +211,7 @@ func (h *host) apply(c *Cluster) {
 	h.log.moveTo(c.log)
 	if h.embedded != nil {
 		h.embedded.Configure(c.member)
-		if h.running == nil {
-			h.running = c.shared.startTask(h.embedded.Run)
-		}
+		h.running.start(c.shared, h.embedded.Run)
 	}
 	if h.node == nil {
 		return
@@ -222,9 +220,7 @@ func (h *host) apply(c *Cluster) {
 		Member: c.member, ReplaceAfter: time.Duration(c.Standby.ReplaceAfter), Discovery: c.config.Discovery, Upstream: c.shared.Upstream,
 		Storage: c.config.Storage,
 	})
-	if h.running == nil {
-		h.running = c.shared.startTask(h.node.Run)
-	}
+	h.running.start(c.shared, h.node.Run)
 }
 
 func (h *host) Destruct() error {

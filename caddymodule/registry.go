@@ -48,7 +48,7 @@ type registryKey struct {
 }
 
 type sharedRegistry struct {
-	*task
+	task
 	set *backends.Set
 }
 
@@ -90,14 +90,14 @@ func (u *Registry) Provision(ctx caddy.Context) error {
 			u.proxy = proxy
 		}
 	}
-	value, _, err := registries.LoadOrNew(u.key, func() (caddy.Destructor, error) {
+	value, _, _ := registries.LoadOrNew(u.key, func() (caddy.Destructor, error) {
 		set, root := backends.NewSet(cluster.log.Named("registry")), u.key.root
-		return &sharedRegistry{cluster.startTask(func(ctx context.Context) { set.Follow(ctx, cluster.Watches, root) }), set}, nil
+		shared := &sharedRegistry{set: set}
+		shared.start(cluster, func(ctx context.Context) { set.Follow(ctx, cluster.Watches, root) })
+		return shared, nil
 	})
-	if err == nil {
-		u.set = value.(*sharedRegistry).set
-	}
-	return err
+	u.set = value.(*sharedRegistry).set
+	return nil
 }
 
 // Cleanup stops the following, unless a newer config has joined it.

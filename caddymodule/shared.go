@@ -30,16 +30,13 @@ type sharedCluster struct {
 	offers []*Cluster
 }
 
-func shareCluster(name string, log *zap.Logger) (*sharedCluster, error) {
-	value, _, err := clusters.LoadOrNew(name, func() (caddy.Destructor, error) {
+func shareCluster(name string, log *zap.Logger) *sharedCluster {
+	value, _, _ := clusters.LoadOrNew(name, func() (caddy.Destructor, error) {
 		s := &sharedCluster{name: name, log: newMovableLog(log)}
 		s.Cluster = cluster.New(name, s.log.Logger)
 		return s, nil
 	})
-	if err != nil {
-		return nil, err
-	}
-	return value.(*sharedCluster), nil
+	return value.(*sharedCluster)
 }
 
 func (s *sharedCluster) offer(c *Cluster) {
@@ -78,11 +75,9 @@ func (s *sharedCluster) Destruct() error {
 // reload, Caddy's admin endpoint belongs to the config that failed.
 func runningClusters() map[string]*sharedCluster {
 	running := map[string]*sharedCluster{}
-	clusters.Range(func(_, value any) bool {
-		s := value.(*sharedCluster)
-		running[s.name] = s
-		return true
-	})
+	for name, s := range clusters.Range {
+		running[name.(string)] = s.(*sharedCluster)
+	}
 	return running
 }
 

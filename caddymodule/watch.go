@@ -10,7 +10,6 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
-	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/site"
@@ -51,24 +50,6 @@ type Watch struct {
 // CaddyModule returns the Caddy module information.
 func (Watch) CaddyModule() caddy.ModuleInfo {
 	return caddy.ModuleInfo{ID: "http.handlers.etcd_watch", New: func() caddy.Module { return new(Watch) }}
-}
-
-// parseWatch takes a lone argument for the prefix, though it looks like a path
-// matcher.
-func parseWatch(h httpcaddyfile.Helper) (routes []httpcaddyfile.ConfigValue, err error) {
-	h.Next()
-	var matchers caddy.ModuleMap
-	if h.CountRemainingArgs() > 1 {
-		if matchers, err = h.ExtractMatcherSet(); err != nil {
-			return nil, err
-		}
-	}
-	h.Reset()
-	w := new(Watch)
-	if err := w.UnmarshalCaddyfile(h.Dispenser); err != nil {
-		return nil, err
-	}
-	return h.NewRoute(matchers, w), nil
 }
 
 // UnmarshalCaddyfile parses:

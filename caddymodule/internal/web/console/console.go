@@ -14,7 +14,6 @@ import (
 	"context"
 	"fmt"
 	"net/http"
-	"sync"
 	"time"
 
 	"go.uber.org/zap"
@@ -22,7 +21,6 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cluster"
 	"github.com/caddyetcd/caddy-etcd/internal/browser"
-	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/recent"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/snapshot"
@@ -48,35 +46,19 @@ type Console struct {
 	reads, tails places
 	inspection   recent.Answer[cluster.Status]
 	noSnapshots  *snapshot.Pool
-
-	start   sync.Once
-	ctx     context.Context
-	stop    context.CancelFunc
-	running contain.Group
 }
 
-// New returns the console of the cluster of that name. It does nothing until Start or a request.
+// New returns the console of the cluster of that name. It does nothing until Run or a request.
 // ExpectAuth says whether to take etcd's auth to be on until etcd has answered.
 func New(name string, c *cluster.Cluster, expectAuth bool) *Console {
-	con := &Console{
+	return &Console{
 		name: name, cluster: c, gate: newGate(c, expectAuth), logins: newLoginLimits(),
 		reads: newPlaces(maxReads), tails: newPlaces(maxTails), noSnapshots: refusingPool(),
 	}
-	con.ctx, con.stop = context.WithCancel(context.Background())
-	return con
 }
 
-// Start may be called more than once, but not after Destruct.
-func (c *Console) Start() {
-	c.start.Do(func() { c.running.Essential(c.cluster.Scoped(c.ctx), c.gate.run) })
-}
-
-// Destruct stops what Start began, and waits for it.
-func (c *Console) Destruct() error {
-	c.stop()
-	c.running.Wait()
-	return nil
-}
+// Run follows whether etcd has auth on, until ctx ends.
+func (c *Console) Run(ctx context.Context) { c.gate.run(ctx) }
 
 // A Request is one for a Route, with what Caddy knows of it.
 type Request struct {
