@@ -40,9 +40,6 @@ type Item struct {
 	Deleted  bool
 }
 
-// Size is the item's charge against a limit in bytes.
-func (i Item) Size() int { return snapshot.ItemCost + len(i.Key) + len(i.Value) }
-
 // A Selection is what to follow.
 type Selection struct {
 	// Key and End are a range as on the wire. Key is not empty.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/caddyetcd/caddy-etcd/internal/snapshot"
 	"github.com/caddyetcd/caddy-etcd/watchproxy"
 )
 
@@ -53,9 +54,12 @@ func (s *session) backlog(ctx context.Context, deadline time.Time) (watchproxy.U
 	return update, err
 }
 
+// itemSize is an item's charge against a limit in bytes.
+func itemSize(item watchproxy.Item) int { return snapshot.ItemCost + len(item.Key) + len(item.Value) }
+
 func sizeOf(u watchproxy.Update) (size int) {
 	for _, item := range u.Items {
-		size += item.Size()
+		size += itemSize(item)
 	}
 	return size
 }

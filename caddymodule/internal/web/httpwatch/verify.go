@@ -130,7 +130,7 @@ func (s *session) scanIn(ctx context.Context, lane scanLane, store *mirror.Store
 	size := 0
 	_, err = store.ScanHistory(ctx, &pb.RangeRequest{Key: s.Key, RangeEnd: s.End, Revision: at.revision}, func(page []*mvccpb.KeyValue) bool {
 		for _, kv := range page {
-			size += storedItem(kv).Size()
+			size += itemSize(storedItem(kv))
 			digest += hashStored(kv)
 		}
 		return size <= lane.limit
