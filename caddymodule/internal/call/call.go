@@ -7,6 +7,8 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"go.etcd.io/etcd/client/v3/concurrency"
+	"go.etcd.io/etcd/server/v3/etcdserver/api/v3election"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
@@ -111,7 +113,7 @@ func (c *Call) MayHaveRun(err error) bool {
 		return false
 	}
 	// "database space exceeded" is no refusal: etcd stores the write that finds it full.
-	refused := upstream.Denied(err) || upstream.Is(err, rpctypes.ErrGRPCRequestTooManyRequests, upstream.ErrUnreachable)
+	refused := upstream.Denied(err) || upstream.Is(err, refusals...)
 	return c.Sent && !refused
 }
 
@@ -122,4 +124,10 @@ func AsOfLockService(err error) error {
 		return err // That comes before the service is reached.
 	}
 	return rpctypes.Error(err)
+}
+
+// refusals are told by their text, as etcd's locks and elections give every error the code Unknown.
+var refusals = []error{
+	upstream.ErrUnreachable, rpctypes.ErrGRPCRequestTooManyRequests, rpctypes.ErrGRPCLeaseNotFound, rpctypes.ErrGRPCEmptyKey,
+	rpctypes.ErrGRPCRequestTooLarge, concurrency.ErrElectionNotLeader, v3election.ErrMissingLeaderKey,
 }
