@@ -8,10 +8,12 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/server/v3/etcdserver/api/v3election/v3electionpb"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb"
 
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
@@ -75,6 +77,7 @@ func TestTheAuditLogSaysWhoDeletedAKey(t *testing.T) {
 			require.Equal(t, event.Kv.ModRevision, e.Revision)
 			require.Contains(t, e.Keys, key)
 			require.Positive(t, e.Duration)
+			require.Equal(t, e.Method == "Lease/LeaseRevoke", e.Unsure)
 			delete(methods, name)
 		}
 	}
@@ -102,20 +105,38 @@ func TestARevokeIsNotBlamedForTheRevisionBeforeIt(t *testing.T) {
 	}
 }
 
-func TestAnEntryIsBounded(t *testing.T) {
+func TestEntriesAreBoundedAndNameEveryDeletedKey(t *testing.T) {
+	const keys = 1500
 	a := startAudited(t, "audit\nnamespace /t/")
 	c, ctx := rig.Client(t, a.Addr), rig.Bounded(t)
-	for batch := range 11 {
-		var puts []clientv3.Op
-		for i := range 100 {
-			puts = append(puts, clientv3.OpPut(fmt.Sprint(batch, "-", i), ""))
+	all := clientv3.OpDelete("", clientv3.WithPrefix())
+	for method, remove := range map[string]func(clientv3.LeaseID) (any, error){
+		"KV/DeleteRange":    func(clientv3.LeaseID) (any, error) { return c.Do(ctx, all) },
+		"KV/Txn":            func(clientv3.LeaseID) (any, error) { return c.Txn(ctx).Then(all).Commit() },
+		"Lease/LeaseRevoke": func(id clientv3.LeaseID) (any, error) { return c.Revoke(ctx, id) },
+	} {
+		lease, err := c.Grant(ctx, 600)
+		require.NoError(t, err)
+		var want, got []string
+		for batch := range keys / 100 {
+			var puts []clientv3.Op
+			for i := range 100 {
+				key := fmt.Sprint(batch, "-", i)
+				puts, want = append(puts, clientv3.OpPut(key, "", clientv3.WithLease(lease.ID))), append(want, "/t/"+key)
+			}
+			rig.Must(t)(c.Txn(ctx).Then(puts...).Commit())
 		}
-		rig.Must(t)(c.Txn(ctx).Then(puts...).Commit())
+		before := a.Entries()
+		rig.Must(t)(remove(lease.ID))
+		for _, e := range a.Entries()[len(before):] {
+			require.Equal(t, []string{"ip:127.0.0.1", method, "OK"}, []string{e.Client, e.Method, e.Code})
+			require.Equal(t, before[len(before)-1].Revision+1, e.Revision)
+			require.Equal(t, method == "Lease/LeaseRevoke", e.Unsure)
+			require.LessOrEqual(t, max(len(e.Deleted), len(e.Keys)), 1000)
+			got = append(got, e.Deleted...)
+		}
+		require.Equal(t, slices.Sorted(slices.Values(want)), slices.Sorted(slices.Values(got)), method)
 	}
-	rig.Must(t)(c.Delete(ctx, "", clientv3.WithPrefix()))
-	require.True(t, a.last().Truncated)
-	require.Len(t, a.last().Deleted, 1000)
-	require.Equal(t, "/t/0-0", a.last().Deleted[0])
 
 	rig.Put(t, c, strings.Repeat("k", 100_000), "")
 	require.Less(t, len(a.last().Keys[0]), 600)
@@ -172,6 +193,10 @@ func TestOfCallsThatRaceToDeleteAKeyOnlyOneIsBlamed(t *testing.T) {
 		require.NoError(t, err)
 		racing.Wait()
 		blamed := a.blamedFor(key)
+		if resp.Deleted == 1 {
+			// A revoke cannot tell that it has lost, and its entry says so.
+			blamed = slices.DeleteFunc(blamed, func(e rig.AuditEntry) bool { return e.Method == "Lease/LeaseRevoke" && e.Unsure })
+		}
 		require.Len(t, blamed, 1)
 		require.Equal(t, resp.Deleted == 1, blamed[0].Method == "KV/DeleteRange")
 	}
@@ -179,9 +204,8 @@ func TestOfCallsThatRaceToDeleteAKeyOnlyOneIsBlamed(t *testing.T) {
 
 func TestADeleteIsAuditedThoughItsCallerGivesUp(t *testing.T) {
 	a := startAudited(t, "audit")
-	relay, options := rig.NewRelay(t, a.etcd.Addr), a.Options
-	options.Endpoints, options.Cluster = []string{relay.Addr}, "member_sync off"
-	require.NoError(t, a.Reconfigure(options))
+	relay := rig.NewRelay(t, a.etcd.Addr)
+	a.reachBy(relay.Addr)
 	c := rig.Client(t, a.Addr)
 	rig.Put(t, c, "range/1", "")
 
@@ -193,4 +217,44 @@ func TestADeleteIsAuditedThoughItsCallerGivesUp(t *testing.T) {
 	rig.Must(t)(c.Get(rig.Bounded(t), "after the reset, on the same connection"))
 	release()
 	rig.Eventually(t, "the entry", func() bool { return len(a.blamedFor("range/1")) == 1 })
+}
+
+func TestAnUnlockIsNotBlamedForADirectDeleteThatItRaces(t *testing.T) {
+	a := startAudited(t, "audit")
+	link := rig.NewLink(t, a.etcd.Addr)
+	a.reachBy(link.Addr)
+	link.SetRoundTrip(10 * time.Millisecond)
+	conn, ctx := rig.Conn(t, a.Addr), rig.Bounded(t)
+	lease, err := a.direct.Grant(ctx, 600)
+	require.NoError(t, err)
+	for method, release := range map[string]func(*v3electionpb.LeaderKey) (any, error){
+		"Lock/Unlock": func(held *v3electionpb.LeaderKey) (any, error) {
+			return v3lockpb.NewLockClient(conn).Unlock(ctx, &v3lockpb.UnlockRequest{Key: held.Key})
+		},
+		"Election/Resign": func(held *v3electionpb.LeaderKey) (any, error) {
+			return v3electionpb.NewElectionClient(conn).Resign(ctx, &v3electionpb.ResignRequest{Leader: held})
+		},
+	} {
+		// The direct delete starts later each time, until it has lost a few races.
+		for head, lost := time.Duration(0), 0; lost < 5; head += 500 * time.Microsecond {
+			key := fmt.Sprintf("%s %d/%x", method, head, lease.ID)
+			held := &v3electionpb.LeaderKey{Key: []byte(key), Lease: int64(lease.ID), Rev: rig.Put(t, a.direct, key, "", clientv3.WithLease(lease.ID))}
+			released := make(chan error, 1)
+			go func() { _, err := release(held); released <- err }()
+			time.Sleep(head)
+			direct, err := a.direct.Delete(ctx, key)
+			require.NoError(t, err)
+			require.NoError(t, <-released)
+
+			require.Equal(t, method, a.last().Method)
+			if direct.Deleted == 1 {
+				require.Empty(t, a.blamedFor(key))
+				continue
+			}
+			lost++
+			require.Equal(t, []rig.AuditEntry{a.last()}, a.blamedFor(key))
+			require.Equal(t, held.Rev+1, a.last().Revision)
+			require.False(t, a.last().Unsure)
+		}
+	}
 }

@@ -32,8 +32,12 @@ type world struct {
 func start(t *testing.T, options rig.ProxyOptions, etcdFlags []string, users ...string) *world {
 	t.Helper()
 	t.Parallel()
-	w := &world{t: t, etcd: rig.StartQuickEtcd(t, etcdFlags...)}
-	w.direct = w.etcd.Client()
+	return startBefore(t, rig.StartQuickEtcd(t, etcdFlags...), options, users...)
+}
+
+func startBefore(t *testing.T, etcd *rig.Etcd, options rig.ProxyOptions, users ...string) *world {
+	t.Helper()
+	w := &world{t: t, etcd: etcd, direct: etcd.Client()}
 	for _, name := range users {
 		rig.AddUser(t, w.direct, rig.NewUser(name, password, rig.ReadWrite("/"+name+"/")))
 	}
@@ -56,6 +60,13 @@ func startWith(t *testing.T, handler string, users ...string) *world {
 func (w *world) reload(handler string) {
 	w.t.Helper()
 	w.Change(func(o *rig.ProxyOptions) { o.Handler = handler })
+}
+
+// reachBy makes the proxy reach etcd at the address of a link or a relay.
+func (w *world) reachBy(addr string) {
+	w.t.Helper()
+	w.Change(func(o *rig.ProxyOptions) { o.Endpoints, o.Cluster = []string{addr}, "member_sync off" })
+	w.WaitReady()
 }
 
 func (w *world) user(name string) *clientv3.Client {

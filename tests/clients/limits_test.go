@@ -18,6 +18,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
+	"go.etcd.io/etcd/server/v3/etcdserver/api/v3election/v3electionpb"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
@@ -209,6 +210,92 @@ func TestKeepAlivesRevokesAndUnlocksAreNeverLimited(t *testing.T) {
 	require.Zero(t, exhaust(t, func() error { _, err := c.Delete(ctx, mutex.Key()); return err }))
 	require.Zero(t, exhaust(t, func() error { _, err := locks.Unlock(ctx, &v3lockpb.UnlockRequest{Key: []byte("large")}); return err }))
 	require.NoError(t, session.Close())
+}
+
+func TestReleasingWhatDoesNotExistIsLimited(t *testing.T) {
+	options := rig.ProxyOptions{Handler: "namespace /t/\nlimit {\nwrites 1\n}"}
+	neighbour := options.AddSite(t, "namespace /other/")
+	w, ctx := start(t, options, nil), rig.Bounded(t)
+	conn := rig.Conn(t, w.Addr)
+	leases, locks, elections := pb.NewLeaseClient(conn), v3lockpb.NewLockClient(conn), v3electionpb.NewElectionClient(conn)
+	foreign, err := rig.Client(t, neighbour).Grant(ctx, 600)
+	require.NoError(t, err)
+	ended, err := leases.LeaseGrant(w.from("10.1.0.1"), &pb.LeaseGrantRequest{TTL: 600})
+	require.NoError(t, err)
+	rig.Must(t)(leases.LeaseRevoke(w.from("10.1.0.1"), &pb.LeaseRevokeRequest{ID: ended.ID}))
+	live, err := w.direct.Grant(ctx, 600)
+	require.NoError(t, err)
+	held, absent := "vote/"+hex(live.ID), []byte("absent/"+hex(live.ID))
+	created := rig.Put(t, w.direct, "/t/"+held, "", clientv3.WithLease(live.ID))
+
+	revoke := func(id int64) func(context.Context) error {
+		return func(ctx context.Context) error {
+			_, err := leases.LeaseRevoke(ctx, &pb.LeaseRevokeRequest{ID: id})
+			return err
+		}
+	}
+	unlock := func(key []byte) func(context.Context) error {
+		return func(ctx context.Context) error {
+			_, err := locks.Unlock(ctx, &v3lockpb.UnlockRequest{Key: key})
+			return err
+		}
+	}
+	resign := func(key []byte, revision int64) func(context.Context) error {
+		return func(ctx context.Context) error {
+			_, err := elections.Resign(ctx, &v3electionpb.ResignRequest{Leader: &v3electionpb.LeaderKey{Key: key, Rev: revision, Lease: int64(live.ID)}})
+			return err
+		}
+	}
+	clients := 0
+	for name, call := range map[string]func(context.Context) error{
+		"a lease that never was": revoke(77), "a lease that has ended": revoke(ended.ID), "another namespace's lease": revoke(int64(foreign.ID)),
+		"a key that is no lock's": unlock([]byte("absent")), "a lock that is not held": unlock(absent),
+		"an election that was not won": resign(absent, created), "another term of an election": resign([]byte(held), created+1),
+		"a transaction that only looks like a resignation": func(ctx context.Context) error {
+			_, err := clientv3.NewKVFromKVClient(pb.NewKVClient(conn), nil).Txn(ctx).If(clientv3.Compare(clientv3.CreateRevision(held), "=", created+1)).Then(clientv3.OpDelete(held)).Commit()
+			return err
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			clients++
+			ctx, proposals := w.from(fmt.Sprint("10.0.0.", clients)), func() float64 { return w.etcd.Metric("etcd_server_proposals_committed_total") }
+			began, before, limited := time.Now(), proposals(), 0
+			for range 30 {
+				if errors.Is(rpctypes.Error(call(ctx)), rpctypes.ErrTooManyRequests) {
+					limited++
+				}
+			}
+			allowed := 2 + time.Since(began).Seconds()
+			require.LessOrEqual(t, proposals()-before, allowed+1)
+			require.LessOrEqual(t, float64(30-limited), allowed)
+		})
+	}
+}
+
+func TestReleasingWhatExistsIsNotLimitedWhereverItWasMade(t *testing.T) {
+	options := rig.ProxyOptions{Handler: "namespace /t/\nlimit {\nwrites 1\n}"}
+	unlimited := options.AddSite(t, "namespace /t/")
+	w, ctx := start(t, options, nil), rig.Bounded(t)
+	c := rig.Client(t, w.Addr)
+	for prefix, maker := range map[string]*clientv3.Client{"": rig.Client(t, unlimited), "/t/": w.direct} {
+		for range 10 {
+			exhaust(t, func() error { _, err := c.Put(ctx, "k", ""); return err })
+			lease, err := maker.Grant(ctx, 600)
+			require.NoError(t, err)
+			key := "lock/" + hex(lease.ID)
+			hold := func() int64 { return rig.Put(t, maker, prefix+key, "", clientv3.WithLease(lease.ID)) }
+
+			hold()
+			rig.Must(t)(v3lockpb.NewLockClient(c.ActiveConnection()).Unlock(ctx, &v3lockpb.UnlockRequest{Key: []byte(key)}))
+			leader := &v3electionpb.LeaderKey{Key: []byte(key), Rev: hold(), Lease: int64(lease.ID)}
+			rig.Must(t)(v3electionpb.NewElectionClient(c.ActiveConnection()).Resign(ctx, &v3electionpb.ResignRequest{Leader: leader}))
+			rig.Must(t)(c.Txn(ctx).If(clientv3.Compare(clientv3.CreateRevision(key), "=", hold())).Then(clientv3.OpDelete(key)).Commit())
+			hold()
+			rig.Must(t)(c.Delete(ctx, key))
+			// It has no key by now, so the mirror cannot know of it.
+			rig.Must(t)(c.Revoke(ctx, lease.ID))
+		}
+	}
 }
 
 func TestADebtOutlastsAReloadButNotItsLimit(t *testing.T) {

@@ -69,6 +69,26 @@ func TestLeasesWithoutAnOwnerKeyAreLeftToEtcd(t *testing.T) {
 	require.Zero(t, statusOf(t, p).Strict)
 }
 
+func TestStrictModeCoversALeaseOfANamespaceAndNoOtherCanRenewIt(t *testing.T) {
+	t.Parallel()
+	const seconds = 5
+	c := startTrio(t)
+	options := rig.ProxyOptions{Endpoints: c.Endpoints(), Cluster: strict, Handler: "namespace /blue/"}
+	green := options.AddSite(t, "namespace /green/")
+	p, direct := rig.StartProxy(t, options), c.Client()
+	l := grant(t, rig.Client(t, p.Addr), seconds, "held")
+	require.True(t, exists(t, direct, ownerKey(l.id)))
+	require.EqualValues(t, 1, statusOf(t, p).Strict)
+
+	end, stranger := watchEnd(t, direct, "/blue/held"), rig.Client(t, green)
+	c.moveLeaderUntil(t, 2*time.Second, "the lease to end", func() bool {
+		_, err := stranger.KeepAliveOnce(rig.Bounded(t), clientv3.LeaseID(l.id))
+		require.Error(t, err)
+		return end.happened()
+	})
+	l.requireOnTime(t, end.wait(t))
+}
+
 func TestAReloadTurnsStrictModeOnAndOff(t *testing.T) {
 	t.Parallel()
 	etcd := rig.StartEtcd(t)
