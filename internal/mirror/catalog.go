@@ -4,7 +4,6 @@ import (
 	"context"
 	"iter"
 	"slices"
-
 	"sync"
 	"sync/atomic"
 	"time"
@@ -95,29 +94,19 @@ func (s *Store) keepCatalog(c *Catalog) {
 }
 
 func (c *Catalog) fill(s *Store) error {
-	key, end := keyspace.Prefix(c.prefix)
-	for p := s.pager(key, end, 0); p.more; {
-		page, err := p.next(s.failed)
-		if err != nil {
-			return err
-		}
-		c.addPage(page.KVs)
-	}
-	c.addPage(nil)
-	return nil
-}
-
-// addPage takes an empty page for the last.
-func (c *Catalog) addPage(page []*mvccpb.KeyValue) {
+	err := s.eachKey(c.prefix, 0, c.addRead)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for _, kv := range page {
-		if _, written := c.written[string(kv.Key)]; !written {
-			c.put(kv)
-		}
-	}
-	if len(page) == 0 {
-		c.written = nil
+	c.written = nil
+	return err
+}
+
+// addRead takes a key from a page, unless a write has touched it.
+func (c *Catalog) addRead(kv *mvccpb.KeyValue) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if _, written := c.written[string(kv.Key)]; !written {
+		c.put(kv)
 	}
 }
 

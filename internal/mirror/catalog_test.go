@@ -42,7 +42,7 @@ func TestACatalogThatIsFilledUnderWritesEqualsTheStore(t *testing.T) {
 		for _, prefix := range prefixes {
 			var want []Entry
 			var bytes int64
-			require.NoError(t, s.eachKey(s.Rev(), func(kv *mvccpb.KeyValue) {
+			require.NoError(t, s.eachKey("", s.Rev(), func(kv *mvccpb.KeyValue) {
 				if size := int64(len(kv.Key) + len(kv.Value)); keyspace.Namespace(prefix).Holds(kv.Key) {
 					want, bytes = append(want, Entry{string(kv.Key), size, kv.Lease, kv.CreateRevision}), bytes+size
 				}
@@ -63,7 +63,7 @@ func TestAPageDoesNotUndoALaterWrite(t *testing.T) {
 	require.NoError(t, err)
 	c.written = map[string]struct{}{}
 	c.apply(&mvccpb.Event{Type: mvccpb.Event_DELETE, Kv: &mvccpb.KeyValue{Key: []byte("k")}})
-	c.addPage([]*mvccpb.KeyValue{{Key: []byte("k")}})
+	c.addRead(&mvccpb.KeyValue{Key: []byte("k")})
 	require.Zero(t, c.measure(nil))
 }
 

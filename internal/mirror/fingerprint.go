@@ -22,7 +22,7 @@ type fingerprint struct {
 
 func fingerprintOf(store *Store) (*fingerprint, error) {
 	f := &fingerprint{rev: store.Rev()}
-	err := store.eachKey(f.rev, func(kv *mvccpb.KeyValue) { f.keys = append(f.keys, hashState(kv)) })
+	err := store.eachKey("", f.rev, func(kv *mvccpb.KeyValue) { f.keys = append(f.keys, hashState(kv)) })
 	if err != nil {
 		return nil, err
 	}
@@ -33,7 +33,7 @@ func fingerprintOf(store *Store) (*fingerprint, error) {
 // agrees reports whether the store's oldest keys are as the fingerprint has them.
 func (f *fingerprint) agrees(store *Store) (bool, error) {
 	agrees := true
-	err := store.eachKey(max(f.rev, store.Compacted()), func(kv *mvccpb.KeyValue) {
+	err := store.eachKey("", max(f.rev, store.Compacted()), func(kv *mvccpb.KeyValue) {
 		if agrees && kv.ModRevision <= f.rev {
 			_, agrees = slices.BinarySearch(f.keys, hashState(kv))
 		}

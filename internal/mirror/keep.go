@@ -108,7 +108,7 @@ func (r *replicator) keep() error {
 		CurrentAt: r.CurrentAt(), AuthOffAt: r.up.AuthOffAt(), Scrubbed: true,
 	}
 	r.replica = replica{}
-	err := store.closeFile()
+	err := store.closeWithin(closeTimeout)
 	if err == nil {
 		described.Size, described.Checksum, err = checksum(store.scratch.file())
 	}

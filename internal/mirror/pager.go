@@ -64,11 +64,11 @@ func (p *pager) next(ctx context.Context) (*mvcc.RangeResult, error) {
 	return page, nil
 }
 
-// eachKey visits every key as of rev, in order.
-func (s *Store) eachKey(rev int64, visit func(*mvccpb.KeyValue)) error {
-	key, end := keyspace.Prefix("")
+// eachKey visits every key under a prefix, in order. rev is as for a pager.
+func (s *Store) eachKey(prefix string, rev int64, visit func(*mvccpb.KeyValue)) error {
+	key, end := keyspace.Prefix(prefix)
 	for p := s.pager(key, end, rev); p.more; {
-		page, err := p.next(context.Background())
+		page, err := p.next(s.failed)
 		if err != nil {
 			return err
 		}

@@ -251,9 +251,7 @@ func (s *Store) Close() error {
 	return s.scratch.remove()
 }
 
-// closeFile waits for readers, and returns nil if the file then has all that was written.
-func (s *Store) closeFile() error { return s.closeWithin(closeTimeout) }
-
+// closeWithin waits for readers, and returns nil if the file then has all that was written.
 func (s *Store) closeWithin(patience time.Duration) error {
 	err := s.poison(errClosed)
 	closed := make(chan struct{})
