@@ -27,12 +27,13 @@ type Local struct {
 
 // Invoke makes a unary call.
 func (l Local) Invoke(ctx context.Context, method string, req, resp any, _ ...grpc.CallOption) error {
-	if err := checkMetadata(ctx); err != nil {
-		return err
-	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	call := l.start(ctx, method)
+	stream, err := l.NewStream(ctx, nil, method)
+	if err != nil {
+		return err
+	}
+	call := stream.(*localCall)
 	if err := call.SendMsg(req); err != nil && !errors.Is(err, io.EOF) {
 		return err
 	}
@@ -46,31 +47,14 @@ func (l Local) Invoke(ctx context.Context, method string, req, resp any, _ ...gr
 
 // NewStream starts a streaming call.
 func (l Local) NewStream(ctx context.Context, _ *grpc.StreamDesc, method string, _ ...grpc.CallOption) (grpc.ClientStream, error) {
-	if err := checkMetadata(ctx); err != nil {
-		return nil, err
-	}
-	return l.start(ctx, method), nil
-}
-
-// checkMetadata refuses the values that gRPC's client refuses, in its words. That is how etcd's
-// gateway answers an Authorization that is not ASCII.
-func checkMetadata(ctx context.Context) error {
+	// This refuses the values that gRPC's client refuses, in its words. That is how etcd's gateway
+	// answers an Authorization that is not ASCII.
 	md, _ := metadata.FromOutgoingContext(ctx)
 	for name, values := range md {
 		if !Sendable(name, values) {
-			return status.Errorf(codes.Internal, "header key %q contains value with non-printable ASCII characters", name)
+			return nil, status.Errorf(codes.Internal, "header key %q contains value with non-printable ASCII characters", name)
 		}
 	}
-	return nil
-}
-
-// Sendable reports whether gRPC's client would send these values under a name in lower case.
-func Sendable(name string, values []string) bool {
-	unprintable := func(r rune) bool { return r < ' ' || r > '~' }
-	return strings.HasSuffix(name, "-bin") || !strings.ContainsFunc(strings.Join(values, ""), unprintable)
-}
-
-func (l Local) start(ctx context.Context, method string) *localCall {
 	requestsOut, requestsIn := io.Pipe()
 	responsesOut, responsesIn := io.Pipe()
 	call := &localCall{
@@ -79,8 +63,7 @@ func (l Local) start(ctx context.Context, method string) *localCall {
 		responses: frameReader{src: responsesOut, limit: math.MaxInt32},
 		done:      make(chan struct{}),
 	}
-	s := &Stream{method: unique.Make(method), in: frameReader{src: requestsOut, limit: l.Limit}, out: pipeSink{responsesIn}}
-	s.md, _ = metadata.FromOutgoingContext(ctx)
+	s := &Stream{method: unique.Make(method), md: md, in: frameReader{src: requestsOut, limit: l.Limit}, out: pipeSink{responsesIn}}
 	s.ctx, s.cancel = context.WithCancelCause(ctx)
 	contain.OnDone(s.ctx, func() { _ = requestsOut.Close() })
 	stop := contain.OnDone(ctx, func() { contain.After(writeGrace, func() { _ = responsesIn.Close() }) })
@@ -91,7 +74,13 @@ func (l Local) start(ctx context.Context, method string) *localCall {
 		close(call.done)
 		_ = responsesIn.Close()
 	})
-	return call
+	return call, nil
+}
+
+// Sendable reports whether gRPC's client would send these values under a name in lower case.
+func Sendable(name string, values []string) bool {
+	unprintable := func(r rune) bool { return r < ' ' || r > '~' }
+	return strings.HasSuffix(name, "-bin") || !strings.ContainsFunc(strings.Join(values, ""), unprintable)
 }
 
 type pipeSink struct{ io.Writer }
