@@ -227,8 +227,7 @@ func (f *Follower) Start(ctx context.Context) (Update, error) {
 		case !f.sel.Resume:
 			f.share, f.shareOf = f.snapshots.Join(store, f.sel.Key, f.sel.End), store
 		case trusted:
-			err := f.resume(ctx, store)
-			if err != nil {
+			if err := f.resume(ctx, store); err != nil {
 				return Update{}, err
 			}
 		default:

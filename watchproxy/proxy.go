@@ -6,6 +6,7 @@
 package watchproxy
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"runtime"
@@ -13,8 +14,10 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/authz"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/hub"
@@ -60,3 +63,37 @@ func (p *Proxy) Fault() error { return cmp.Or(p.hub.Fault(), p.mirror.Fault()) }
 
 // Stats returns the state of the watches.
 func (p *Proxy) Stats() hub.Stats { return p.hub.Stats() }
+
+// ownClient stands for the client of the proxy's own watches, such as a Follower's.
+const ownClient account.Name = "proxy"
+
+// A WatchInfo describes an open watch.
+type WatchInfo struct {
+	Client account.Name
+	// Key and End are as on the wire, and as stored.
+	Key, End []byte
+	// Revision is the last up to which it has been queued its events.
+	Revision int64
+}
+
+// FindWatches returns up to limit of the watches that concern a range. They are one client's,
+// unless that is empty. It goes through all watches, in short steps.
+func (p *Proxy) FindWatches(client account.Name, keys keyspace.Range, limit int) (found []WatchInfo) {
+	p.hub.Find(keys, func(c hub.Client, key, end []byte, rev int64) bool {
+		if len(found) == limit {
+			return false
+		}
+		if name := nameOf(c); client == "" || name == client {
+			found = append(found, WatchInfo{name, bytes.Clone(key), bytes.Clone(end), rev})
+		}
+		return true
+	})
+	return found
+}
+
+func nameOf(c hub.Client) account.Name {
+	if call, ok := c.(*watchCall); ok {
+		return account.Of(call.call).Name()
+	}
+	return ownClient
+}

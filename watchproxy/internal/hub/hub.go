@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 	"github.com/caddyetcd/caddy-etcd/watchproxy/internal/index"
@@ -164,6 +165,20 @@ func (h *Hub) Replace(rev int64) {
 		sh.eachStream((*Stream).forgetHistory)
 		sh.eachWatch(func(ref index.Ref, w *index.Watch) { sh.streamOf(w).retire(ref, notice, reasonHistoryLost) })
 		sh.locked(sh.forgetHistory)
+	}
+}
+
+// Find gives visit the watches that concern a range, until that returns false. rev is the last up to
+// which a watch has been queued its events. visit is called under a lock, and must not keep the range.
+func (h *Hub) Find(keys keyspace.Range, visit func(c Client, key, end []byte, rev int64) bool) {
+	more := true
+	for _, sh := range h.shards {
+		sh.eachWatchWhile(func(ref index.Ref, w *index.Watch) bool {
+			if key, end := sh.index.Range(ref); more && keys.Meets(key, end) {
+				more = visit(sh.streamOf(w).client, key, end, sh.positionOf(w))
+			}
+			return more
+		})
 	}
 }
 

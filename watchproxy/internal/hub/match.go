@@ -59,7 +59,10 @@ func (m *matcher) match(ix *index.Index, changes []mirror.Change, lane index.Lan
 func (m *matcher) extend(target index.Target, mayRecur bool) {
 	at, seen := m.place[target]
 	if !seen {
-		if at = m.add(target); mayRecur {
+		at = len(m.hits)
+		m.hits = slices.Grow(m.hits, 1)[:at+1]
+		m.hits[at] = hit{target, m.hits[at].runs[:0]}
+		if mayRecur {
 			if m.place == nil {
 				m.place = map[index.Target]int{}
 			}
@@ -72,11 +75,4 @@ func (m *matcher) extend(target index.Target, mayRecur bool) {
 	} else {
 		*runs = append(*runs, wire.Run{From: m.matched, To: m.matched + 1})
 	}
-}
-
-func (m *matcher) add(target index.Target) int {
-	at := len(m.hits)
-	m.hits = slices.Grow(m.hits, 1)[:at+1]
-	m.hits[at] = hit{target, m.hits[at].runs[:0]}
-	return at
 }

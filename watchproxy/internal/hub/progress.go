@@ -39,12 +39,6 @@ type progress struct {
 	cursor    int
 }
 
-func (p *progress) stop() {
-	if p.timer != nil {
-		p.timer.Stop()
-	}
-}
-
 // track takes note of a new watch, whose Next is the start that it asked for.
 func (s *Stream) track(w *index.Watch, now int64) {
 	p := &s.progress

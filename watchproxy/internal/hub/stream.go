@@ -182,7 +182,9 @@ func (s *Stream) end() {
 	sh := s.shard
 	sh.locked(func() {
 		s.closed, s.stalled = true, nil
-		s.progress.stop()
+		if s.progress.timer != nil {
+			s.progress.timer.Stop()
+		}
 		delete(sh.awaiting, s)
 		s.kick()
 		sh.cancels[reasonStreamClosed] += s.active

@@ -158,3 +158,15 @@ func (s *Stream) deactivate(ref index.Ref) {
 	s.active--
 	s.client.RemoveWatch()
 }
+
+// positionOf is the last revision up to which a watch has been queued its events.
+func (sh *shard) positionOf(w *index.Watch) int64 {
+	switch w.Lane() {
+	case index.Live:
+		return sh.rev
+	case index.Aside:
+		return w.Next - 1
+	default:
+		return max(w.Next, sh.ride(w.Lane()).at) - 1
+	}
+}
