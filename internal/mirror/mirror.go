@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"sync/atomic"
 	"time"
 
@@ -31,6 +32,31 @@ type Sink interface {
 	Suspend(fault error)
 	// Replace says that the history so far is void. The new one has reached rev.
 	Replace(rev int64)
+}
+
+const defaultMaxLag = 5 * time.Second
+
+// Settings are what the config says of the mirror. The zero value mirrors every key, as etcd has it.
+type Settings struct {
+	// Prefix is that of the only keys to mirror.
+	Prefix string
+
+	// Dir is where the next store goes.
+	Dir string
+	// MaxLag is how far behind etcd the mirror may be without a Fault. Zero is defaultMaxLag.
+	MaxLag time.Duration
+
+	// Keep has the store left on disk at the end, and looked for at the start. Name tells it from
+	// those of other clusters in the directory, and Source says how the cluster is found.
+	Keep         bool
+	Name, Source string
+
+	// History is how long to keep what etcd has compacted, within HistorySize bytes.
+	History     time.Duration
+	HistorySize int64
+
+	// Check is between comparisons with etcd. Zero is none.
+	Check time.Duration
 }
 
 // A Mirror is what any goroutine may know of the copy. All that only its writer needs is in a
@@ -71,6 +97,14 @@ func New(up *upstream.Upstream, log *zap.Logger) *Mirror {
 	m.settings.Store(new(Settings))
 	m.fault.Store(new(errors.New("the mirror is not seeded yet")))
 	return m
+}
+
+// Configure must come before Run, and may be called again at any time. A new Prefix means a new seeding.
+func (m *Mirror) Configure(s Settings) {
+	m.up.Confine(s.Prefix)
+	m.settings.Store(&s)
+	m.reconfigured.Broadcast()
+	m.changed.Broadcast()
 }
 
 // Run follows etcd and reports to sink until ctx ends or a session panics. It then removes the
@@ -123,6 +157,27 @@ func (m *Mirror) Fault() error {
 		return lagFault{lag.Round(time.Millisecond), limit}
 	}
 	return nil
+}
+
+type lagFault struct{ lag, limit time.Duration }
+
+func (f lagFault) Error() string {
+	return fmt.Sprintf("the mirror is %s behind etcd, and max_lag is %s", f.lag, f.limit)
+}
+
+// PublicFault returns as much of a fault as any caller may be told. The rest may have etcd's
+// addresses, the proxy's user or a path.
+func PublicFault(fault error) error {
+	if errors.Is(fault, errUnsuitable) || errors.As(fault, new(lagFault)) {
+		return fault
+	}
+	kind := errors.New("the mirror of etcd is not current")
+	for _, known := range []error{upstream.ErrCredential, ErrStore, errDiverged} {
+		if errors.Is(fault, known) {
+			kind = known
+		}
+	}
+	return fmt.Errorf(`%w; "caddy etcd status" gives the cause`, kind)
 }
 
 // A floor is the highest revision that any client has been told of.
