@@ -1,10 +1,11 @@
 package lease
 
 import (
-	"container/heap"
 	"math"
 	"sync"
 	"time"
+
+	"github.com/google/btree"
 
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
@@ -36,17 +37,21 @@ type entry struct {
 	// lateAt is when the next renewal will be overdue. The lease gets no look before then.
 	lateAt time.Time
 
-	// due is when to look at the lease. slot is its place in the schedule, or -1
-	// while it is being looked at.
-	due  time.Time
-	slot int
+	// due is when to look at the lease. It must not change while the entry is in the schedule.
+	due time.Time
+}
+
+func (e *entry) dueBefore(other *entry) bool {
+	order := e.due.Compare(other.due)
+	return order < 0 || order == 0 && e.id < other.id
 }
 
 // A table holds the deadlines of one proxy. It does no I/O.
 type table struct {
-	mu       sync.Mutex
-	entries  map[int64]*entry
-	schedule schedule
+	mu      sync.Mutex
+	entries map[int64]*entry
+	// schedule has the entries that are not being looked at. It is nil while entries is.
+	schedule *btree.BTreeG[*entry]
 }
 
 // entry lists a lease, unless it is listed already.
@@ -54,11 +59,11 @@ func (t *table) entry(id int64) *entry {
 	e := t.entries[id]
 	if e == nil {
 		if t.entries == nil {
-			t.entries = map[int64]*entry{}
+			t.entries, t.schedule = map[int64]*entry{}, btree.NewG(32, (*entry).dueBefore)
 		}
 		e = &entry{id: id, due: time.Now()}
 		t.entries[id] = e
-		heap.Push(&t.schedule, e)
+		t.schedule.ReplaceOrInsert(e)
 	}
 	return e
 }
@@ -141,11 +146,9 @@ func (t *table) dueSoon(id int64) bool {
 }
 
 func (t *table) remove(e *entry) {
-	if e != nil && t.entries[e.id] == e {
+	if e != nil {
 		delete(t.entries, e.id)
-		if e.slot >= 0 {
-			heap.Remove(&t.schedule, e.slot)
-		}
+		t.schedule.Delete(e)
 	}
 }
 
@@ -160,17 +163,21 @@ func (t *table) clear() {
 func (t *table) overdue() (*entry, claim) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	for now := time.Now(); len(t.schedule) > 0 && !t.schedule[0].due.After(now); {
-		switch e := t.schedule[0]; {
+	for now := time.Now(); t.schedule != nil; {
+		e, ok := t.schedule.Min()
+		if !ok || e.due.After(now) {
+			break
+		}
+		t.schedule.DeleteMin()
+		switch {
 		case e.lateAt.After(now):
 			e.due = e.lateAt
 		case e.waiting > 0 && e.deadline.After(now):
 			e.due = e.lookAfter(now, e.deadline) // It is etcd that is late, and needs no more load.
 		default:
-			heap.Pop(&t.schedule)
 			return e, e.claim
 		}
-		heap.Fix(&t.schedule, 0)
+		t.schedule.ReplaceOrInsert(e)
 	}
 	return nil, claim{}
 }
@@ -218,7 +225,7 @@ func (t *table) release(e *entry, seen claim, again time.Duration) {
 		t.remove(e)
 	default:
 		e.due = time.Now().Add(again)
-		heap.Push(&t.schedule, e)
+		t.schedule.ReplaceOrInsert(e)
 	}
 }
 
@@ -247,27 +254,4 @@ func (t *table) count() (listed, overdue int64) {
 		}
 	}
 	return listed, overdue
-}
-
-// A schedule is a heap of entries by due time.
-type schedule []*entry
-
-func (s schedule) Len() int           { return len(s) }
-func (s schedule) Less(i, j int) bool { return s[i].due.Before(s[j].due) }
-
-func (s schedule) Swap(i, j int) {
-	s[i], s[j] = s[j], s[i]
-	s[i].slot, s[j].slot = i, j
-}
-
-func (s *schedule) Push(x any) {
-	e := x.(*entry)
-	e.slot, *s = len(*s), append(*s, e)
-}
-
-func (s *schedule) Pop() any {
-	last := len(*s) - 1
-	e := (*s)[last]
-	(*s)[last], *s, e.slot = nil, (*s)[:last], -1
-	return e
 }
