@@ -170,7 +170,7 @@ func (h *Discovery) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddy
 	addr, _ := netip.ParseAddr(site.ClientIP(r))
 	r, done := h.site.Admit(r, waits)
 	defer done()
-	h.service.Serve(w, r, discovery.Caller{Addr: addr, Base: h.base(r)})
+	h.service.Serve(w, r, addr, h.base(r))
 	return nil
 }
 

@@ -18,6 +18,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
+	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/watchproxy"
 )
@@ -62,7 +63,7 @@ const (
 // A registry keeps tokens in the cluster, so that any proxy serves any token.
 type registry struct {
 	up      *upstream.Upstream
-	mirror  Mirror
+	mirror  *mirror.Mirror
 	watches *watchproxy.Proxy
 	census  *census
 }

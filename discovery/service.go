@@ -14,10 +14,10 @@ import (
 	"strings"
 	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.uber.org/zap"
 	"google.golang.org/grpc/codes"
 
+	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
@@ -41,12 +41,6 @@ type Options struct {
 	Finished func(operation, outcome string)
 }
 
-// A Mirror is the proxy's copy of the keyspace. It checks no permission.
-type Mirror interface {
-	// Read is linearizable.
-	Read(context.Context, *pb.RangeRequest) (*pb.RangeResponse, error)
-}
-
 // A Service offers etcd's v3 and v2 discovery protocols to anonymous callers. It
 // forwards nothing: it makes its own requests, about a token's own keys.
 type Service struct {
@@ -57,7 +51,7 @@ type Service struct {
 }
 
 // New returns a Service that keeps its tokens in the cluster behind up.
-func New(up *upstream.Upstream, mirror Mirror, watches *watchproxy.Proxy, opts Options, log *zap.Logger) *Service {
+func New(up *upstream.Upstream, mirror *mirror.Mirror, watches *watchproxy.Proxy, opts Options, log *zap.Logger) *Service {
 	return &Service{registry: registry{up, mirror, watches, &census{read: mirror.Read}}, opts: opts, log: log, limits: &limits{
 		requestsPerMinute: opts.MaxRequestsPerMinute, tokensPerMinute: opts.MaxTokensPerMinute,
 		seed: maphash.MakeSeed(), clients: map[uint64]*allowance{},
@@ -100,21 +94,15 @@ func Claims(r *http.Request) (ours, waits bool) {
 	return path == "/new" || path == "/health" || nearToken.MatchString(path), query.Has("wait") || query.Has("after")
 }
 
-// A Caller is who sent a request, and to where.
-type Caller struct {
-	Addr netip.Addr
-	// Base is the URL at which the service's routes start, with no trailing slash.
-	Base string
-}
-
-// Serve answers a request that it Claims.
-func (s *Service) Serve(w http.ResponseWriter, r *http.Request, caller Caller) {
-	allowed := s.limits.of(caller.Addr)
+// Serve answers a request that it Claims. base is the URL at which the service's routes start,
+// with no trailing slash.
+func (s *Service) Serve(w http.ResponseWriter, r *http.Request, client netip.Addr, base string) {
+	allowed := s.limits.of(client)
 	if rpc.IsGRPC(r) {
 		rpc.Serve(w, r, maxRequest, func(call *rpc.Stream) error { return s.serveV3(call, allowed) })
 		return
 	}
-	(&exchange{Service: s, w: w, r: r, base: caller.Base, allowed: allowed}).serve()
+	(&exchange{Service: s, w: w, r: r, base: base, allowed: allowed}).serve()
 }
 
 func (s *Service) register(ctx context.Context, tokenID, id, value string) (*token, member, error) {

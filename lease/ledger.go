@@ -12,6 +12,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
@@ -41,7 +42,7 @@ func expired(kv *mvccpb.KeyValue) bool {
 // An etcdLedger is the ledger on a real cluster, with the proxy's own credential.
 type etcdLedger struct {
 	up     *upstream.Upstream
-	mirror Mirror
+	mirror *mirror.Mirror
 	owner  string
 }
 

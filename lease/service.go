@@ -19,6 +19,7 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
@@ -32,17 +33,9 @@ const (
 	logPeriod = 10 * time.Second
 )
 
-// A Mirror is the proxy's copy of the keyspace.
-type Mirror interface {
-	// Read is linearizable, and checks no permission.
-	Read(context.Context, *pb.RangeRequest) (*pb.RangeResponse, error)
-	// Observe is told the header of every reply before a client gets it.
-	Observe(cluster uint64, rev int64, term uint64)
-}
-
 // A Service is one cluster's leases, as far as they pass through this proxy.
 type Service struct {
-	mirror Mirror
+	mirror *mirror.Mirror
 	log    *zap.Logger
 	pool   *pool
 	census census
@@ -56,7 +49,7 @@ type Service struct {
 }
 
 // New returns a Service that leaves deadlines to etcd.
-func New(up *upstream.Upstream, mirror Mirror, log *zap.Logger) *Service {
+func New(up *upstream.Upstream, mirror *mirror.Mirror, log *zap.Logger) *Service {
 	host, _ := os.Hostname()
 	log = log.WithOptions(zap.WrapCore(func(core zapcore.Core) zapcore.Core {
 		return zapcore.NewSamplerWithOptions(core, logPeriod, logBurst, 0)

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -15,35 +16,67 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
+
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 )
 
 // invalidToken is neither a simple token nor a JWT.
 const invalidToken = "invalid"
 
-// A Gate filters the requests to one run of a member.
+// A Gate filters the requests to one run of a member. It also keeps the member's database open for
+// as long as a call may read it.
+//
+// A member that learns of its removal closes its database and leaves its ports open. A read
+// then panics, in the call or in a goroutine of a watch, where nothing could recover it. But
+// etcd first waits for the goroutines that are attached to it, and one of those drains the calls.
 type Gate struct {
 	signer Signer
-	calls  *calls
 	// server is nil until the member has started.
 	server atomic.Pointer[etcdserver.EtcdServer]
+	// calls is held for reading by each call.
+	calls sync.RWMutex
+	// open ends when the member begins to stop.
+	open context.Context
+	shut context.CancelFunc
 }
 
 // NewGate returns the gate for a member that makes its tokens with signer.
-func NewGate(signer Signer) *Gate { return &Gate{signer: signer, calls: newCalls()} }
+func NewGate(signer Signer) *Gate {
+	open, shut := context.WithCancel(context.Background())
+	return &Gate{signer: signer, open: open, shut: shut}
+}
 
 // Attach names the server that was started behind the gate.
 func (g *Gate) Attach(server *etcdserver.EtcdServer) {
 	g.server.Store(server)
 	server.GoAttach(func() {
 		<-server.StoppingNotify()
-		g.calls.drain()
+		// A call that is sending to a stalled client returns when the member's ports are closed.
+		g.shut()
+		g.calls.Lock() // It is never unlocked, which refuses new calls.
 	})
 	select {
 	case <-server.StoppingNotify():
 		// GoAttach starts nothing on a server that is stopping already.
-		g.calls.shut()
+		g.shut()
 	default:
 	}
+}
+
+// run gives call a context that ends when the member begins to stop.
+func (g *Gate) run(ctx context.Context, call func(context.Context) error) error {
+	if !g.calls.TryRLock() {
+		return rpctypes.ErrGRPCStopped
+	}
+	defer g.calls.RUnlock()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer contain.OnDone(g.open, cancel)()
+	err := contain.Do(func() error { return call(ctx) })
+	if err != nil && g.open.Err() != nil {
+		return rpctypes.ErrGRPCStopped
+	}
+	return err
 }
 
 // Signs reports whether the member makes its tokens as signer does.
@@ -89,7 +122,7 @@ func withoutGuess(ctx context.Context) context.Context {
 }
 
 func (g *Gate) unary(ctx context.Context, req any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (resp any, err error) {
-	err = g.calls.run(ctx, func(ctx context.Context) (err error) {
+	err = g.run(ctx, func(ctx context.Context) (err error) {
 		login, isLogin := req.(*pb.AuthenticateRequest)
 		switch server := g.server.Load(); {
 		case !isLogin || g.signer.simple():
@@ -105,7 +138,7 @@ func (g *Gate) unary(ctx context.Context, req any, _ *grpc.UnaryServerInfo, hand
 }
 
 func (g *Gate) stream(srv any, stream grpc.ServerStream, _ *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
-	return g.calls.run(stream.Context(), func(ctx context.Context) error {
+	return g.run(stream.Context(), func(ctx context.Context) error {
 		return handler(srv, gatedStream{stream, streamContext{withoutGuess(ctx), stream.Context()}})
 	})
 }
