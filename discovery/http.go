@@ -1,6 +1,7 @@
 package discovery
 
 import (
+	"encoding/json"
 	"fmt"
 	"net/http"
 	"net/url"
@@ -57,7 +58,15 @@ func (x *exchange) start(status int, contentType string) {
 	x.w.WriteHeader(status)
 }
 
-const plainText = "text/plain; charset=utf-8"
+func (x *exchange) writeText(status int, text string) {
+	x.start(status, "text/plain; charset=utf-8")
+	_, _ = fmt.Fprint(x.w, text)
+}
+
+func (x *exchange) writeJSON(status int, body any) {
+	x.start(status, "application/json")
+	_ = json.NewEncoder(x.w).Encode(body)
+}
 
 // inText runs a route whose errors are for people.
 func (x *exchange) inText(operation string, serve func() error) {
@@ -66,8 +75,7 @@ func (x *exchange) inText(operation string, serve func() error) {
 		err = serve()
 	}
 	if v, shown := x.finish(x.r.Context(), operation, err); shown != nil && !x.started {
-		x.start(v.status, plainText)
-		_, _ = fmt.Fprintln(x.w, shown)
+		x.writeText(v.status, shown.Error()+"\n")
 	}
 }
 
@@ -77,8 +85,7 @@ func (x *exchange) serveHealth() {
 	if x.health() != nil {
 		status, text = http.StatusServiceUnavailable, errUnavailable.Error()
 	}
-	x.start(status, plainText)
-	_, _ = fmt.Fprintln(x.w, text)
+	x.writeText(status, text+"\n")
 }
 
 func (x *exchange) serveNew() error {
@@ -103,12 +110,10 @@ func (x *exchange) serveNew() error {
 	}
 	link := x.base + "/" + t.ID
 	if !x.accepts("application/json") {
-		x.start(http.StatusOK, plainText)
-		_, _ = fmt.Fprint(x.w, link)
+		x.writeText(http.StatusOK, link)
 		return nil
 	}
-	x.start(http.StatusOK, "application/json")
-	x.writeJSON(struct {
+	x.writeJSON(http.StatusOK, struct {
 		Token   string    `json:"token"`
 		Size    int       `json:"size"`
 		URL     string    `json:"url"`

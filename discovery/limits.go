@@ -51,16 +51,12 @@ func (l *limits) of(client netip.Addr) *allowance {
 	return l.clients[slot]
 }
 
-func (a *allowance) request() error {
-	if !a.requests.Allow() {
-		return fmt.Errorf("%w: more than max_requests_per_minute (%d) from this address", errLimit, a.limits.requestsPerMinute)
-	}
-	return nil
-}
+func (a *allowance) request() error { return take(a.requests, "max_requests_per_minute") }
+func (a *allowance) mint() error    { return take(a.tokens, "max_tokens_per_minute") }
 
-func (a *allowance) mint() error {
-	if !a.tokens.Allow() {
-		return fmt.Errorf("%w: more than max_tokens_per_minute (%d) from this address", errLimit, a.limits.tokensPerMinute)
+func take(from *rate.Limiter, option string) error {
+	if !from.Allow() {
+		return fmt.Errorf("%w: more than %s (%d) from this address", errLimit, option, from.Burst())
 	}
 	return nil
 }

@@ -74,11 +74,13 @@ func (r Resolver) recall(ctx context.Context) (remembered, error) {
 
 func (r Resolver) remember(ctx context.Context, known remembered) error {
 	known.Format = memoryFormat
+	urls, _ := json.Marshal(known) // Strings and numbers cannot fail.
+	ids, _ := json.Marshal(rememberedIDs{memoryFormat, known.listing})
 	// The IDs go first, so that no new URL is stored without its own.
-	if err := store(ctx, r.IDs, rememberedIDs{memoryFormat, known.listing}); err != nil {
+	if err := r.IDs.Store(ctx, ids); err != nil {
 		return err
 	}
-	return store(ctx, r.Memory, known)
+	return r.Memory.Store(ctx, urls)
 }
 
 // load leaves value as it is if nothing is stored. format points into value.
@@ -94,12 +96,4 @@ func load[T remembered | rememberedIDs](ctx context.Context, from Memory, value 
 		err = fmt.Errorf("they have format %d, and this release knows only %d", *format, memoryFormat)
 	}
 	return err
-}
-
-func store[T remembered | rememberedIDs](ctx context.Context, to Memory, value T) error {
-	data, err := json.Marshal(value)
-	if err != nil {
-		return err
-	}
-	return to.Store(ctx, data)
 }

@@ -2,7 +2,6 @@ package discovery
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -119,6 +118,7 @@ func memberNode(t *token, m member) v2Node {
 func (x *exchange) serveV2() {
 	req, t, resp, err := x.answerV2()
 	v, shown := x.finish(x.r.Context(), cmp.Or(req.operation, "other"), err)
+	x.setIndex(t.Rev)
 	switch {
 	case x.started && err != nil:
 		// etcd's client takes an empty body for a timeout, and asks again.
@@ -126,23 +126,15 @@ func (x *exchange) serveV2() {
 		if errors.Is(err, errMethod) {
 			x.w.Header().Set("Allow", "GET, PUT, DELETE")
 		}
-		x.startV2(v.status, t.Rev)
-		x.writeJSON(v2Error{v.v2Code, cmp.Or(v2Messages[v.v2Code], v.kind.Error()), shown.Error(), t.Rev})
+		x.writeJSON(v.status, v2Error{v.v2Code, cmp.Or(v2Messages[v.v2Code], v.kind.Error()), shown.Error(), t.Rev})
 	case req.operation == "register":
-		x.startV2(http.StatusCreated, t.Rev)
-		x.writeJSON(resp)
+		x.writeJSON(http.StatusCreated, resp)
 	default:
-		x.startV2(http.StatusOK, t.Rev)
-		x.writeJSON(resp)
+		x.writeJSON(http.StatusOK, resp)
 	}
 }
 
-func (x *exchange) startV2(status int, index int64) {
-	x.w.Header().Set("X-Etcd-Index", strconv.FormatInt(index, 10))
-	x.start(status, "application/json")
-}
-
-func (x *exchange) writeJSON(body any) { _ = json.NewEncoder(x.w).Encode(body) }
+func (x *exchange) setIndex(rev int64) { x.w.Header().Set("X-Etcd-Index", strconv.FormatInt(rev, 10)) }
 
 func (x *exchange) answerV2() (req v2Request, t *token, resp v2Response, err error) {
 	ctx, t := x.r.Context(), new(token)
@@ -213,7 +205,8 @@ func (x *exchange) waitV2(req v2Request, t *token) (resp v2Response, err error) 
 	// etcd's client gives up on a reply whose headers are slow to come. Without
 	// this header, Caddy's encode would hold them until the body.
 	x.w.Header().Set("Incremental", "?1")
-	x.startV2(http.StatusOK, t.Rev)
+	x.setIndex(t.Rev)
+	x.start(http.StatusOK, "application/json")
 	_ = http.NewResponseController(x.w).Flush()
 	from := cmp.Or(req.waitIndex, t.Rev+1)
 	err = x.registry.await(x.r.Context(), t, func(t *token) bool {

@@ -65,10 +65,7 @@ func (l etcdLedger) read(ctx context.Context, id int64) (record, error) {
 }
 
 func (l etcdLedger) swap(ctx context.Context, id, rev int64, expired bool) (int64, error) {
-	value, err := json.Marshal(ownerValue{ownerFormat, l.owner, expired})
-	if err != nil {
-		return 0, err
-	}
+	value, _ := json.Marshal(ownerValue{ownerFormat, l.owner, expired}) // Plain values cannot fail.
 	if !expired {
 		return l.change(ctx, id, rev, clientv3.OpPut(ownerKey(id), string(value)), ownerRights)
 	}

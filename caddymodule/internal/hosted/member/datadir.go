@@ -103,10 +103,7 @@ func (d *Dir) load() error {
 // Save replaces the stored state in one step.
 func (d *Dir) Save() error {
 	d.State.Format = format
-	data, err := json.Marshal(d.State)
-	if err != nil {
-		return err
-	}
+	data, _ := json.Marshal(d.State) // Strings and numbers cannot fail.
 	path := filepath.Join(d.path, stateFile)
 	if err := ioutil.WriteAndSyncFile(path+".new", data, fileutil.PrivateFileMode); err != nil {
 		return err

@@ -181,9 +181,7 @@ func (n *Node) step(ctx context.Context, asked *request) error {
 		}
 		return errors.Join(local, err)
 	}
-	if err := n.checkSeat(ctx, v); err != nil {
-		local = errors.Join(local, err)
-	}
+	local = errors.Join(local, n.checkSeat(ctx, v))
 	if asked != nil {
 		n.take(ctx, v, *asked)
 	}

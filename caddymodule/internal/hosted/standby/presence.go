@@ -58,10 +58,7 @@ func (n *Node) announce(ctx context.Context, v *view) error {
 	}
 	own := mark{Format: markFormat, KnowsRetention: n.retention(v) != 0}
 	if !v.hosted[id] || v.knowsRetention[id] != own.KnowsRetention {
-		value, err := json.Marshal(own)
-		if err != nil {
-			return err
-		}
+		value, _ := json.Marshal(own) // Plain values cannot fail.
 		ops = append(ops, clientv3.OpPut(hostedPrefix+hex(id), string(value)))
 	}
 	var err error

@@ -1,6 +1,7 @@
 package standby
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -134,10 +135,7 @@ func (n *Node) setPlan(ctx context.Context, v *view, p *plan) (bool, error) {
 	op := clientv3.OpDelete(planKey)
 	if p != nil {
 		p.Format = planFormat
-		value, err := json.Marshal(p)
-		if err != nil {
-			return false, err
-		}
+		value, _ := json.Marshal(p) // Strings and numbers cannot fail.
 		op = clientv3.OpPut(planKey, string(value))
 	}
 	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
@@ -175,12 +173,7 @@ func (v *view) voters() []*pb.Member {
 func (v *view) busy() bool { return v.planRev != 0 && v.plan.Phase != vacant }
 
 // label names a member, which has no name before its first start.
-func label(m *pb.Member) string {
-	if m.Name == "" {
-		return hex(m.ID)
-	}
-	return m.Name
-}
+func label(m *pb.Member) string { return cmp.Or(m.Name, hex(m.ID)) }
 
 // joining is how me, which is in the list, starts for the first time.
 func (v *view) joining(me *pb.Member, name string) member.Bootstrap {
