@@ -12,6 +12,7 @@ import (
 	"sync"
 
 	"github.com/coreos/go-semver/semver"
+	"github.com/gorilla/websocket"
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/etcdserverpb/gw"
@@ -44,11 +45,19 @@ func currentPath(path string) (string, bool) {
 // streamsBothWays reports whether the call at a gateway path takes many requests.
 func streamsBothWays(path string) bool { return path == "/v3/watch" || path == "/v3/lease/keepalive" }
 
-type (
-	requestKey       struct{}
-	bodyKey          struct{}
-	streamedReplyKey struct{}
-)
+// An exchange is one JSON request and its reply. The generated code's callbacks find it in their context.
+type exchange struct {
+	request *http.Request
+	body    *requestBody
+	// claim covers each message of a reply that is streamed, while its client reads it. The reply of a
+	// unary call is covered by the call itself.
+	claim    budget.Claim
+	streamed bool
+}
+
+type exchangeKey struct{}
+
+func exchangeOf(ctx context.Context) *exchange { return ctx.Value(exchangeKey{}).(*exchange) }
 
 // Options are one handler's settings.
 type Options struct {
@@ -82,7 +91,8 @@ func Takes(r *http.Request) (duplex, ok bool) {
 }
 
 func (g *Gateway) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	if opensWebSocket(r) {
+	// etcd can answer no other call on a WebSocket. It waits for the end of the request, which never comes.
+	if duplex, _ := Takes(r); duplex && websocket.IsWebSocketUpgrade(r) {
 		g.serveWebSocket(w, r)
 	} else {
 		g.serveJSON(w, r)
@@ -108,12 +118,10 @@ func (g *Gateway) newMux(d dialect) (*runtime.ServeMux, error) {
 			return strings.CutPrefix(name, runtime.MetadataHeaderPrefix)
 		}),
 		runtime.WithErrorHandler(keepingRefusal(d.writeError)),
-		runtime.WithRoutingErrorHandler(d.writeRoutingError),
-		runtime.WithForwardResponseOption(keepChunks),
-		runtime.WithForwardResponseOption(claimStreamed),
+		runtime.WithForwardResponseOption(beforeMessage),
 	)
-	if d.refusesOddMetadata {
-		runtime.WithMetadata(oddMetadata)(mux)
+	for _, option := range d.options {
+		option(mux)
 	}
 	conn := localConn{rpc.Local{Limit: g.opts.MaxRequestSize, Handler: g.serveLocal}, d.awaitsFirstMessage}
 	ctx := context.Background()
@@ -130,7 +138,7 @@ func (g *Gateway) newMux(d dialect) (*runtime.ServeMux, error) {
 }
 
 func (g *Gateway) serveLocal(call *rpc.Stream) error {
-	return g.opts.Serve(call, call.Context().Value(requestKey{}).(*http.Request))
+	return g.opts.Serve(call, exchangeOf(call.Context()).request)
 }
 
 func (g *Gateway) serveJSON(w http.ResponseWriter, r *http.Request) {
@@ -147,18 +155,14 @@ func (g *Gateway) serveJSON(w http.ResponseWriter, r *http.Request) {
 	}
 	defer rpc.Interrupt(r.Context(), w, r)()
 
-	ctx, refuse := context.WithCancelCause(context.WithValue(r.Context(), requestKey{}, r))
+	ctx, refuse := context.WithCancelCause(r.Context())
 	defer refuse(nil)
 	body := newRequestBody(r.Body, duplex, refuse, g.opts.InFlight.Claim())
 	defer body.detach(w, r)
-	ctx = context.WithValue(ctx, bodyKey{}, body)
-	if !duplex {
-		reply := &streamedReply{claim: g.opts.InFlight.Claim()}
-		defer reply.claim.Release()
-		ctx = context.WithValue(ctx, streamedReplyKey{}, reply)
-	}
+	x := &exchange{request: r, body: body, claim: g.opts.InFlight.Claim()}
+	defer x.claim.Release()
 
-	inner := r.WithContext(ctx)
+	inner := r.WithContext(context.WithValue(ctx, exchangeKey{}, x))
 	url := *r.URL
 	url.Path, url.RawPath = path, ""
 	inner.URL, inner.Body = &url, body
@@ -176,30 +180,18 @@ func keepingRefusal(write runtime.ErrorHandlerFunc) runtime.ErrorHandlerFunc {
 	}
 }
 
-// keepChunks is called with no message as a streamed reply starts. Some clients
-// take each chunk for one message, which compression would break.
-func keepChunks(_ context.Context, w http.ResponseWriter, msg proto.Message) error {
+// beforeMessage is called with each message of a reply, and first with none if that is a stream.
+func beforeMessage(ctx context.Context, w http.ResponseWriter, msg proto.Message) error {
+	x := exchangeOf(ctx)
 	if msg == nil {
+		x.streamed = true
+		// Some clients take each chunk for one message, which compression would break.
 		w.Header().Set("Cache-Control", "no-transform")
 	}
-	return nil
-}
-
-// A streamedReply covers each message of a stream while its client reads it. The reply of a
-// unary call is covered by the call itself.
-type streamedReply struct {
-	claim   budget.Claim
-	started bool
-}
-
-// claimStreamed is called with each message of a reply, and first with none if that is a stream.
-func claimStreamed(ctx context.Context, _ http.ResponseWriter, msg proto.Message) error {
-	reply, ok := ctx.Value(streamedReplyKey{}).(*streamedReply)
-	if !ok || msg != nil && !reply.started {
+	if !x.streamed || x.body.duplex {
 		return nil
 	}
-	reply.started = true
-	return reply.claim.Resize(proto.Size(msg))
+	return x.claim.Resize(proto.Size(msg))
 }
 
 // A localConn leaves it to RecvMsg to say why a call has ended. The generated
@@ -225,7 +217,7 @@ func (s localStream) Header() (metadata.MD, error) {
 	if s.awaitsFirstMessage {
 		ctx := s.Context()
 		select {
-		case err := <-ctx.Value(bodyKey{}).(*requestBody).first:
+		case err := <-exchangeOf(ctx).body.first:
 			if err != nil && !errors.Is(err, io.EOF) {
 				return nil, err
 			}

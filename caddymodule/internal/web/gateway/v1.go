@@ -20,13 +20,12 @@ import (
 var dialectV1 = dialect{
 	marshal:            marshalV1,
 	writeError:         writeErrorV1,
-	writeRoutingError:  writeRoutingErrorV1,
+	options:            []runtime.ServeMuxOption{runtime.WithRoutingErrorHandler(writeRoutingErrorV1), runtime.WithMetadata(oddMetadata)},
 	awaitsFirstMessage: true,
-	refusesOddMetadata: true,
 }
 
-// oddMetadata returns the values that version 2 of the gateway leaves out. With them, the call is
-// refused as version 1's would be.
+// oddMetadata returns the Grpc-Metadata headers that are not ASCII, which version 2 of the gateway
+// leaves out. With them, the call is refused as version 1's would be.
 func oddMetadata(_ context.Context, r *http.Request) metadata.MD {
 	odd := metadata.MD{}
 	for header, values := range r.Header {

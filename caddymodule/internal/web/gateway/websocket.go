@@ -1,11 +1,9 @@
 package gateway
 
 import (
-	"bufio"
 	"bytes"
 	"context"
 	"io"
-	"net"
 	"net/http"
 	"time"
 
@@ -18,13 +16,6 @@ import (
 // socketGrace is how long a call that has ended may take to say why.
 const socketGrace = time.Second
 
-// opensWebSocket is true only of the calls that etcd can answer that way. It waits for the end of
-// any other's request, which never comes.
-func opensWebSocket(r *http.Request) bool {
-	path, _ := currentPath(r.URL.Path)
-	return streamsBothWays(path) && websocket.IsWebSocketUpgrade(r)
-}
-
 // serveWebSocket serves one call of the gateway, with a message for each request and each reply.
 // etcd's library for this reads messages of any size, and would let a panic end Caddy.
 func (g *Gateway) serveWebSocket(w http.ResponseWriter, r *http.Request) {
@@ -33,7 +24,7 @@ func (g *Gateway) serveWebSocket(w http.ResponseWriter, r *http.Request) {
 		// The site has done that, for every kind of request.
 		CheckOrigin: func(*http.Request) bool { return true },
 	}
-	conn, err := upgrader.Upgrade(hijackable{w}, r, nil)
+	conn, err := upgrader.Upgrade(w, r, nil)
 	if err != nil {
 		return // It has answered.
 	}
@@ -91,11 +82,4 @@ func (s *socket) Write(p []byte) (int, error) {
 		return len(p), nil
 	}
 	return len(p), s.conn.WriteMessage(websocket.TextMessage, message)
-}
-
-// hijackable reaches the connection through the writers that Caddy's handlers have added.
-type hijackable struct{ http.ResponseWriter }
-
-func (w hijackable) Hijack() (net.Conn, *bufio.ReadWriter, error) {
-	return http.NewResponseController(w.ResponseWriter).Hijack()
 }
