@@ -20,8 +20,8 @@ const (
 	// through a buffer of up to writeBytes, and a long text in pieces of textBytes.
 	writeBytes = 32 << 10
 	textBytes  = 4 << 10
-
-	messageEnd = "]}\n"
+	// A snapshot has a buffer too, as Caddy's encode does not compress a reply whose first write is short.
+	snapshotBytes = 4 << 10
 )
 
 // A header is a message's fields other than its items.
@@ -40,15 +40,6 @@ func (s *session) headerOf(u watchproxy.Update) header {
 	return h
 }
 
-// write leaves the list of items open.
-func (h header) write(out *bufio.Writer) {
-	_, _ = fmt.Fprintf(out, `{"type":%q,"revision":%d,"cursor":"%s",`, h.kind, h.cursor.revision, h.cursor)
-	if h.stale {
-		_, _ = out.WriteString(`"stale":true,`)
-	}
-	_, _ = out.WriteString(`"items":[`)
-}
-
 // writeMessage writes a long poll's body, or an event's data, as one line. JSON
 // escapes line breaks, so no key or value can end that line.
 func (s *session) writeMessage(w io.Writer, h header, u watchproxy.Update) error {
@@ -62,27 +53,25 @@ func (s *session) writeMessage(w io.Writer, h header, u watchproxy.Update) error
 		defer guard.stop()
 		w = guard
 	}
-	if u.Snapshot {
-		return writeSnapshot(w, h, s.follower.Encoded())
-	}
-	return writeChanges(w, h, u)
+	return writeUpdate(w, h, u, s.follower.Encoded())
 }
 
-func writeSnapshot(w io.Writer, h header, items [][]byte) error {
-	// Caddy's encode does not compress a reply whose first write is short.
-	out := bufio.NewWriter(w)
-	h.write(out)
-	for _, chunk := range items {
+// writeUpdate takes a snapshot's items from encoded, and changes from u.
+func writeUpdate(w io.Writer, h header, u watchproxy.Update, encoded [][]byte) error {
+	buffer := min(writeBytes, 128+2*sizeOf(u))
+	if u.Snapshot {
+		buffer = snapshotBytes
+	}
+	// out keeps its first error, and reports it at each later write.
+	out := bufio.NewWriterSize(w, buffer)
+	_, _ = fmt.Fprintf(out, `{"type":%q,"revision":%d,"cursor":"%s",`, h.kind, h.cursor.revision, h.cursor)
+	if h.stale {
+		_, _ = out.WriteString(`"stale":true,`)
+	}
+	_, _ = out.WriteString(`"items":[`)
+	for _, chunk := range encoded {
 		_, _ = out.Write(chunk)
 	}
-	_, _ = out.WriteString(messageEnd)
-	return out.Flush()
-}
-
-func writeChanges(w io.Writer, h header, u watchproxy.Update) error {
-	// out keeps its first error, and reports it at each later write.
-	out := bufio.NewWriterSize(w, min(writeBytes, 128+2*sizeOf(u)))
-	h.write(out)
 	for i, item := range u.Items {
 		if i > 0 {
 			_ = out.WriteByte(',')
@@ -91,7 +80,7 @@ func writeChanges(w io.Writer, h header, u watchproxy.Update) error {
 			return err
 		}
 	}
-	_, _ = out.WriteString(messageEnd)
+	_, _ = out.WriteString("]}\n")
 	return out.Flush()
 }
 

@@ -19,7 +19,7 @@ func FuzzAValueOfAnyLengthComesBackWholeOnOneLine(f *testing.F) {
 	f.Fuzz(func(t *testing.T, unit []byte, times uint16) {
 		value := bytes.Repeat(unit[:min(len(unit), 16)], int(times))
 		var out bytes.Buffer
-		require.NoError(t, writeChanges(&out, header{}, watchproxy.Update{Items: []watchproxy.Item{{Key: []byte("k"), Value: value}}}))
+		require.NoError(t, writeUpdate(&out, header{}, watchproxy.Update{Items: []watchproxy.Item{{Key: []byte("k"), Value: value}}}, nil))
 		require.Equal(t, out.Len()-1, bytes.IndexAny(out.Bytes(), "\r\n"))
 
 		var got struct {

@@ -3,6 +3,7 @@ package httpwatch
 import (
 	"context"
 	"io"
+	"sync/atomic"
 	"time"
 
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
@@ -16,7 +17,7 @@ const stallWait = 5 * time.Second
 // A stallGuard watches over the writing of one large reply.
 type stallGuard struct {
 	to    io.Writer
-	wrote wake.Bell
+	wrote atomic.Bool
 	stop  func()
 }
 
@@ -25,15 +26,11 @@ type stallGuard struct {
 func guardStalls(to io.Writer, interval time.Duration, starved func() bool, cutOff func()) *stallGuard {
 	ctx, cancel := context.WithCancel(context.Background())
 	var watching contain.Group
-	g := &stallGuard{to: to, wrote: wake.NewBell(), stop: func() { cancel(); watching.Wait() }}
+	g := &stallGuard{to: to, stop: func() { cancel(); watching.Wait() }}
 	watching.Go(func() {
 		for wake.Sleep(ctx, interval) {
-			select {
-			case <-g.wrote:
-			default:
-				if starved() {
-					cutOff()
-				}
+			if !g.wrote.Swap(false) && starved() {
+				cutOff()
 			}
 		}
 	})
@@ -41,6 +38,6 @@ func guardStalls(to io.Writer, interval time.Duration, starved func() bool, cutO
 }
 
 func (g *stallGuard) Write(p []byte) (int, error) {
-	defer g.wrote.Ring()
+	defer g.wrote.Store(true)
 	return g.to.Write(p)
 }
