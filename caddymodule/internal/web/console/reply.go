@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"net/url"
 	"strconv"
+	"strings"
 
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 )
@@ -76,21 +77,16 @@ func writeJSON(w http.ResponseWriter, answer any) error {
 // into a URL as it is. One over maxKeyBytes is cut, and ends in "…", which no other does.
 type wireKey keyspace.Text
 
+// toWire turns a query's escapes into a wireKey's.
+var toWire = strings.NewReplacer("%2F", "/", "+", "%20", "~", "%7E")
+
 // MarshalText implements encoding.TextMarshaler.
 func (k wireKey) MarshalText() ([]byte, error) {
-	const digits = "0123456789ABCDEF"
-	text := make([]byte, 0, min(len(k), maxKeyBytes))
-	for _, b := range []byte(k[:min(len(k), maxKeyBytes)]) {
-		if 'a' <= b && b <= 'z' || 'A' <= b && b <= 'Z' || '0' <= b && b <= '9' || b == '/' || b == '-' || b == '_' || b == '.' {
-			text = append(text, b)
-		} else {
-			text = append(text, '%', digits[b>>4], digits[b&0xf])
-		}
-	}
+	text := toWire.Replace(url.QueryEscape(string(k[:min(len(k), maxKeyBytes)])))
 	if len(k) > maxKeyBytes {
-		text = append(text, "…"...)
+		text += "…"
 	}
-	return text, nil
+	return []byte(text), nil
 }
 
 // text returns a parameter of the query, which may hold any bytes.

@@ -4,20 +4,44 @@ import (
 	"context"
 	"errors"
 	"net/http"
+	"time"
 
 	"go.uber.org/zap"
 
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cluster"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/inspect"
 	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 )
 
 const (
+	// inspectionLife is how long the members' answers are shared. Each costs a connection to every member.
+	inspectionLife = 2 * time.Second
 	// maxRows bounds every list.
 	maxRows = 200
 	// maxLeaseKeys bounds the keys, and the locks, that are listed for one lease.
 	maxLeaseKeys = 10
 )
+
+// overview asks etcd nothing and scans only the leases, so it can be polled.
+func (c *Console) overview(call call) error {
+	return writeJSON(call.w, struct {
+		// Time is the proxy's, in milliseconds, so that rates do not depend on the network.
+		Time    int64           `json:"time"`
+		Status  cluster.Status  `json:"status"`
+		Traffic inspect.Traffic `json:"traffic"`
+	}{time.Now().UnixMilli(), c.cluster.Status(), inspect.TrafficOf(c.cluster)})
+}
+
+func (c *Console) members(call call) error {
+	status, err := c.inspection.Get(call.Context(), inspectionLife, c.cluster.Inspect)
+	if err != nil {
+		return err
+	}
+	return writeJSON(call.w, struct {
+		Members []cluster.Member `json:"members"`
+	}{status.Members})
+}
 
 // A list is some rows, and whether there are more.
 type list[T any] struct {
