@@ -7,7 +7,6 @@ import (
 	"errors"
 	"hash/maphash"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -30,13 +29,12 @@ var errNotReady = errors.New("the mirror of etcd is not ready, so no backend is 
 type Set struct {
 	log  *zap.Logger
 	seed maphash.Seed
-	// ready is closed by the first snapshot.
-	ready     chan struct{}
-	readyOnce sync.Once
-
-	// Only Follow writes tree, and it does so under mu.
-	mu   sync.RWMutex
-	tree *btree.BTreeG[backend]
+	// tree belongs to Follow. Requests read published, its copy as of the last update, so they never
+	// wait for parsing, and see a revision whole or not at all.
+	tree      *btree.BTreeG[backend]
+	published atomic.Pointer[btree.BTreeG[backend]]
+	// ready is closed once there is such a copy.
+	ready chan struct{}
 }
 
 type backend struct {
@@ -72,33 +70,24 @@ func (s *Set) Follow(ctx context.Context, watches *watchproxy.Proxy, prefix stri
 	}
 }
 
-// apply changes a copy of the tree, so that requests never wait for parsing, and
-// see a revision whole or not at all.
 func (s *Set) apply(u watchproxy.Update) {
-	next := newTree()
-	if !u.Snapshot {
-		s.mu.Lock()
-		next = s.tree.Clone()
-		s.mu.Unlock()
+	last := s.tree
+	if u.Snapshot {
+		s.tree = newTree()
 	}
 	for _, item := range u.Items {
 		b := backend{key: string(item.Key), digest: maphash.Bytes(s.seed, item.Value)}
 		if item.Deleted {
-			next.Delete(b)
-			continue
-		}
-		before, found := s.tree.Get(b)
-		if found && before.digest == b.digest {
-			b = before
+			s.tree.Delete(b)
+		} else if before, found := last.Get(b); found && before.digest == b.digest {
+			s.tree.ReplaceOrInsert(before)
 		} else {
-			b = s.parse(b, item.Value)
+			s.tree.ReplaceOrInsert(s.parse(b, item.Value))
 		}
-		next.ReplaceOrInsert(b)
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.tree = next
-	s.readyOnce.Do(func() { close(s.ready) })
+	if s.published.Swap(s.tree.Clone()) == nil {
+		close(s.ready)
+	}
 }
 
 // parse completes a backend whose value is new.
@@ -114,9 +103,7 @@ func (s *Set) parse(b backend, value []byte) backend {
 // Each calls f with the host:port of each backend under prefix, in key order. It leaves out a backend
 // that asks for TLS, unless encrypts says that requests to its address have that.
 func (s *Set) Each(ctx context.Context, prefix string, encrypts func(hostPort string) bool, f func(hostPort string)) error {
-	select {
-	case <-s.ready:
-	default:
+	if s.published.Load() == nil {
 		select {
 		case <-s.ready:
 		case <-time.After(readyWait):
@@ -125,9 +112,7 @@ func (s *Set) Each(ctx context.Context, prefix string, encrypts func(hostPort st
 			return ctx.Err()
 		}
 	}
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	s.tree.AscendGreaterOrEqual(backend{key: prefix}, func(b backend) bool {
+	s.published.Load().AscendGreaterOrEqual(backend{key: prefix}, func(b backend) bool {
 		if !strings.HasPrefix(b.key, prefix) {
 			return false
 		}
