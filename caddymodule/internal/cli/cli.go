@@ -6,7 +6,6 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
-	"io"
 	"net/http"
 	"net/url"
 	"os"
@@ -32,10 +31,10 @@ func init() {
 			cmd.AddCommand(
 				status, promote, disconnect, topCommand(), versionCommand(), grpcProxyCommand(),
 				adminCommand("console", "Prints a link into the console, for use while etcd's auth is off", runConsole),
-				listCommand("clients", "Lists the clients, busiest first", printClients, "sort"),
-				listCommand("watches", "Lists the open watches", printWatches, "client", "prefix"),
-				listCommand("leases", "Lists the leases in use, with their keys and locks", printLeases, "client"),
-				listCommand("keys", "Lists the hottest keys, and the largest prefixes", printKeys, "prefix"),
+				listCommand("clients", "Lists the clients, busiest first", clientsTable, "sort"),
+				listCommand("watches", "Lists the open watches", watchesTable, "client", "prefix"),
+				listCommand("leases", "Lists the leases in use, with their keys and locks", leasesTable, "client"),
+				listCommand("keys", "Lists the hottest keys, and the largest prefixes", keysTable, "prefix"),
 			)
 		},
 	})
@@ -97,7 +96,7 @@ func ask[T any](c adminClient, method, path string, query url.Values) (answer T,
 }
 
 // askAndShow is ask and show.
-func askAndShow[T any](c adminClient, method, path string, query url.Values, table func(T, io.Writer) error) error {
+func askAndShow[T any](c adminClient, method, path string, query url.Values, table func(T) string) error {
 	answer, err := ask[T](c, method, path, query)
 	if err != nil {
 		return err
@@ -106,10 +105,15 @@ func askAndShow[T any](c adminClient, method, path string, query url.Values, tab
 }
 
 // show prints an answer as a table, or with --json as JSON.
-func show[T any](c adminClient, answer T, table func(T, io.Writer) error) error {
-	if !c.Bool("json") {
-		return table(answer, os.Stdout)
+func show[T any](c adminClient, answer T, table func(T) string) error {
+	if c.Bool("json") {
+		return printJSON(answer)
 	}
+	_, err := fmt.Print(table(answer))
+	return err
+}
+
+func printJSON(answer any) error {
 	text, err := json.MarshalIndent(answer, "", "  ")
 	if err != nil {
 		return err

@@ -2,7 +2,6 @@ package cli
 
 import (
 	"fmt"
-	"io"
 	"net/http"
 	"os"
 
@@ -24,17 +23,20 @@ type ConsoleLink struct {
 	Link string `json:"link"`
 }
 
+// runConsole prints only the links to standard output, one on a line, so that a script can hand them to a browser.
 func runConsole(c adminClient) error {
-	return askAndShow(c, http.MethodPost, "/etcd/console", c.query(), ConsoleLinks.print)
-}
-
-// print writes only the links to out, one on a line, so that a script can hand them to a browser.
-func (l ConsoleLinks) print(out io.Writer) error {
-	for _, c := range l.Consoles {
-		if c.Socket != "" {
-			fmt.Fprintf(os.Stderr, "The next console is on the socket %s. Open it your usual way, and paste this link into its page.\n", c.Socket)
+	links, err := ask[ConsoleLinks](c, http.MethodPost, "/etcd/console", c.query())
+	if err != nil {
+		return err
+	}
+	if c.Bool("json") {
+		return printJSON(links)
+	}
+	for _, l := range links.Consoles {
+		if l.Socket != "" {
+			fmt.Fprintf(os.Stderr, "The next console is on the socket %s. Open it your usual way, and paste this link into its page.\n", l.Socket)
 		}
-		if _, err := fmt.Fprintln(out, c.Link); err != nil {
+		if _, err := fmt.Println(l.Link); err != nil {
 			return err
 		}
 	}

@@ -2,7 +2,6 @@ package cli
 
 import (
 	"fmt"
-	"io"
 	"net/http"
 	"strings"
 
@@ -22,7 +21,7 @@ var listFlags = map[string]string{
 }
 
 // listCommand returns the command for the route of the same name, whose parameters are flags.
-func listCommand[T any](name, short string, table func(T, io.Writer) error, flags ...string) *cobra.Command {
+func listCommand[T any](name, short string, table func(T) string, flags ...string) *cobra.Command {
 	flags = append(flags, "limit")
 	cmd := adminCommand(name, short, func(c adminClient) error {
 		return askAndShow(c, http.MethodGet, "/etcd/"+name, c.query(flags...), table)
@@ -43,30 +42,28 @@ type Disconnection struct {
 func runDisconnect(c adminClient) error {
 	query := c.query()
 	query.Set("client", c.Arg(0))
-	return askAndShow(c, http.MethodPost, "/etcd/disconnect", query, func(d Disconnection, out io.Writer) error {
-		return writeTable(out, "CLIENT\tENDED", []Disconnection{d}, false, func(d Disconnection) string {
-			return fmt.Sprintf("%s\t%d", cell(d.Client), d.Ended)
-		})
+	return askAndShow(c, http.MethodPost, "/etcd/disconnect", query, func(d Disconnection) string {
+		return align(fmt.Sprintf("CLIENT\tENDED\n%s\t%d\n", cell(d.Client), d.Ended))
 	})
 }
 
-func printClients(list inspect.ClientList, out io.Writer) error {
+func clientsTable(list inspect.ClientList) string {
 	const header = "CLIENT\tCALLS/S\tCONNECTIONS\tSTREAMS\tWATCHES\tLEASES\tCALLS\tWRITES\tREFUSED\tIN\tOUT\tHOT KEY"
-	return writeTable(out, header, list.Clients, list.Truncated, func(c inspect.Client) string {
+	return tableOf(header, list.Clients, list.Truncated, func(c inspect.Client) string {
 		return fmt.Sprintf("%s\t%.1f\t%d\t%d\t%d\t%d\t%d\t%d\t%d\t%s\t%s\t%s", cell(c.Name), c.Rate, c.Connections, c.Streams, c.Watches, c.Leases,
 			c.Calls, c.Writes, c.Refused, sizeCell(c.BytesIn), sizeCell(c.BytesOut), cell(c.HotKey))
 	})
 }
 
-func printWatches(list inspect.WatchList, out io.Writer) error {
-	return writeTable(out, "CLIENT\tKEY\tRANGE END\tREVISION", list.Watches, list.Truncated, func(w inspect.Watch) string {
+func watchesTable(list inspect.WatchList) string {
+	return tableOf("CLIENT\tKEY\tRANGE END\tREVISION", list.Watches, list.Truncated, func(w inspect.Watch) string {
 		return fmt.Sprintf("%s\t%s\t%s\t%d", cell(w.Client), cell(w.Key), cell(w.RangeEnd), w.Revision)
 	})
 }
 
-func printLeases(list inspect.LeaseList, out io.Writer) error {
+func leasesTable(list inspect.LeaseList) string {
 	const keysShown = 3
-	return writeTable(out, "ID\tCLIENT\tTTL\tHOLDS\tWAITS FOR\tKEYS", list.Leases, list.Truncated, func(l inspect.Lease) string {
+	return tableOf("ID\tCLIENT\tTTL\tHOLDS\tWAITS FOR\tKEYS", list.Leases, list.Truncated, func(l inspect.Lease) string {
 		byHeld := map[bool][]keyspace.Text{}
 		for _, lock := range l.Locks {
 			byHeld[lock.Held] = append(byHeld[lock.Held], lock.Name)
@@ -79,18 +76,14 @@ func printLeases(list inspect.LeaseList, out io.Writer) error {
 	})
 }
 
-func printHotKeys(keys []inspect.HotKey, out io.Writer) error {
-	return writeTable(out, "HOT KEY\tREADS\tWRITES\tMOSTLY BY", keys, false, func(k inspect.HotKey) string {
+func hotKeysTable(keys []inspect.HotKey) string {
+	return tableOf("HOT KEY\tREADS\tWRITES\tMOSTLY BY", keys, false, func(k inspect.HotKey) string {
 		return fmt.Sprintf("%s\t%d\t%d\t%s", cell(k.Key), k.Reads, k.Writes, cell(k.Client))
 	})
 }
 
-func printKeys(list inspect.KeyList, out io.Writer) error {
-	if err := printHotKeys(list.Hot, out); err != nil {
-		return err
-	}
-	_, _ = fmt.Fprintln(out)
-	return writeTable(out, "PREFIX\tKEYS\tSIZE", list.Sizes, list.Truncated, func(s inspect.Size) string {
+func keysTable(list inspect.KeyList) string {
+	return hotKeysTable(list.Hot) + "\n" + tableOf("PREFIX\tKEYS\tSIZE", list.Sizes, list.Truncated, func(s inspect.Size) string {
 		return fmt.Sprintf("%s\t%d\t%s", cell(s.Prefix), s.Keys, sizeCell(s.Bytes))
 	})
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"io"
 	"maps"
 	"net/http"
 	"slices"
@@ -21,7 +20,7 @@ type StatusReport struct {
 func runStatus(c adminClient) error {
 	report, err := ask[StatusReport](c, http.MethodGet, "/etcd/status", c.query())
 	if err == nil {
-		err = show(c, report, StatusReport.print)
+		err = show(c, report, StatusReport.table)
 	}
 	if err != nil || !c.Bool("check") {
 		return err
@@ -38,10 +37,10 @@ func runStatus(c adminClient) error {
 }
 
 func runPromote(c adminClient) error {
-	return askAndShow(c, http.MethodPost, "/etcd/promote", c.query("replace"), StatusReport.print)
+	return askAndShow(c, http.MethodPost, "/etcd/promote", c.query("replace"), StatusReport.table)
 }
 
-func (r StatusReport) print(out io.Writer) error {
+func (r StatusReport) table() string {
 	var summary, members, faults strings.Builder
 	for _, name := range slices.Sorted(maps.Keys(r.Clusters)) {
 		s := r.Clusters[name]
@@ -68,9 +67,6 @@ func (r StatusReport) print(out io.Writer) error {
 			}
 		}
 	}
-	table := newTable(out)
-	_, _ = fmt.Fprint(table,
-		"CLUSTER\tREADY\tROLE\tREVISION\tLAG\tCOMPACTED\tWATCHES\tCATCHING UP\tSTREAMS\tLEASES\tAUTH\tALARMS\n", summary.String(),
-		"\nCLUSTER\tMEMBER\tID\tCLIENT URLS\tLEARNER\tIN USE\tHEALTHY\tLEADER\tVERSION\tDB SIZE\tALARMS\n", members.String(), faults.String())
-	return table.Flush()
+	return align("CLUSTER\tREADY\tROLE\tREVISION\tLAG\tCOMPACTED\tWATCHES\tCATCHING UP\tSTREAMS\tLEASES\tAUTH\tALARMS\n" + summary.String() +
+		"\nCLUSTER\tMEMBER\tID\tCLIENT URLS\tLEARNER\tIN USE\tHEALTHY\tLEADER\tVERSION\tDB SIZE\tALARMS\n" + members.String() + faults.String())
 }

@@ -2,26 +2,30 @@ package cli
 
 import (
 	"cmp"
-	"fmt"
-	"io"
 	"strconv"
 	"strings"
 	"text/tabwriter"
 )
 
-func newTable(out io.Writer) *tabwriter.Writer { return tabwriter.NewWriter(out, 0, 0, 2, ' ', 0) }
+// align lines up the cells of a text, which have tabs between them.
+func align(text string) string {
+	var aligned strings.Builder
+	w := tabwriter.NewWriter(&aligned, 0, 0, 2, ' ', 0)
+	_, _ = w.Write([]byte(text)) // A Builder cannot fail.
+	_ = w.Flush()
+	return aligned.String()
+}
 
-// writeTable prints a line for each row. The header and the lines have tabs between their cells.
-func writeTable[T any](out io.Writer, header string, rows []T, truncated bool, line func(T) string) error {
-	table := newTable(out)
-	_, _ = fmt.Fprintln(table, header)
+// tableOf has a line for each row. The header and the lines have tabs between their cells.
+func tableOf[T any](header string, rows []T, truncated bool, line func(T) string) string {
+	lines := []string{header}
 	for _, row := range rows {
-		_, _ = fmt.Fprintln(table, line(row))
+		lines = append(lines, line(row))
 	}
 	if truncated {
-		_, _ = fmt.Fprintln(table, "\nThe list is cut; --limit shows more.")
+		lines = append(lines, "\nThe list is cut; --limit shows more.")
 	}
-	return table.Flush()
+	return align(strings.Join(lines, "\n") + "\n")
 }
 
 // cell lists somebody else's texts, or has a dash for none.

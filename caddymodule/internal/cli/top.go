@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"os"
 	"slices"
@@ -50,9 +49,9 @@ func runTop(c adminClient) error {
 	}
 	onScreen := term.IsTerminal(int(os.Stdout.Fd())) && !c.Bool("json")
 	once := c.Bool("once") || !onScreen && !c.Changed("interval")
-	table := func(f frame, out io.Writer) error { return f.print(out, topRows) }
+	table := func(f frame) string { return f.table(topRows) }
 	if onScreen && !once {
-		table = frame.draw
+		table = frame.screen
 	}
 	for last := (frame{}); ; time.Sleep(interval) {
 		next, err := readFrame(c)
@@ -94,27 +93,21 @@ func (f frame) rateSince(last frame) {
 	slices.SortStableFunc(f.Clients, func(a, b inspect.Client) int { return cmp.Compare(b.Rate, a.Rate) })
 }
 
-func (f frame) print(out io.Writer, rows int) error {
-	_, _ = fmt.Fprintf(out, "%s\n\n", f.Time.Format(time.TimeOnly))
-	if err := printClients(inspect.ClientList{Clients: f.Clients[:min(len(f.Clients), rows)]}, out); err != nil {
-		return err
-	}
-	_, _ = fmt.Fprintln(out)
-	return printHotKeys(f.Hot[:min(len(f.Hot), rows)], out)
+func (f frame) table(rows int) string {
+	clients := inspect.ClientList{Clients: f.Clients[:min(len(f.Clients), rows)]}
+	return f.Time.Format(time.TimeOnly) + "\n\n" + clientsTable(clients) + "\n" + hotKeysTable(f.Hot[:min(len(f.Hot), rows)])
 }
 
-// draw fills the terminal.
-func (f frame) draw(out io.Writer) error {
+// screen fills the terminal.
+func (f frame) screen() string {
 	const otherLines = 6
 	width, height, err := term.GetSize(int(os.Stdout.Fd()))
 	if err != nil || width == 0 {
-		return f.print(out, topRows)
+		return f.table(topRows)
 	}
-	var text, screen strings.Builder
-	_ = f.print(&text, max(1, (height-otherLines)/2))
-	for line := range strings.Lines(text.String()) {
+	var screen strings.Builder
+	for line := range strings.Lines(f.table(max(1, (height-otherLines)/2))) {
 		fmt.Fprintf(&screen, "%.*s\n", width, strings.TrimSuffix(line, "\n"))
 	}
-	_, err = io.WriteString(out, clearScreen+screen.String())
-	return err
+	return clearScreen + screen.String()
 }

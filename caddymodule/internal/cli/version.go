@@ -3,7 +3,6 @@ package cli
 import (
 	"cmp"
 	"fmt"
-	"io"
 	"maps"
 	"net/http"
 	"runtime/debug"
@@ -40,15 +39,15 @@ func runVersion(c adminClient) error {
 			v.Clusters[name] = s.Version
 		}
 	}
-	return show(c, v, versions.print)
+	return show(c, v, versions.table)
 }
 
-func (v versions) print(out io.Writer) error {
+func (v versions) table() string {
 	rows := [][2]string{{"caddy-etcd", v.Plugin}, {"caddy", v.Caddy}, {"etcd", v.Etcd}}
 	for _, name := range slices.Sorted(maps.Keys(v.Clusters)) {
 		rows = append(rows, [2]string{fmt.Sprintf("cluster %q", name), v.Clusters[name]})
 	}
-	return writeTable(out, "PART\tVERSION", rows, false, func(row [2]string) string { return row[0] + "\t" + cell(row[1]) })
+	return tableOf("PART\tVERSION", rows, false, func(row [2]string) string { return row[0] + "\t" + cell(row[1]) })
 }
 
 // ModuleVersion returns the version of a Go module in this binary.
