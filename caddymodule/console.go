@@ -105,8 +105,7 @@ func (h *Console) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 	if !ours {
 		return next.ServeHTTP(w, r)
 	}
-	refusal := h.site.Refusal(r)
-	if refusal != nil {
+	if refusal := h.site.Refusal(r); refusal != nil {
 		return refusal.ServeHTTP(w, r)
 	}
 	r, done := h.site.Admit(r, route.Lasting())

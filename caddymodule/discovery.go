@@ -156,8 +156,7 @@ func (h *Discovery) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddy
 		}
 		return err
 	}
-	refusal := h.site.Refusal(r)
-	if refusal != nil {
+	if refusal := h.site.Refusal(r); refusal != nil {
 		return refusal.ServeHTTP(w, r)
 	}
 	if site.RefuseOtherSites(w, r) {

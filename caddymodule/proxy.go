@@ -202,19 +202,17 @@ func (p *Proxy) Provision(ctx caddy.Context) error {
 		p.site.OnStart(cluster.Auth.Track)
 	}
 
-	opts := p.options(cluster, ctx.Logger())
-	if !slices.Contains(p.Advertise, advertiseMembers) {
-		opts.Advertise, err = p.advertised(cluster)
-		if err != nil {
-			return err
-		}
+	advertise, err := p.advertised(cluster)
+	if err != nil {
+		return err
 	}
-	p.calls = pipeline.New(cluster.Cluster, &cluster.calls, opts)
+	log := ctx.Logger()
+	p.site.OnStart(func() { p.calls = pipeline.New(cluster.Cluster, &cluster.calls, p.options(config, advertise, log)) })
 	return nil
 }
 
 // options fills in the defaults.
-func (p *Proxy) options(cluster *sharedCluster, log *zap.Logger) pipeline.Options {
+func (p *Proxy) options(config *Cluster, advertise func() []string, log *zap.Logger) pipeline.Options {
 	opts := pipeline.Options{
 		Namespace:   keyspace.Namespace(p.Namespace),
 		ReadOnly:    p.ReadOnly,
@@ -223,6 +221,7 @@ func (p *Proxy) options(cluster *sharedCluster, log *zap.Logger) pipeline.Option
 		AuditAll:    p.Audit == auditAll,
 		MirrorReads: p.Reads == readsMirror,
 		StaleReads:  time.Duration(p.StaleReads),
+		Advertise:   advertise,
 		Watches: watchproxy.WatchOptions{
 			ProgressInterval: cmp.Or(time.Duration(p.ProgressInterval), defaultProgressInterval),
 			Limits: watchproxy.Limits{
@@ -237,12 +236,12 @@ func (p *Proxy) options(cluster *sharedCluster, log *zap.Logger) pipeline.Option
 		Streams:        &p.site.Usage().Streams,
 		Origin:         p.site.OriginOf,
 		Named:          publishClient,
-		Finished:       countRPCs(cluster.name),
+		Finished:       countRPCs(config.name),
 		Draining:       site.Draining,
 		Log:            log,
 	}
 	if p.Audit != "" {
-		opts.AuditLog = cluster.log.Named("audit")
+		opts.AuditLog = config.shared.log.Named("audit")
 	}
 	return opts
 }
@@ -254,8 +253,11 @@ func publishClient(r *http.Request, name account.Name) {
 	r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer).Set(clientPlaceholder, string(name))
 }
 
-// advertised returns a function that gives the URLs for MemberList.
+// advertised returns a function that gives the URLs for MemberList, or nil for etcd's own.
 func (p *Proxy) advertised(cluster *sharedCluster) (func() []string, error) {
+	if slices.Contains(p.Advertise, advertiseMembers) {
+		return nil, nil
+	}
 	own, err := upstream.ParseEndpoints(p.Advertise, p.site.Secure())
 	if err == nil && len(own) == 0 && p.AdvertiseGroup != "" {
 		err = errors.New("the list is empty")
@@ -289,8 +291,7 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 		}
 		return err
 	}
-	refusal := p.site.Refusal(r)
-	if refusal != nil {
+	if refusal := p.site.Refusal(r); refusal != nil {
 		return refusal.ServeHTTP(w, r)
 	}
 	if !health.IsPage(r) && site.RefuseOtherSites(w, r) {

@@ -33,7 +33,6 @@ type check struct {
 
 // buildChecks do not depend on the config, so a reload does not repeat them.
 var buildChecks = []check{
-	{"order of provisioning", caddyModule, sync.OnceValue(site.CheckPlacement)},
 	{"stream IDs", grpcModule, sync.OnceValue(upstream.CheckStreamIDs)},
 	{"unsent calls", grpcModule, sync.OnceValue(upstream.CheckUnsent)},
 	{"revision counter", etcdModule, sync.OnceValue(mirror.CheckCounter)},

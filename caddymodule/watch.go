@@ -96,8 +96,8 @@ func (h *Watch) Provision(ctx caddy.Context) error {
 		Heartbeat:   cmp.Or(time.Duration(h.Heartbeat), defaultHeartbeat),
 		MaxResponse: int(cmp.Or(h.MaxResponseSize, defaultMaxResponseSize)),
 		MaxStreams:  cmp.Or(h.MaxStreams, defaultMaxHTTPWatches),
-		Streams:     &h.site.Usage().Streams,
 	}
+	h.site.OnStart(func() { h.handler.Streams = &h.site.Usage().Streams })
 	return nil
 }
 
@@ -108,8 +108,7 @@ func (h *Watch) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 	if r.Method != http.MethodGet {
 		return next.ServeHTTP(w, r)
 	}
-	refusal := h.site.Refusal(r)
-	if refusal != nil {
+	if refusal := h.site.Refusal(r); refusal != nil {
 		return refusal.ServeHTTP(w, r)
 	}
 	if site.RefuseOtherSites(w, r) {

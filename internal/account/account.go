@@ -83,8 +83,8 @@ type Account struct {
 
 // allowanceUnder needs a.mu.
 func (a *Account) allowanceUnder(p *Policy, t instant) *allowance {
-	scope := p.Load().scope
-	i := slices.IndexFunc(a.allowances, func(al *allowance) bool { return al.rules.scope == scope })
+	scope := p.Load().Scope
+	i := slices.IndexFunc(a.allowances, func(al *allowance) bool { return al.rules.Scope == scope })
 	if i < 0 {
 		a.allowances = slices.DeleteFunc(a.allowances, func(al *allowance) bool { return al.unused(t) })
 		i, a.allowances = len(a.allowances), append(a.allowances, &allowance{account: a})

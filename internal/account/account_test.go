@@ -19,7 +19,7 @@ import (
 )
 
 func entrance(t testing.TB, rules ...Rule) Entrance {
-	compiled, err := NewRules(new(Scope), rules)
+	compiled, err := NewRules(rules)
 	require.NoError(t, err)
 	by := Entrance{Policy: new(Policy)}
 	by.Policy.Store(compiled)
@@ -186,7 +186,7 @@ func FuzzRules(f *testing.F) {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, client string) {
-		rules, err := NewRules(nil, []Rule{{Clients: []string{client}, Limit: Limit{Calls: 1}}})
+		rules, err := NewRules([]Rule{{Clients: []string{client}, Limit: Limit{Calls: 1}}})
 		if who, isUser := strings.CutPrefix(client, User); err == nil && isUser && !strings.Contains(who, "*") {
 			require.EqualValues(t, 1, rules.limitOf(NameOf(User, who)).Calls)
 		}

@@ -26,7 +26,8 @@ type Rule struct {
 // Rules are one handler's. A name that is given in full wins over any pattern, and among
 // patterns the first wins.
 type Rules struct {
-	scope    *Scope
+	// Scope must be set before they are put in force.
+	Scope    *Scope
 	exact    map[Name]*Limit
 	patterns []pattern
 	others   *Limit
@@ -48,8 +49,8 @@ type Policy struct{ atomic.Pointer[Rules] }
 var unlimited Limit
 
 // NewRules checks the clients' names.
-func NewRules(scope *Scope, rules []Rule) (*Rules, error) {
-	rs := &Rules{scope: scope, exact: map[Name]*Limit{}, others: &unlimited}
+func NewRules(rules []Rule) (*Rules, error) {
+	rs := &Rules{exact: map[Name]*Limit{}, others: &unlimited}
 	given := map[string]bool{}
 	for _, rule := range rules {
 		if len(rule.Clients) == 0 && rs.others != &unlimited {

@@ -52,8 +52,9 @@ func trackConnections(server *caddyhttp.Server) {
 // Limit sets the rules of a handler that is being provisioned. They take effect when its config
 // starts, for the streams that it takes over too.
 func (s *Site) Limit(rules []account.Rule) error {
-	limits, err := account.NewRules(&s.counts.allowances, rules)
+	limits, err := account.NewRules(rules)
 	s.OnStart(func() {
+		limits.Scope = &s.counts.allowances
 		for _, row := range s.joined.tenures {
 			row[0].policy.Store(limits)
 		}

@@ -14,6 +14,7 @@ import (
 	"crypto/sha256"
 	"crypto/x509"
 	"encoding/json"
+	"fmt"
 	"maps"
 	"regexp"
 	"slices"
@@ -32,6 +33,8 @@ type guards struct {
 	late []lateGuard
 	// otherHosts are the patterns of the server's other sites.
 	otherHosts []string
+	// matchers describes those around the handler, which tell it from others in its site.
+	matchers string
 }
 
 // unguardingServerFields have no say in who gets through, or are read in detail.
@@ -68,6 +71,11 @@ func (c *serverConfig) guardsOf(handler caddy.Module, host string) (g guards, er
 	g.otherHosts = otherHosts(c.Routes, host)
 	for _, way := range slices.Concat(ways, errorWays) {
 		g.late = append(g.late, lateGuardsOf(way)...)
+		for _, p := range way {
+			for _, set := range p.entered().Match {
+				g.matchers += fmt.Sprint(set)
+			}
+		}
 	}
 
 	describe := func(f flattener) (steps [][]step) {

@@ -23,7 +23,8 @@ import (
 type secrets struct{ inURLs []urlSecret }
 
 type urlSecret struct {
-	site placement
+	// site returns the hosts of the handler's sites, and those of the sites before them.
+	site func() (hosts, earlier []string)
 	mask func(string) string
 }
 
@@ -53,7 +54,17 @@ func (s *Site) RedactTokens() {
 // the requests for its site goes through mask, since headers such as Referer repeat a URL.
 func (s *Site) RedactURLs(mask func(string) string) {
 	s.RedactTokens()
-	s.server.secrets.inURLs = append(s.server.secrets.inURLs, urlSecret{s.placement, mask})
+	site := sync.OnceValues(func() (hosts, earlier []string) {
+		config, err := s.server.config()
+		if err != nil {
+			return []string{anyHost}, nil
+		}
+		if ways := waysTo(s.handler, config.Routes); len(ways) > 0 {
+			earlier = otherHosts(config.Routes[:ways[0][0].route], anyHost)
+		}
+		return config.hostsOf(s.handler), earlier
+	})
+	s.server.secrets.inURLs = append(s.server.secrets.inURLs, urlSecret{site, mask})
 }
 
 func (s *secrets) wrapRoutes(routes caddyhttp.RouteList) {
@@ -91,7 +102,7 @@ func loggersOf(module any) (loggers []**zap.Logger) {
 func (s *secrets) maskFor(r *http.Request) func(string) string {
 	host := withoutPort(r.Host)
 	for _, secret := range s.inURLs {
-		if matchHost(secret.site.hosts, host) >= 0 && matchHost(secret.site.foreign, host) < 0 {
+		if hosts, earlier := secret.site(); matchHost(hosts, host) >= 0 && matchHost(earlier, host) < 0 {
 			return secret.mask
 		}
 	}

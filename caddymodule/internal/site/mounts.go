@@ -5,13 +5,11 @@ import (
 	"net"
 	"net/netip"
 	"net/url"
-	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp/rewrite"
 )
 
 // A mount is one way through a server's routes to a handler that serves pages. Its paths have no slash at the end.
@@ -20,72 +18,50 @@ type mount struct {
 	host string
 	// The page's path is stripped, which the routes take off, and then prefix, which the handler sees.
 	stripped, prefix string
-	// invoked is the named routes on the way.
-	invoked []string
 }
 
 // Prefixes returns the paths under which the handler's pages are, as it sees them.
 func (s *Site) Prefixes() (prefixes []string) {
-	for _, m := range s.mounts() {
+	for _, m := range s.mounts {
 		prefixes = append(prefixes, m.prefix)
 	}
 	return prefixes
 }
 
-// mountsIn returns the ways through routes to the handler, for a request that has come as far as outer.
-func (s *Site) mountsIn(routes caddyhttp.RouteList, outer mount) (mounts []mount) {
-	for _, route := range routes {
-		for _, m := range outer.matching(route) {
-			for _, handler := range route.Handlers {
-				if module, _ := handler.(caddy.Module); module == s.handler {
-					mounts = append(mounts, m)
-				}
-				switch handler := handler.(type) {
-				case *rewrite.Rewrite:
-					m = m.without(handler.StripPathPrefix)
-				case *caddyhttp.Subroute:
-					mounts = append(mounts, s.mountsIn(handler.Routes, m)...)
-				case *caddyhttp.Invoke:
-					named := s.server.NamedRoutes[handler.Name]
-					if named != nil && !slices.Contains(m.invoked, handler.Name) {
-						inner := m
-						inner.invoked = append(slices.Clone(m.invoked), handler.Name)
-						mounts = append(mounts, s.mountsIn(caddyhttp.RouteList{*named}, inner)...)
-					}
-				}
-			}
-			if len(route.MatcherSets) == 0 {
-				outer = m // Every request passes this route's rewrites on its way to the next.
-			}
-		}
+// mountsOf follows each way to a handler.
+func (c *serverConfig) mountsOf(handler caddy.Module) (mounts []mount) {
+	for _, w := range waysTo(handler, c.Routes) {
+		mounts = append(mounts, mount{}.after(flattener{}.way(w))...)
 	}
 	return mounts
 }
 
-// matching returns m once for each path that route matches, with the first of its hosts.
-func (m mount) matching(route caddyhttp.Route) (mounts []mount) {
-	if len(route.MatcherSets) == 0 {
+// after returns what becomes of m in some steps: one mount for each path that they match, with the
+// first of their hosts.
+func (m mount) after(steps []step) (mounts []mount) {
+	if len(steps) == 0 {
 		return []mount{m}
 	}
-	for _, set := range route.MatcherSets {
-		narrowed, patterns := m, []string{m.prefix}
-		for _, matcher := range set {
-			switch matcher := matcher.(type) {
-			case *caddyhttp.MatchHost:
-				if len(*matcher) > 0 {
-					narrowed.host = (*matcher)[0]
-				}
-			case *caddyhttp.MatchPath:
-				patterns = *matcher
-			}
+	first, rest := steps[0], steps[1:]
+	if !first.Entered || len(first.Match) == 0 {
+		strip, _ := first.Handler["strip_path_prefix"].(string)
+		return m.without(strip).after(rest)
+	}
+	for _, set := range first.Match {
+		narrowed, patterns := m, stringsIn(set["path"])
+		if hosts := hostPatterns(set["host"]); len(hosts) > 0 {
+			narrowed.host = hosts[0]
+		}
+		if len(patterns) == 0 {
+			patterns = []string{m.prefix}
 		}
 		for _, pattern := range patterns {
-			narrowed.prefix = strings.TrimRight(pattern, "/*")
+			narrowed.prefix = strings.ToLower(strings.TrimRight(pattern, "/*"))
 			// A wider matcher inside a narrower one lets nothing more in.
 			if hasPrefixFold(m.prefix, narrowed.prefix) {
 				narrowed.prefix = m.prefix
 			}
-			mounts = append(mounts, narrowed)
+			mounts = append(mounts, narrowed.after(rest)...)
 		}
 	}
 	return mounts
@@ -130,7 +106,7 @@ func (s *Site) Pages() (pages []Page) {
 	if listen.IsUnixNetwork() {
 		socket = listen.Host
 	}
-	for _, m := range s.mounts() {
+	for _, m := range s.mounts {
 		// A wildcard stands for any one label.
 		named := strings.ReplaceAll(caddy.NewReplacer().ReplaceAll(m.host, ""), "*", "console")
 		port := strconv.FormatUint(uint64(cmp.Or(listen.StartPort, usualPort)), 10)

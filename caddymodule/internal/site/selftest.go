@@ -1,14 +1,11 @@
 package site
 
 import (
-	"context"
-	"encoding/json"
 	"errors"
 	"maps"
 	"slices"
 
 	"github.com/caddyserver/caddy/v2"
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 )
 
 // Servers are those of one config that have a module of the plugin's.
@@ -45,25 +42,6 @@ func (all Servers) CheckLoggers() error {
 		if server.secrets != nil && !redacted {
 			return errors.New("they cannot all be reached, so tokens would be logged")
 		}
-	}
-	return nil
-}
-
-// CheckPlacement fails if Caddy does not provision routes as place expects. A handler that does
-// not exist stops the provisioning at the moment when one of the plugin's would call place.
-func CheckPlacement() error {
-	var routes caddyhttp.RouteList
-	if err := json.Unmarshal([]byte(`[
-		{"match": [{"host": ["before"]}], "handle": [{"handler": "vars"}], "terminal": true},
-		{"match": [{"host": ["own"]}], "handle": [{"handler": "missing"}]}
-	]`), &routes); err != nil {
-		return err
-	}
-	ctx, cancel := caddy.NewContext(caddy.Context{Context: context.Background()})
-	defer cancel()
-	_ = routes.Provision(ctx)
-	if p := place(ctx, routes); !slices.Equal(p.hosts, []string{"own"}) || !slices.Equal(p.foreign, []string{"before"}) {
-		return errors.New("a handler cannot tell which site it is in")
 	}
 	return nil
 }

@@ -8,8 +8,6 @@ import (
 	"net"
 	"net/http"
 	"strconv"
-	"strings"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -54,18 +52,14 @@ type Site struct {
 	handler caddy.Module
 	server  *loadedServer
 	listen  []caddy.NetworkAddress
-	// placement's hosts are just "" if the site has none.
-	placement
-	// mounts may be called only once Caddy has provisioned the whole server.
-	mounts func() []mount
+	log     *zap.Logger
+	closed  atomic.Bool
 
-	log *zap.Logger
-
+	// The rest is set when the config is committed, which is before the old config leaves its tenures.
+	joined   joined
 	counts   *Usage
 	usageKey usageKey
-	// joined is set when the config is committed, which is before the old config leaves its tenures.
-	joined joined
-	closed atomic.Bool
+	mounts   []mount
 }
 
 // New returns the site of a handler that is being provisioned. The policy is
@@ -76,8 +70,7 @@ func New(ctx caddy.Context, policy string, variants ...string) (*Site, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Site{handler: ctx.Module(), server: server, placement: place(ctx, server.Routes), log: ctx.Logger().With(zap.Strings("listen", server.Listen))}
-	s.mounts = sync.OnceValue(func() []mount { return s.mountsIn(server.Routes, mount{}) })
+	s := &Site{handler: ctx.Module(), server: server, log: ctx.Logger().With(zap.Strings("listen", server.Listen))}
 	listen := server.Listen
 	if len(listen) == 0 {
 		listen = []string{""}
@@ -86,19 +79,17 @@ func New(ctx caddy.Context, policy string, variants ...string) (*Site, error) {
 		variants = []string{""}
 	}
 	s.listen = parseListen(listen)
-	s.usageKey = usageKey{policy, listen[0], s.hosts[0], strings.Join(s.matchers, "\n")}
-	counts, _ := usages.LoadOrStore(s.usageKey, new(Usage))
-	s.counts = counts.(*Usage)
 	if !server.hasSite {
 		server.hasSite = true
 		trackConnections(server.Server)
 		s.OnStart(func() { server.clientAuths = server.readClientAuths(ctx) })
 	}
 	s.OnStart(func() {
-		// The self-test rejects a config whose routes cannot be read.
-		if config, err := server.config(); err == nil {
-			s.joinTenures(config, policy, listen, variants)
-		}
+		config, _ := server.config() // The self-test rejects a config whose routes cannot be read.
+		s.joinTenures(config, policy, listen, variants)
+		s.usageKey = usageKey{policy, listen[0], s.joined.hosts[0], s.joined.guards[0].matchers}
+		counts, _ := usages.LoadOrStore(s.usageKey, new(Usage))
+		s.counts, s.mounts = counts.(*Usage), config.mountsOf(s.handler)
 	})
 	return s, nil
 }
@@ -118,7 +109,7 @@ func answer(status int, text string) caddyhttp.Handler {
 // Refusal returns what must answer r in the handler's place, or nil. A handler calls it for each
 // request that it would serve, before anything else of the site's.
 func (s *Site) Refusal(r *http.Request) caddyhttp.Handler {
-	if !s.server.load.await(r.Context()) || len(s.joined.guards) == 0 {
+	if !s.server.load.await(r.Context()) {
 		return notCommitted
 	}
 	i := s.hostIndex(r)
@@ -147,7 +138,7 @@ func (s *Site) Close() error {
 	return errors.Join(errs...)
 }
 
-// Usage is shared with the handlers that stood here in earlier configs.
+// Usage is shared with the handlers that stood here in earlier configs. It is nil before OnStart.
 func (s *Site) Usage() *Usage { return s.counts }
 
 // Secure reports whether the server has TLS.

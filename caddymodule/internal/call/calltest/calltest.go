@@ -38,7 +38,7 @@ func (b *Bench) Conn(last call.Handler, stages ...call.Stage) grpc.ClientConnInt
 
 // Bare returns a connection whose calls go through the stages to last, within a budget of 1 MiB.
 func (b *Bench) Bare(last call.Handler, stages ...call.Stage) grpc.ClientConnInterface {
-	rules, _ := account.NewRules(new(account.Scope), []account.Rule{{Limit: b.Limit}}) // It names no client.
+	rules, _ := account.NewRules([]account.Rule{{Limit: b.Limit}}) // It names no client.
 	policy := new(account.Policy)
 	policy.Store(rules)
 	inFlight := budget.New(1<<20, status.Error(codes.ResourceExhausted, "the budget is full"))
