@@ -1,6 +1,7 @@
 package upstream
 
 import (
+	"cmp"
 	"context"
 	"crypto/x509"
 	"encoding/pem"
@@ -19,10 +20,9 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
-	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/recent"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
 
@@ -52,49 +52,33 @@ type nameChecks struct {
 
 	mu sync.Mutex
 	// latest is emptied when it holds maxCertifiedPools.
-	latest map[Identity]*nameCheck
+	latest map[Identity]*checkedName
 	// ownName is what the proxy's certificate said when it could last be read.
 	ownName *string
 }
 
+type checkedName struct {
+	recent.Answer[nameCheck]
+	// logged is whether the log has called it reserved, since it last was not.
+	logged atomic.Bool
+}
+
 type nameCheck struct {
-	askedAt time.Time
-	// done is closed once the rest is set.
-	done     chan struct{}
+	askedAt  time.Time
 	reserved bool
 	err      error
-	// abandoned says that err is only about the caller who asked.
-	abandoned bool
 }
 
-func (c *nameCheck) finished() bool {
-	select {
-	case <-c.done:
-		return true
-	default:
-		return false
-	}
-}
-
-func (c *nameCheck) usable() bool {
-	failed := c.finished() && c.err != nil
-	return !failed && time.Since(c.askedAt) < nameCheckLife
-}
-
-// join returns a check to wait for or, if there is none, a new one for the caller to make.
-func (n *nameChecks) join(id Identity, afresh bool) (check *nameCheck, isNew, wasReserved bool) {
+func (n *nameChecks) of(id Identity) *checkedName {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	last := n.latest[id]
-	if last != nil && last.usable() && !afresh {
-		return last, false, false
-	}
 	if n.latest == nil || len(n.latest) >= maxCertifiedPools {
-		n.latest = map[Identity]*nameCheck{}
+		n.latest = map[Identity]*checkedName{}
 	}
-	check = &nameCheck{askedAt: time.Now(), done: make(chan struct{})}
-	n.latest[id] = check
-	return check, true, last != nil && (!last.finished() || last.reserved)
+	if n.latest[id] == nil {
+		n.latest[id] = new(checkedName)
+	}
+	return n.latest[id]
 }
 
 // ForgetRoles is for a change to etcd's users or roles.
@@ -130,37 +114,33 @@ func (n *nameChecks) reserved(ctx context.Context, key poolKey, afresh bool) (bo
 	if !key.identity.ByWildcard {
 		return false, nil
 	}
-	for {
-		check, isNew, wasReserved := n.join(key.identity, afresh)
-		if isNew {
-			n.checkName(ctx, key, check)
-			if check.reserved && !wasReserved {
-				n.log.Warn("a certificate that only a wildcard matches is named as the proxy's user, or as one with the root role, "+
-					"so its callers are anonymous; to let them in, give identity the name in full", zap.String("name", key.identity.User))
-			}
-			return check.reserved, check.err
+	name, arrived := n.of(key.identity), time.Now()
+	for maxAge := nameCheckLife; ; maxAge = 0 {
+		check, err := name.Get(ctx, maxAge, func(ctx context.Context) nameCheck { return n.check(ctx, key, name) })
+		if err != nil {
+			return false, cmp.Or(status.FromContextError(ctx.Err()).Err(), err)
 		}
-		select {
-		case <-check.done:
-			if !check.abandoned {
-				return check.reserved, check.err
-			}
-		case <-ctx.Done():
-			return false, status.FromContextError(ctx.Err()).Err()
+		age := arrived.Sub(check.askedAt)
+		stillGood := check.err == nil && !afresh && age < nameCheckLife
+		if age <= 0 || stillGood {
+			return check.reserved, check.err
 		}
 	}
 }
 
-func (n *nameChecks) checkName(ctx context.Context, key poolKey, check *nameCheck) {
-	defer close(check.done)
-	check.err = contain.Do(func() (err error) {
-		check.reserved, err = n.isOwnUser(key.identity.User)
-		if err == nil && !check.reserved {
-			check.reserved, err = n.hasRootRole(ctx, key)
-		}
-		return err
-	})
-	check.abandoned = check.err != nil && ctx.Err() != nil
+func (n *nameChecks) check(ctx context.Context, key poolKey, name *checkedName) nameCheck {
+	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
+	defer cancel()
+	check := nameCheck{askedAt: time.Now()}
+	check.reserved, check.err = n.isOwnUser(key.identity.User)
+	if check.err == nil && !check.reserved {
+		check.reserved, check.err = n.hasRootRole(ctx, key)
+	}
+	if !name.logged.Swap(check.reserved) && check.reserved {
+		n.log.Warn("a certificate that only a wildcard matches is named as the proxy's user, or as one with the root role, "+
+			"so its callers are anonymous; to let them in, give identity the name in full", zap.String("name", key.identity.User))
+	}
+	return check
 }
 
 // isOwnUser knows the proxy by its username, and by the name in its certificate.
@@ -204,7 +184,6 @@ func commonNameIn(certFile string) (string, error) {
 
 // hasRootRole asks on the connection that the call itself will need, and so opens no other.
 func (n *nameChecks) hasRootRole(ctx context.Context, key poolKey) (bool, error) {
-	ctx = metadata.NewOutgoingContext(ctx, nil)
 	_, err := pb.NewMaintenanceClient(n.conns.pool(key)).HashKV(ctx, &pb.HashKVRequest{Revision: ImpossibleRevision})
 	switch {
 	case Is(err, rpctypes.ErrGRPCPermissionDenied, rpctypes.ErrGRPCUserNotFound, rpctypes.ErrGRPCUserEmpty),
