@@ -68,7 +68,7 @@ type Account struct {
 	queue *list.List
 	place *list.Element
 
-	// mu guards the rest, and the allowances and the links of calls.
+	// mu guards the rest, and the allowances.
 	mu          sync.Mutex
 	counts      Counts
 	recentCalls recent
@@ -77,8 +77,8 @@ type Account struct {
 	// doubts paces the questions about its claims.
 	doubts     bucket
 	allowances []*allowance
-	// lasting is the first of its streams and waiting calls.
-	lasting *Call
+	// lasting has its streams and waiting calls.
+	lasting map[*Call]struct{}
 }
 
 // allowanceUnder needs a.mu.

@@ -3,12 +3,14 @@ package account
 import (
 	"container/list"
 	"iter"
+	"slices"
 	"sync"
 	"sync/atomic"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
 
@@ -122,11 +124,14 @@ func (b *Book) Disconnect(name Name) (ended int, known bool) {
 	if a == nil {
 		return 0, false
 	}
-	calls := a.unlistAll()
-	for _, c := range calls {
-		c.stream.Abort(errDisconnected)
+	// All are found before any is ended, so that those which come back at once stay.
+	streams := slices.Collect(wake.Walk(&a.mu, &a.lasting, func(c *Call, _ struct{}) (*rpc.Stream, bool) {
+		return c.stream, c.stream.Context().Err() == nil
+	}))
+	for _, stream := range streams {
+		stream.Abort(errDisconnected)
 	}
-	return len(calls), true
+	return len(streams), true
 }
 
 // A Statement is an account at one moment.

@@ -35,11 +35,8 @@ type Call struct {
 	allowance *allowance
 	policy    *Policy
 	stream    *rpc.Stream
-
-	// The account's lock guards the rest.
-	previous, next *Call
-	kind           Kind
-	listed         bool
+	// kind is guarded by the account's lock.
+	kind Kind
 }
 
 // Open ties a call to a client's account until it ends.
@@ -58,7 +55,10 @@ func (b *Book) Open(stream *rpc.Stream, name Name, by Entrance, kind Kind) *Call
 	a.recentCalls.add(t)
 	if kind&Lasting != 0 {
 		a.counts.Streams++
-		a.list(c)
+		if a.lasting == nil {
+			a.lasting = map[*Call]struct{}{}
+		}
+		a.lasting[c] = struct{}{}
 	}
 	stream.Meter = c
 	return c
@@ -95,7 +95,10 @@ func (c *Call) Close() {
 	c.allowance.open--
 	if c.kind&Lasting != 0 {
 		a.counts.Streams--
-		a.unlist(c)
+		delete(a.lasting, c)
+	}
+	if a.counts.Streams == 0 {
+		a.lasting = nil // A map never shrinks.
 	}
 	a.mu.Unlock()
 	a.book.release(a)
@@ -205,49 +208,4 @@ func (c *Call) RemoveWatch() {
 		c.allowance.watches--
 		a.counts.Watches--
 	}
-}
-
-// list needs a.mu.
-func (a *Account) list(c *Call) {
-	if c.next = a.lasting; c.next != nil {
-		c.next.previous = c
-	}
-	a.lasting, c.listed = c, true
-}
-
-// unlist needs a.mu.
-func (a *Account) unlist(c *Call) {
-	if !c.listed {
-		return
-	}
-	if c.previous != nil {
-		c.previous.next = c.next
-	} else {
-		a.lasting = c.next
-	}
-	if c.next != nil {
-		c.next.previous = c.previous
-	}
-	c.previous, c.next, c.listed = nil, nil, false
-}
-
-// unlistAll returns the calls that were listed. The hub may wait for a.mu, so that is taken for
-// one call at a time. Calls are listed at the front, and those that come meanwhile stay.
-func (a *Account) unlistAll() (calls []*Call) {
-	// The cursor stands in the list before the next call to take.
-	cursor := new(Call)
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	a.list(cursor)
-	defer a.unlist(cursor)
-	for cursor.next != nil {
-		c := cursor.next
-		a.unlist(c)
-		a.mu.Unlock()
-		if c.stream != nil { // Otherwise it is the cursor of another, whose calls these now are.
-			calls = append(calls, c)
-		}
-		a.mu.Lock()
-	}
-	return calls
 }
