@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"math"
+	"math/rand/v2"
 	"net"
 	"net/http"
 	"sync/atomic"
@@ -142,4 +143,14 @@ func AskPeer(ctx context.Context, peerURL string, files TLS) (peers []Peer, err 
 		return nil, fmt.Errorf("asking %s for its members: %w", e, err)
 	}
 	return peers, nil
+}
+
+// Resolver returns one that asks the DNS servers at addresses, or the system's if there are none.
+func Resolver(addresses []string) *net.Resolver {
+	if len(addresses) == 0 {
+		return net.DefaultResolver
+	}
+	return &net.Resolver{PreferGo: true, Dial: func(ctx context.Context, network, _ string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, network, addresses[rand.N(len(addresses))])
+	}}
 }

@@ -1,6 +1,7 @@
 package pipeline
 
 import (
+	"sync"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -24,6 +25,7 @@ import (
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call/stage/streams"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call/stage/tenancy"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/cluster"
+	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/leaseid"
 	"github.com/caddyetcd/caddy-etcd/internal/mirror"
 )
@@ -85,4 +87,17 @@ func when(on bool, stage call.Stage) call.Stage {
 		return stage
 	}
 	return nil
+}
+
+// Shared is what the stages of all of a cluster's handlers keep, across reloads too. The zero value
+// is ready.
+type Shared struct {
+	members members.History
+	// ledgers has a *quota.Ledger for each namespace that a config has named.
+	ledgers sync.Map
+}
+
+func (s *Shared) ledgerOf(ns keyspace.Namespace) *quota.Ledger {
+	ledger, _ := s.ledgers.LoadOrStore(ns, new(quota.Ledger))
+	return ledger.(*quota.Ledger)
 }
