@@ -5,7 +5,6 @@ import (
 	"iter"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/google/btree"
@@ -38,7 +37,8 @@ type Catalog struct {
 	// filled is closed when the pages are done. err is then why they failed, if they did.
 	filled chan struct{}
 	err    error
-	used   atomic.Bool
+	// used is guarded by the lock of the catalogs, so that none is dropped just as it is handed out.
+	used bool
 
 	// mu guards the rest.
 	mu      sync.Mutex
@@ -57,7 +57,6 @@ type catalogs struct {
 // Catalog returns that of a prefix, which has every revision up to the store's Rev.
 func (s *Store) Catalog(ctx context.Context, prefix string) (*Catalog, error) {
 	c := s.catalogOf(prefix)
-	c.used.Store(true)
 	select {
 	case <-c.filled:
 		return c, c.err
@@ -70,10 +69,11 @@ func (s *Store) catalogOf(prefix string) *Catalog {
 	s.catalogs.mu.Lock()
 	defer s.catalogs.mu.Unlock()
 	if i := slices.IndexFunc(s.catalogs.all, func(c *Catalog) bool { return c.prefix == prefix }); i >= 0 {
+		s.catalogs.all[i].used = true
 		return s.catalogs.all[i]
 	}
 	c := &Catalog{
-		prefix: prefix, filled: make(chan struct{}), written: map[string]struct{}{},
+		prefix: prefix, used: true, filled: make(chan struct{}), written: map[string]struct{}{},
 		entries: btree.NewG(32, func(a, b Entry) bool { return a.Key < b.Key }),
 	}
 	s.catalogs.all = append(s.catalogs.all, c)
@@ -85,12 +85,19 @@ func (s *Store) catalogOf(prefix string) *Catalog {
 func (s *Store) keepCatalog(c *Catalog) {
 	c.err = contain.Do(func() error { return c.fill(s) })
 	close(c.filled)
-	for c.err == nil && c.used.Swap(false) {
+	for s.catalogs.retain(c) {
 		wake.Sleep(s.failed, catalogLife)
 	}
-	s.catalogs.mu.Lock()
-	defer s.catalogs.mu.Unlock()
-	s.catalogs.all = slices.DeleteFunc(s.catalogs.all, func(other *Catalog) bool { return other == c })
+}
+
+// retain drops c unless it has been used since the last call, and reports whether it stays.
+func (cs *catalogs) retain(c *Catalog) bool {
+	cs.mu.Lock()
+	defer cs.mu.Unlock()
+	stays := c.used && c.err == nil
+	c.used = false
+	cs.all = slices.DeleteFunc(cs.all, func(other *Catalog) bool { return other == c && !stays })
+	return stays
 }
 
 func (c *Catalog) fill(s *Store) error {
