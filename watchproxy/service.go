@@ -146,7 +146,7 @@ func (c *watchCall) create(req *wire.Create) error {
 	if err := c.mirror.AwaitFit(ctx); err != nil {
 		return err
 	}
-	known := req.Start < 0 || c.auth.Known(c.who, req.Key, req.End)
+	known := req.Start < 0 || c.auth.KnownSince(c.who, req.Key, req.End, time.Time{})
 	if !known && c.inquire(*req, arrived) {
 		return nil
 	}

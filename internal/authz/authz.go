@@ -69,12 +69,8 @@ func (a *Authorizer) locked(f func()) {
 	f()
 }
 
-// Known reports, without asking, whether who is known to be allowed the range.
-func (a *Authorizer) Known(who upstream.Credential, key, end []byte) bool {
-	return a.KnownSince(who, key, end, time.Time{})
-}
-
-// KnownSince is Known by a question that was sent at since, or later.
+// KnownSince reports, without asking, whether who is known to be allowed the range, by a question
+// that was sent at since or later.
 func (a *Authorizer) KnownSince(who upstream.Credential, key, end []byte, since time.Time) bool {
 	a.mu.RLock()
 	defer a.mu.RUnlock()

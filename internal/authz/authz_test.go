@@ -73,7 +73,7 @@ func TestConcurrentCallersGetTheirOwnVerdicts(t *testing.T) {
 					err = Refusal(err)
 				}
 				assert.Equal(t, c.want, err, c.key)
-				assert.False(t, c.want != nil && f.Known(c.who, []byte(c.key), nil))
+				assert.False(t, c.want != nil && f.KnownSince(c.who, []byte(c.key), nil, time.Time{}))
 				f.Forget()
 			})
 		}

@@ -67,21 +67,13 @@ type login struct {
 	// token is nil until the first login, and after it has been dropped.
 	token atomic.Pointer[token]
 
-	mu sync.Mutex
-	// semaphores is by member ID. With one for all members, a frozen one could hold up the others.
-	semaphores map[uint64]chan struct{}
+	// semaphores has a chan struct{} for each member ID. With one for all, a frozen member could hold up the others.
+	semaphores sync.Map
 }
 
 func (l *login) semaphoreAt(member uint64) chan struct{} {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.semaphores == nil {
-		l.semaphores = map[uint64]chan struct{}{}
-	}
-	if l.semaphores[member] == nil {
-		l.semaphores[member] = make(chan struct{}, 1)
-	}
-	return l.semaphores[member]
+	semaphore, _ := l.semaphores.LoadOrStore(member, make(chan struct{}, 1))
+	return semaphore.(chan struct{})
 }
 
 // A loginRoute is a way to log in.

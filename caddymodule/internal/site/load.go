@@ -30,8 +30,10 @@ const commitPatience = 10 * time.Second
 // A load is one of Caddy's configs. Its servers and onCommit change only while it is provisioned.
 type load struct {
 	// ctx ends when the config is rejected or replaced.
-	ctx       context.Context
-	committed chan struct{}
+	ctx context.Context
+	// committed ends with the commit.
+	committed context.Context
+	commit    context.CancelFunc
 	servers   map[*caddyhttp.Server]*loadedServer
 	onCommit  []func()
 }
@@ -58,7 +60,8 @@ func loadOf(ctx caddy.Context) (*load, error) {
 	if known, ok := loads.Load(events); ok {
 		return known.(*load), nil
 	}
-	l := &load{ctx: ctx, committed: make(chan struct{}), servers: map[*caddyhttp.Server]*loadedServer{}}
+	l := &load{ctx: ctx, servers: map[*caddyhttp.Server]*loadedServer{}}
+	l.committed, l.commit = context.WithCancel(context.Background())
 	loads.Store(events, l)
 	contain.OnDone(ctx, func() { loads.Delete(events) })
 	return l, events.Subscribe(&caddyevents.Subscription{Events: []string{"started", "stopping"}, Handlers: []caddyevents.Handler{l}})
@@ -101,18 +104,11 @@ func (l *load) commitLocked() {
 	for _, f := range l.onCommit {
 		f()
 	}
-	close(l.committed)
+	l.commit()
 	inEffect.Store(l)
 }
 
-func (l *load) isCommitted() bool {
-	select {
-	case <-l.committed:
-		return true
-	default:
-		return false
-	}
-}
+func (l *load) isCommitted() bool { return l.committed.Err() != nil }
 
 // await reports whether l is committed, and waits if that is still open.
 func (l *load) await(ctx context.Context) bool {
@@ -122,7 +118,7 @@ func (l *load) await(ctx context.Context) bool {
 	ctx, cancel := context.WithTimeout(ctx, commitPatience)
 	defer cancel()
 	select {
-	case <-l.committed:
+	case <-l.committed.Done():
 	case <-l.ctx.Done():
 	case <-ctx.Done():
 	}

@@ -64,7 +64,8 @@ func (s Stage) strip(msg []byte, kind protoreflect.MessageDescriptor) (_ []byte,
 			continue
 		}
 
-		value, _ := protowire.ConsumeBytes(whole[tagSize(whole):])
+		_, _, tagSize := protowire.ConsumeTag(whole)
+		value, _ := protowire.ConsumeBytes(whole[tagSize:])
 		if inner := field.Message(); inner != nil {
 			value, err = s.strip(value, inner)
 			if err != nil {
@@ -79,9 +80,4 @@ func (s Stage) strip(msg []byte, kind protoreflect.MessageDescriptor) (_ []byte,
 		out = protowire.AppendBytes(protowire.AppendTag(out, number, wireType), value)
 	}
 	return out, nil
-}
-
-func tagSize(field []byte) int {
-	_, _, size := protowire.ConsumeTag(field)
-	return size
 }
