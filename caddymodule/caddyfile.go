@@ -88,6 +88,7 @@ func (c *Cluster) syntax() options {
 		"discover":         {parse: c.parseDiscover},
 		"standby":          block(&c.Standby, (*Standby).syntax),
 		"embedded":         block(&c.Embedded, (*Embedded).syntax),
+		"login_reuse":      interval(&c.LoginReuse),
 		"member_sync":      interval(&c.MemberSync),
 		"username":         text(&c.Username),
 		"password":         text(&c.Password),

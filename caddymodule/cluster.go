@@ -44,6 +44,10 @@ type Cluster struct {
 	Username string `json:"username,omitempty"`
 	Password string `json:"password,omitempty"`
 
+	// LoginReuse is how long a client that repeats a login may get the same token, which
+	// spares etcd a bcrypt. Default: 30s. "off" has etcd judge each login.
+	LoginReuse Interval `json:"login_reuse,omitempty"`
+
 	// TLS secures connections to etcd. With it, endpoints that have no scheme use
 	// TLS too.
 	TLS *TLS `json:"tls,omitempty"`

@@ -31,6 +31,7 @@ const (
 	readsUpstream    = "upstream"
 	advertiseMembers = "members"
 
+	defaultLoginReuse          = 30 * time.Second
 	defaultProgressInterval    = 10 * time.Second
 	minProgressInterval        = 100 * time.Millisecond
 	defaultMaxWatches          = 20_000_000
@@ -219,6 +220,7 @@ func (p *Proxy) options(config *Cluster, advertise func() []string, log *zap.Log
 		Limited:     len(p.Limit) > 0,
 		Quota:       int64(p.Quota),
 		AuditAll:    p.Audit == auditAll,
+		LoginReuse:  max(0, cmp.Or(time.Duration(config.LoginReuse), defaultLoginReuse)),
 		MirrorReads: p.Reads == readsMirror,
 		StaleReads:  time.Duration(p.StaleReads),
 		Advertise:   advertise,

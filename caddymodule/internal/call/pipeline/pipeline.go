@@ -38,6 +38,9 @@ type Options struct {
 	AuditLog *zap.Logger
 	AuditAll bool
 
+	// LoginReuse is how long a repeated login may get the same token, or 0.
+	LoginReuse time.Duration
+
 	MirrorReads bool
 	// StaleReads is how long after etcd is lost the mirror answers serializable reads.
 	StaleReads time.Duration

@@ -21,6 +21,7 @@ import (
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call/stage/quota"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call/stage/reads"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call/stage/receive"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call/stage/relogin"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call/stage/serving"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call/stage/streams"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call/stage/tenancy"
@@ -68,6 +69,7 @@ func stages(c *cluster.Cluster, shared *Shared, o Options) []call.Stage {
 		floor.Stage{Mirror: c.Mirror, ForgetRights: c.Auth.Forget},
 
 		// Who answers.
+		relogin.Stage{State: &shared.logins, Etcd: c.Upstream, Reuse: o.LoginReuse, Floor: c.Mirror.Floor},
 		when(o.Advertise != nil, members.Advertise{URLs: o.Advertise, History: &shared.members}),
 		members.Rounds{Upstream: c.Upstream, History: &shared.members},
 		members.Turns{Upstream: c.Upstream, History: &shared.members, Log: o.Log},
@@ -93,6 +95,7 @@ func when(on bool, stage call.Stage) call.Stage {
 // is ready.
 type Shared struct {
 	members members.History
+	logins  relogin.State
 	// ledgers has a *quota.Ledger for each namespace that a config has named.
 	ledgers sync.Map
 }

@@ -1,0 +1,108 @@
+// Package relogin spares etcd the bcrypt of a repeated login, and has the other logins take turns.
+//
+// etcd stays the only judge. A repeated login gets the token that etcd gave before, but only once
+// etcd has shown, after that login's arrival, that it still takes the token. A change of password or
+// the end of a user ends its tokens, so that is as good as asking for a new one.
+package relogin
+
+import (
+	"context"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call"
+	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+)
+
+// loginTimeout bounds a login at etcd, which goes on if its caller leaves.
+const loginTimeout = 30 * time.Second
+
+// State is what all of a cluster's handlers share, across reloads too. The zero value is ready.
+type State struct {
+	tokens  tokens
+	guesses guesses
+	queue   queue
+	history history
+}
+
+// Stage passes a login on only when it is its turn.
+type Stage struct {
+	*State
+	Etcd Etcd
+	// Reuse is how long after a login its token may be given again. At 0 it never is.
+	Reuse time.Duration
+	// Floor is the highest revision known.
+	Floor func() int64
+}
+
+// Concerns takes Authenticate.
+func (Stage) Concerns(m *call.Method) bool { return m.Path == pb.Auth_Authenticate_FullMethodName }
+
+// Handle looks for a token on arrival, and again when the login's turn comes. So of many equal logins
+// that wait together, only the first few get to etcd.
+func (s Stage) Handle(ctx context.Context, c *call.Call, next call.Handler) (*call.Reply, error) {
+	request, err := c.Encode()
+	if err != nil {
+		return nil, err
+	}
+	l := login{digest: digestOf(request), user: c.LoginName(), source: c.Caller.Bearer(), arrived: time.Now()}
+	if s.tokens.find(l.digest) == nil {
+		s.guesses.miss(l, s.queue.loginTime())
+	}
+	for kept := s.usable(l); ; {
+		if kept != nil && s.confirm(ctx, kept, l.arrived) {
+			s.guesses.succeed(l)
+			return s.reply(c, kept), nil
+		}
+		if err := s.queue.enter(ctx, l); err != nil {
+			return nil, err
+		}
+		kept = s.usable(l)
+		if kept == nil {
+			return s.logIn(ctx, c, l, next)
+		}
+		s.queue.leave(0)
+	}
+}
+
+// usable returns the token that a login may be answered with, or nil.
+func (s Stage) usable(l login) *token {
+	kept := s.tokens.find(l.digest)
+	if kept == nil || time.Since(kept.askedAt) >= s.Reuse || s.guesses.suspect(l, s.queue.loginTime()) {
+		return nil
+	}
+	return kept
+}
+
+// logIn has etcd judge a login whose turn it is. The turn lasts until etcd answers, as etcd goes on
+// with its bcrypt whatever the caller does.
+func (s Stage) logIn(ctx context.Context, c *call.Call, l login, next call.Handler) (*call.Reply, error) {
+	var took time.Duration
+	defer func() { s.queue.leave(took) }()
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), loginTimeout)
+	defer cancel()
+
+	var era uint64
+	if s.Reuse > 0 && !s.tokens.signed.Load() {
+		era = s.history.current(ctx, s.Etcd)
+	}
+	askedAt := time.Now()
+	reply, err := next(ctx, c)
+	if err == nil || upstream.Is(err, rpctypes.ErrGRPCAuthNotEnabled) {
+		took = time.Since(askedAt)
+	}
+	var resp pb.AuthenticateResponse
+	if err == nil && s.Reuse > 0 && reply.Decode(&resp) == nil {
+		s.guesses.succeed(l)
+		s.tokens.keep(newToken(l.digest, resp.Token, askedAt, era), s.Reuse)
+	}
+	return reply, err
+}
+
+func (s Stage) reply(c *call.Call, kept *token) *call.Reply {
+	origin := s.Etcd.Origin()
+	header := &pb.ResponseHeader{ClusterId: origin.Cluster, MemberId: origin.Member, RaftTerm: origin.Term, Revision: s.Floor()}
+	return call.Paged(c.Method, call.Page(&pb.AuthenticateResponse{Header: header, Token: kept.text}))
+}

@@ -1,0 +1,252 @@
+package relogin
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"fmt"
+	"maps"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call/calltest"
+	"github.com/caddyetcd/caddy-etcd/internal/account"
+	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+)
+
+const bcryptTime = 50 * time.Millisecond
+
+// An etcd has simple tokens. A user's password is "right" until it is changed.
+type etcd struct {
+	sync.Mutex
+	passwords map[string]string
+	tokens    map[string]string
+	revision  uint64
+	authOff   bool
+	// hidesRevision is true of a release that tells it only to root.
+	hidesRevision bool
+
+	bcrypts, checks, busy, busiest int
+	state                          State
+}
+
+func newEtcd() *etcd {
+	return &etcd{passwords: map[string]string{}, tokens: map[string]string{}, revision: 1}
+}
+
+func (e *etcd) Origin() upstream.Origin       { return upstream.Origin{Cluster: 1, Member: 2} }
+func (e *etcd) Own() grpc.ClientConnInterface { return e.Callers() }
+func (e *etcd) Callers() grpc.ClientConnInterface {
+	return new(calltest.Bench).Conn(calltest.Etcd(e.answer))
+}
+
+func (e *etcd) AskAuth(context.Context) upstream.AuthMode {
+	if e.authOff {
+		return upstream.AuthOff
+	}
+	return upstream.AuthOn
+}
+
+// change sets a password. A member that is sent a snapshot keeps the user's tokens.
+func (e *etcd) change(user, password string, bySnapshot bool) {
+	e.Lock()
+	defer e.Unlock()
+	e.passwords[user] = password
+	e.revision++
+	maps.DeleteFunc(e.tokens, func(_, owner string) bool { return owner == user && !bySnapshot })
+}
+
+func (e *etcd) answer(ctx context.Context, req proto.Message) (proto.Message, error) {
+	if login, ok := req.(*pb.AuthenticateRequest); ok {
+		return e.authenticate(login)
+	}
+	e.Lock()
+	defer e.Unlock()
+	if _, ok := req.(*pb.AuthStatusRequest); ok && !e.hidesRevision {
+		return &pb.AuthStatusResponse{AuthRevision: e.revision}, nil
+	} else if ok {
+		return nil, rpctypes.ErrGRPCPermissionDenied
+	}
+	e.checks++
+	md, _ := metadata.FromOutgoingContext(ctx)
+	switch user := e.tokens[md["token"][0]]; {
+	case e.authOff || user == "root":
+		return nil, rpctypes.ErrGRPCFutureRev
+	case user == "":
+		return nil, rpctypes.ErrGRPCInvalidAuthToken
+	}
+	return nil, rpctypes.ErrGRPCPermissionDenied
+}
+
+func (e *etcd) authenticate(req *pb.AuthenticateRequest) (proto.Message, error) {
+	e.Lock()
+	defer e.Unlock()
+	if e.authOff {
+		return nil, rpctypes.ErrGRPCAuthNotEnabled
+	}
+	e.bcrypts++
+	e.busy++
+	e.busiest = max(e.busiest, e.busy)
+	// It has two cores.
+	took := bcryptTime * time.Duration(max(2, e.busy)) / 2
+	e.Unlock()
+	time.Sleep(took)
+	e.Lock()
+	e.busy--
+	if req.Password != cmp.Or(e.passwords[req.Name], "right") {
+		return nil, rpctypes.ErrGRPCAuthFailed
+	}
+	token := rand.Text() + ".1"
+	e.tokens[token] = req.Name
+	return &pb.AuthenticateResponse{Token: token}, nil
+}
+
+func (e *etcd) login(ctx context.Context, user, password string) (string, error) {
+	stage := Stage{State: &e.state, Etcd: e, Reuse: 30 * time.Second, Floor: func() int64 { return 1 }}
+	client := pb.NewAuthClient(new(calltest.Bench).Conn(calltest.Etcd(e.answer), stage))
+	// A fake clock would let a login arrive in the very instant of the last.
+	time.Sleep(time.Microsecond)
+	resp, err := client.Authenticate(ctx, &pb.AuthenticateRequest{Name: user, Password: password})
+	return resp.GetToken(), err
+}
+
+func (e *etcd) mustLogin(t *testing.T, user string) string {
+	t.Helper()
+	token, err := e.login(t.Context(), user, "right")
+	require.NoError(t, err)
+	return token
+}
+
+// bubble runs a test on a fake clock.
+func bubble(t *testing.T, test func(*testing.T, *etcd)) {
+	synctest.Test(t, func(t *testing.T) { test(t, newEtcd()) })
+}
+
+func TestARepeatedLoginGetsTheSameTokenForAWhile(t *testing.T) {
+	bubble(t, func(t *testing.T, e *etcd) {
+		first := e.mustLogin(t, "alice")
+		time.Sleep(20 * time.Second)
+		require.Equal(t, first, e.mustLogin(t, "alice"))
+		require.Equal(t, 1, e.bcrypts)
+		time.Sleep(20 * time.Second)
+		require.NotEqual(t, first, e.mustLogin(t, "alice"))
+	})
+}
+
+func TestAPasswordThatHasChangedIsRefusedAtOnce(t *testing.T) {
+	for _, user := range []string{"alice", "root"} {
+		for _, c := range []struct{ bySnapshot, hidesRevision bool }{{false, false}, {false, true}, {true, false}, {true, true}} {
+			bubble(t, func(t *testing.T, e *etcd) {
+				e.hidesRevision = c.hidesRevision
+				require.Equal(t, e.mustLogin(t, user), e.mustLogin(t, user))
+				e.change(user, "new", c.bySnapshot)
+				if c.bySnapshot {
+					time.Sleep(maxGap)
+				}
+				_, err := e.login(t.Context(), user, "right")
+				require.ErrorIs(t, err, rpctypes.ErrGRPCAuthFailed, "%s %+v", user, c)
+			})
+		}
+	}
+}
+
+func TestNoTokenIsGivenOnceAuthIsOff(t *testing.T) {
+	bubble(t, func(t *testing.T, e *etcd) {
+		e.mustLogin(t, "alice")
+		e.authOff = true
+		_, err := e.login(t.Context(), "alice", "right")
+		require.ErrorIs(t, err, rpctypes.ErrGRPCAuthNotEnabled)
+	})
+}
+
+func TestAFleetWithFewPasswordsCostsFewBcrypts(t *testing.T) {
+	bubble(t, func(t *testing.T, e *etcd) {
+		var fleet sync.WaitGroup
+		for i := range 1000 {
+			fleet.Go(func() { e.mustLogin(t, fmt.Sprint("user", i%10)) })
+		}
+		fleet.Wait()
+		require.LessOrEqual(t, e.bcrypts, 20)
+	})
+}
+
+func TestLoginsTakeTurnsAndKeepThemWhenTheirCallersLeave(t *testing.T) {
+	bubble(t, func(t *testing.T, e *etcd) {
+		var storm sync.WaitGroup
+		for i := range 200 {
+			storm.Go(func() {
+				ctx, cancel := context.WithTimeout(t.Context(), time.Duration(i)*bcryptTime/2)
+				defer cancel()
+				_, _ = e.login(ctx, "victim", fmt.Sprint("guess", i))
+			})
+		}
+		time.Sleep(time.Millisecond)
+		began := time.Now()
+		e.mustLogin(t, "bystander")
+		require.LessOrEqual(t, time.Since(began), 3*bcryptTime)
+		began = time.Now()
+		e.mustLogin(t, "bystander")
+		require.Less(t, time.Since(began), time.Millisecond)
+
+		storm.Wait()
+		time.Sleep(loginTimeout)
+		synctest.Wait()
+		require.Equal(t, fewestTurns, e.busiest)
+		require.Zero(t, e.state.queue.atEtcd+e.state.queue.waiting.size+len(e.state.queue.waiting.named))
+	})
+}
+
+func TestAGuesserWhoHangsUpFindsNoPassword(t *testing.T) {
+	bubble(t, func(t *testing.T, e *etcd) {
+		e.mustLogin(t, "alice")
+		for i := range 100 {
+			password := fmt.Sprint("guess", i)
+			if i > freeMisses+1 && i%10 == 0 {
+				password = "right"
+			}
+			ctx, cancel := context.WithTimeout(t.Context(), time.Millisecond)
+			go func() { _, _ = e.login(ctx, "alice", password) }()
+			<-ctx.Done()
+			cancel()
+		}
+		time.Sleep(loginTimeout / 2)
+		synctest.Wait()
+		require.Zero(t, e.checks)
+
+		bcrypts := e.bcrypts
+		e.mustLogin(t, "alice")
+		require.Equal(t, bcrypts, e.bcrypts, "the suspicion has passed")
+	})
+}
+
+func TestGuessesElsewhereSlowOnlyASourceThatIsNewToTheUser(t *testing.T) {
+	var g guesses
+	known, unknown := login{user: "user:alice", source: "ip:1"}, login{user: "user:alice", source: "ip:2"}
+	g.succeed(known)
+	for i := range 100 {
+		g.miss(login{digest: digestOf([]byte{byte(i)}), user: "user:alice", source: account.Name(fmt.Sprint("ip:3.", i))}, time.Second)
+	}
+	require.False(t, g.suspect(known, time.Second))
+	require.True(t, g.suspect(unknown, time.Second))
+}
+
+func TestMoreLoginsGoToAnEtcdWithMoreCores(t *testing.T) {
+	for _, cores := range []int{2, 16} {
+		q := &queue{waiting: line{size: 1}}
+		for range 200 {
+			q.atEtcd = fewestTurns + q.extra
+			q.adaptLocked(bcryptTime * time.Duration(max(cores, q.atEtcd)) / time.Duration(cores))
+		}
+		require.GreaterOrEqual(t, q.atEtcd, cores)
+		require.LessOrEqual(t, q.atEtcd, cores*3/2)
+	}
+}

@@ -1,0 +1,104 @@
+package relogin
+
+import (
+	"crypto/hmac"
+	"crypto/rand"
+	"crypto/sha256"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/golang-jwt/jwt/v5"
+
+	"github.com/caddyetcd/caddy-etcd/internal/account"
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/upstream"
+)
+
+// maxTokens bounds those that are kept. They come no faster than etcd computes bcrypts.
+const maxTokens = 100_000
+
+// A digest stands for a name and a password, neither of which is kept. Its key never leaves the process.
+type digest [sha256.Size]byte
+
+var digestKey = []byte(rand.Text())
+
+// digestOf takes the encoded request, so that no two readings of one can differ.
+func digestOf(request []byte) digest {
+	mac := hmac.New(sha256.New, digestKey)
+	mac.Write(request)
+	return digest(mac.Sum(nil))
+}
+
+// A login is one call. Its source is the caller's certificate or address.
+type login struct {
+	digest       digest
+	user, source account.Name
+	arrived      time.Time
+}
+
+// A token is one that etcd has given for a digest.
+type token struct {
+	digest  digest
+	text    string
+	askedAt time.Time
+	// signed is true of a JWT. A simple token belongs to an era of the history.
+	signed bool
+	era    uint64
+
+	// checking is held during a check, and guards the rest.
+	checking chan struct{}
+	// goodAt is when the last question was sent that showed the password to be right.
+	goodAt  time.Time
+	refused bool
+}
+
+func newToken(d digest, text string, askedAt time.Time, era uint64) *token {
+	signed := upstream.ByToken(text).HasJWT()
+	return &token{digest: d, text: text, askedAt: askedAt, signed: signed, era: era, checking: make(chan struct{}, 1), goodAt: askedAt}
+}
+
+// life leaves whoever gets a JWT at least half of its time.
+func (t *token) life(most time.Duration) time.Duration {
+	var claims jwt.RegisteredClaims
+	if _, _, err := jwt.NewParser().ParseUnverified(t.text, &claims); err != nil || claims.ExpiresAt == nil {
+		return most
+	}
+	return min(most, time.Until(claims.ExpiresAt.Time)/2)
+}
+
+// tokens has the latest token of each digest. The zero value is ready.
+type tokens struct {
+	// signed is whether the last was a JWT.
+	signed atomic.Bool
+
+	mu     sync.Mutex
+	latest map[digest]*token
+}
+
+func (ts *tokens) find(d digest) *token {
+	ts.mu.Lock()
+	defer ts.mu.Unlock()
+	return ts.latest[d]
+}
+
+func (ts *tokens) keep(t *token, most time.Duration) {
+	ts.signed.Store(t.signed)
+	ts.mu.Lock()
+	defer ts.mu.Unlock()
+	if ts.latest == nil {
+		ts.latest = map[digest]*token{}
+	}
+	if len(ts.latest) < maxTokens {
+		ts.latest[t.digest] = t
+		contain.After(t.life(most)-time.Since(t.askedAt), func() { ts.drop(t) })
+	}
+}
+
+func (ts *tokens) drop(t *token) {
+	ts.mu.Lock()
+	defer ts.mu.Unlock()
+	if ts.latest[t.digest] == t {
+		delete(ts.latest, t.digest)
+	}
+}
