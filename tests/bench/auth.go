@@ -56,6 +56,11 @@ func (t *trial) logIn() {
 	key, end := workload{}.everything()
 	watched := rig.Permission{Kind: clientv3.PermissionType(clientv3.PermRead), Key: string(key), End: string(end)}
 	rig.EnableAuth(t, admin, password, rig.NewUser("mirror", password, rig.Read("")), rig.NewUser("tenant", password, watched))
+	t.getTokens()
+}
+
+func (t *trial) getTokens() {
+	admin := t.etcd.Client()
 	for user, token := range map[string]*string{"root": &t.logins.root, "tenant": &t.logins.tenant} {
 		resp, err := admin.Authenticate(t.ctx, user, password)
 		rig.Must(t)(resp, err)

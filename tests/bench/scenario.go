@@ -4,6 +4,9 @@ import "time"
 
 // scenarios is every scenario, in the order of the table.
 var scenarios = []scenario{
+	lifeScenario,
+	unsharedLifeScenario,
+	loginStormScenario(),
 	reconnectScenario,
 	loginsScenario(simpleTokens),
 	loginsScenario(jwtTokens),

@@ -27,7 +27,7 @@ const (
 // dial returns a connection that, like etcd's client, takes replies of any size.
 func (t *trial) dial(addr string, options ...grpc.DialOption) *grpc.ClientConn {
 	options = append(options, grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)))
-	if t.tls != nil && addr == t.addr {
+	if t.tls != nil && (addr == t.addr || t.peer == etcd) {
 		options = append(options, grpc.WithTransportCredentials(credentials.NewTLS(t.tls)))
 	}
 	return rig.Conn(t, addr, options...)

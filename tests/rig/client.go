@@ -1,7 +1,9 @@
 package rig
 
 import (
+	"context"
 	"crypto/tls"
+	"net"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
@@ -49,4 +51,12 @@ func Conn(tb TB, addr string, opts ...grpc.DialOption) *grpc.ClientConn {
 	}
 	tb.Cleanup(func() { _ = conn.Close() })
 	return conn
+}
+
+// From has a connection come from another loopback address than 127.0.0.1, which needs Linux.
+func From(ip net.IP) grpc.DialOption {
+	dialer := net.Dialer{LocalAddr: &net.TCPAddr{IP: ip}}
+	return grpc.WithContextDialer(func(ctx context.Context, addr string) (net.Conn, error) {
+		return dialer.DialContext(ctx, "tcp", addr)
+	})
 }
