@@ -16,6 +16,7 @@ type Answer[T any] struct {
 }
 
 type question[T any] struct {
+	askedAt time.Time
 	// done is closed once the rest is set. Until then answeredAt is zero, and needs Answer.mu.
 	done       chan struct{}
 	value      T
@@ -26,8 +27,23 @@ type question[T any] struct {
 // Get returns an answer that came less than maxAge ago, or that of the question under way. If there
 // is neither, it starts ask. Other callers share that, so it outlasts ctx, has none of its values, and
 // must have a timeout of its own. The error is the end of ctx, or a panic.
-func (a *Answer[T]) Get(ctx context.Context, maxAge time.Duration, ask func(context.Context) T) (none T, _ error) {
-	q := a.join(maxAge, ask)
+func (a *Answer[T]) Get(ctx context.Context, maxAge time.Duration, ask func(context.Context) T) (T, error) {
+	return a.join(ask, func(last *question[T]) bool { return time.Since(last.answeredAt) < maxAge }).await(ctx)
+}
+
+// Since is Get for an answer that must show all that happened before t. Its question is asked at t or
+// later, so those who come while one is under way share the next.
+func (a *Answer[T]) Since(ctx context.Context, t time.Time, ask func(context.Context) T) (T, error) {
+	isNew := func(q *question[T]) bool { return !q.askedAt.Before(t) }
+	for {
+		q := a.join(ask, isNew)
+		if value, err := q.await(ctx); err != nil || isNew(q) {
+			return value, err
+		}
+	}
+}
+
+func (q *question[T]) await(ctx context.Context) (none T, _ error) {
 	select {
 	case <-q.done:
 		return q.value, q.err
@@ -43,13 +59,13 @@ func (a *Answer[T]) Pending() bool {
 	return a.last != nil && a.last.answeredAt.IsZero()
 }
 
-func (a *Answer[T]) join(maxAge time.Duration, ask func(context.Context) T) *question[T] {
+func (a *Answer[T]) join(ask func(context.Context) T, willDo func(answered *question[T]) bool) *question[T] {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if a.last != nil && (a.last.answeredAt.IsZero() || time.Since(a.last.answeredAt) < maxAge) {
+	if a.last != nil && (a.last.answeredAt.IsZero() || willDo(a.last)) {
 		return a.last
 	}
-	q := &question[T]{done: make(chan struct{})}
+	q := &question[T]{askedAt: time.Now(), done: make(chan struct{})}
 	a.last = q
 	contain.Go(func() {
 		q.err = contain.Do(func() error {

@@ -69,7 +69,7 @@ func stages(c *cluster.Cluster, shared *Shared, o Options) []call.Stage {
 		floor.Stage{Mirror: c.Mirror, ForgetRights: c.Auth.Forget},
 
 		// Who answers.
-		relogin.Stage{State: &shared.logins, Etcd: c.Upstream, Reuse: o.LoginReuse, Floor: c.Mirror.Floor},
+		relogin.Stage{State: &shared.logins, Etcd: c.Upstream, Reuse: o.LoginReuse},
 		when(o.Advertise != nil, members.Advertise{URLs: o.Advertise, History: &shared.members}),
 		members.Rounds{Upstream: c.Upstream, History: &shared.members},
 		members.Turns{Upstream: c.Upstream, History: &shared.members, Log: o.Log},

@@ -7,6 +7,7 @@ package relogin
 
 import (
 	"context"
+	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -25,6 +26,8 @@ type State struct {
 	guesses guesses
 	queue   queue
 	history history
+	// authOff is what etcd said to the last login. The next one is then spared the question for its era.
+	authOff atomic.Bool
 }
 
 // Stage passes a login on only when it is its turn.
@@ -33,8 +36,6 @@ type Stage struct {
 	Etcd Etcd
 	// Reuse is how long after a login its token may be given again. At 0 it never is.
 	Reuse time.Duration
-	// Floor is the highest revision known.
-	Floor func() int64
 }
 
 // Concerns takes Authenticate.
@@ -52,9 +53,11 @@ func (s Stage) Handle(ctx context.Context, c *call.Call, next call.Handler) (*ca
 		s.guesses.miss(l, s.queue.loginTime())
 	}
 	for kept := s.usable(l); ; {
-		if kept != nil && s.confirm(ctx, kept, l.arrived) {
-			s.guesses.succeed(l)
-			return s.reply(c, kept), nil
+		if kept != nil {
+			if header := s.confirm(ctx, kept, l.arrived); header != nil {
+				s.guesses.succeed(l)
+				return call.Paged(c.Method, call.Page(&pb.AuthenticateResponse{Header: header, Token: kept.text})), nil
+			}
 		}
 		if err := s.queue.enter(ctx, l); err != nil {
 			return nil, err
@@ -84,25 +87,21 @@ func (s Stage) logIn(ctx context.Context, c *call.Call, l login, next call.Handl
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), loginTimeout)
 	defer cancel()
 
-	var era uint64
-	if s.Reuse > 0 && !s.tokens.signed.Load() {
-		era = s.history.current(ctx, s.Etcd)
+	var in era
+	if s.Reuse > 0 && !s.authOff.Load() {
+		in = s.history.since(ctx, s.Etcd, time.Now())
 	}
 	askedAt := time.Now()
 	reply, err := next(ctx, c)
-	if err == nil || upstream.Is(err, rpctypes.ErrGRPCAuthNotEnabled) {
+	authOff := upstream.Is(err, rpctypes.ErrGRPCAuthNotEnabled)
+	s.authOff.Store(authOff)
+	if err == nil || authOff {
 		took = time.Since(askedAt)
 	}
 	var resp pb.AuthenticateResponse
 	if err == nil && s.Reuse > 0 && reply.Decode(&resp) == nil {
 		s.guesses.succeed(l)
-		s.tokens.keep(newToken(l.digest, resp.Token, askedAt, era), s.Reuse)
+		s.tokens.keep(newToken(l.digest, &resp, askedAt, in), s.Reuse)
 	}
 	return reply, err
-}
-
-func (s Stage) reply(c *call.Call, kept *token) *call.Reply {
-	origin := s.Etcd.Origin()
-	header := &pb.ResponseHeader{ClusterId: origin.Cluster, MemberId: origin.Member, RaftTerm: origin.Term, Revision: s.Floor()}
-	return call.Paged(c.Method, call.Page(&pb.AuthenticateResponse{Header: header, Token: kept.text}))
 }

@@ -34,16 +34,17 @@ type etcd struct {
 	authOff   bool
 	// hidesRevision is true of a release that tells it only to root.
 	hidesRevision bool
+	// judge is the member that gets the calls with a token. Others go to member 1.
+	judge uint64
 
 	bcrypts, checks, busy, busiest int
 	state                          State
 }
 
 func newEtcd() *etcd {
-	return &etcd{passwords: map[string]string{}, tokens: map[string]string{}, revision: 1}
+	return &etcd{passwords: map[string]string{}, tokens: map[string]string{}, revision: 1, judge: 1}
 }
 
-func (e *etcd) Origin() upstream.Origin       { return upstream.Origin{Cluster: 1, Member: 2} }
 func (e *etcd) Own() grpc.ClientConnInterface { return e.Callers() }
 func (e *etcd) Callers() grpc.ClientConnInterface {
 	return new(calltest.Bench).Conn(calltest.Etcd(e.answer))
@@ -71,20 +72,23 @@ func (e *etcd) answer(ctx context.Context, req proto.Message) (proto.Message, er
 	}
 	e.Lock()
 	defer e.Unlock()
-	if _, ok := req.(*pb.AuthStatusRequest); ok && !e.hidesRevision {
-		return &pb.AuthStatusResponse{AuthRevision: e.revision}, nil
-	} else if ok {
-		return nil, rpctypes.ErrGRPCPermissionDenied
+	header := &pb.ResponseHeader{ClusterId: 1, MemberId: 1}
+	switch req.(type) {
+	case *pb.AuthStatusRequest:
+		if e.hidesRevision {
+			return nil, rpctypes.ErrGRPCPermissionDenied
+		}
+		return &pb.AuthStatusResponse{Header: header, Enabled: !e.authOff, AuthRevision: e.revision}, nil
+	case *pb.MemberListRequest:
+		return &pb.MemberListResponse{Header: header}, nil
 	}
 	e.checks++
 	md, _ := metadata.FromOutgoingContext(ctx)
-	switch user := e.tokens[md["token"][0]]; {
-	case e.authOff || user == "root":
-		return nil, rpctypes.ErrGRPCFutureRev
-	case user == "":
+	if !e.authOff && e.tokens[md["token"][0]] == "" {
 		return nil, rpctypes.ErrGRPCInvalidAuthToken
 	}
-	return nil, rpctypes.ErrGRPCPermissionDenied
+	header.MemberId = e.judge
+	return &pb.TxnResponse{Header: header}, nil
 }
 
 func (e *etcd) authenticate(req *pb.AuthenticateRequest) (proto.Message, error) {
@@ -107,11 +111,11 @@ func (e *etcd) authenticate(req *pb.AuthenticateRequest) (proto.Message, error) 
 	}
 	token := rand.Text() + ".1"
 	e.tokens[token] = req.Name
-	return &pb.AuthenticateResponse{Token: token}, nil
+	return &pb.AuthenticateResponse{Header: &pb.ResponseHeader{ClusterId: 1}, Token: token}, nil
 }
 
 func (e *etcd) login(ctx context.Context, user, password string) (string, error) {
-	stage := Stage{State: &e.state, Etcd: e, Reuse: 30 * time.Second, Floor: func() int64 { return 1 }}
+	stage := Stage{State: &e.state, Etcd: e, Reuse: 30 * time.Second}
 	client := pb.NewAuthClient(new(calltest.Bench).Conn(calltest.Etcd(e.answer), stage))
 	// A fake clock would let a login arrive in the very instant of the last.
 	time.Sleep(time.Microsecond)
@@ -157,6 +161,17 @@ func TestAPasswordThatHasChangedIsRefusedAtOnce(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestATokenIsNotTakenOnTheWordOfAMemberThatWasNotSeenCurrent(t *testing.T) {
+	bubble(t, func(t *testing.T, e *etcd) {
+		e.hidesRevision = true
+		require.Equal(t, e.mustLogin(t, "alice"), e.mustLogin(t, "alice"))
+		e.change("alice", "new", true)
+		e.judge = 2
+		_, err := e.login(t.Context(), "alice", "right")
+		require.ErrorIs(t, err, rpctypes.ErrGRPCAuthFailed)
+	})
 }
 
 func TestNoTokenIsGivenOnceAuthIsOff(t *testing.T) {

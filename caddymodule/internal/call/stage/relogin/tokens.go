@@ -5,13 +5,14 @@ import (
 	"crypto/rand"
 	"crypto/sha256"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/golang-jwt/jwt/v5"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
 	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/recent"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
 
@@ -42,20 +43,15 @@ type token struct {
 	digest  digest
 	text    string
 	askedAt time.Time
-	// signed is true of a JWT. A simple token belongs to an era of the history.
+	header  *pb.ResponseHeader
+	// era is that of a moment before it was asked for. signed is true of a JWT.
+	era    era
 	signed bool
-	era    uint64
-
-	// checking is held during a check, and guards the rest.
-	checking chan struct{}
-	// goodAt is when the last question was sent that showed the password to be right.
-	goodAt  time.Time
-	refused bool
+	checks recent.Answer[*pb.ResponseHeader]
 }
 
-func newToken(d digest, text string, askedAt time.Time, era uint64) *token {
-	signed := upstream.ByToken(text).HasJWT()
-	return &token{digest: d, text: text, askedAt: askedAt, signed: signed, era: era, checking: make(chan struct{}, 1), goodAt: askedAt}
+func newToken(d digest, resp *pb.AuthenticateResponse, askedAt time.Time, in era) *token {
+	return &token{digest: d, text: resp.Token, header: resp.Header, askedAt: askedAt, era: in, signed: upstream.ByToken(resp.Token).HasJWT()}
 }
 
 // life leaves whoever gets a JWT at least half of its time.
@@ -69,9 +65,6 @@ func (t *token) life(most time.Duration) time.Duration {
 
 // tokens has the latest token of each digest. The zero value is ready.
 type tokens struct {
-	// signed is whether the last was a JWT.
-	signed atomic.Bool
-
 	mu     sync.Mutex
 	latest map[digest]*token
 }
@@ -83,7 +76,6 @@ func (ts *tokens) find(d digest) *token {
 }
 
 func (ts *tokens) keep(t *token, most time.Duration) {
-	ts.signed.Store(t.signed)
 	ts.mu.Lock()
 	defer ts.mu.Unlock()
 	if ts.latest == nil {
