@@ -49,7 +49,7 @@ func (e era) includes(t *token) bool {
 	if t.signed {
 		e.gaps, e.member = t.era.gaps, t.era.member
 	}
-	return e.cluster != 0 && e == t.era
+	return e == t.era
 }
 
 // A history tells the eras apart. The zero value is ready.
@@ -102,27 +102,26 @@ func (s Stage) confirm(ctx context.Context, t *token, arrived time.Time) *pb.Res
 	if t.askedAt.After(arrived) {
 		return t.header
 	}
-	header, _ := t.checks.Since(ctx, arrived, func(ctx context.Context) *pb.ResponseHeader { // An error leaves it nil.
-		header := s.check(ctx, t)
-		if header == nil {
-			s.tokens.drop(t)
-		}
-		return header
-	})
+	header, _ := t.checks.Since(ctx, arrived, func(ctx context.Context) *pb.ResponseHeader { return s.check(ctx, t) }) // An error leaves it nil.
 	return header
 }
 
-// check sends an empty transaction, for which etcd judges nothing but the token.
+// check sends an empty transaction, for which etcd judges nothing but the token. It drops a token
+// that has ended, and keeps one that etcd has not answered for, as a fleet may be about to need that.
 func (s Stage) check(ctx context.Context, t *token) *pb.ResponseHeader {
 	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
 	now := s.history.since(ctx, s.Etcd, time.Now())
-	if !now.includes(t) {
+	if now == (era{}) {
 		return nil
 	}
 	resp, err := pb.NewKVClient(s.Etcd.Callers()).Txn(upstream.ByToken(t.text).On(ctx), &pb.TxnRequest{})
-	if err != nil || now.member != 0 && now.member != resp.Header.GetMemberId() {
+	if upstream.Denied(err) || !now.includes(t) {
+		s.tokens.drop(t)
 		return nil
 	}
-	return resp.Header
+	if now.member != 0 && now.member != resp.GetHeader().GetMemberId() {
+		return nil
+	}
+	return resp.GetHeader()
 }

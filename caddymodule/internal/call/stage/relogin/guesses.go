@@ -21,56 +21,63 @@ const (
 	freeMisses = 4
 	// maxDebt is how long suspicion outlasts the guessing.
 	maxDebt = 2 * time.Second
-	// debtSlots is the size of the table. Debtors that share a slot share their debt.
-	debtSlots = 1 << 16
+	// maxProven bounds the pairs of a user and a source that are remembered. Past it, all are forgotten.
+	maxProven = 1 << 20
 )
 
 var debtSeed = maphash.MakeSeed()
 
-// A debtor has a user, a source, or both.
-type debtor struct{ user, source account.Name }
-
-func (d debtor) hash() uint64 { return maphash.Comparable(debtSeed, d) }
-
-type debt struct {
-	// paidAt is in nanoseconds since the table was made.
-	paidAt time.Duration
-	// last is the start of the last digest that was counted. The same password again is no new guess.
-	last [8]byte
-	// proven is the hash of a user and a source that belong together.
-	proven uint64
-}
-
-// guesses is the table of debts. The zero value is ready.
-type guesses struct {
-	mu     sync.Mutex
-	madeAt time.Time
-	debts  []debt
-}
-
-func (g *guesses) debtLocked(d debtor) *debt {
-	if g.debts == nil {
-		g.madeAt, g.debts = time.Now(), make([]debt, debtSlots)
-	}
-	return &g.debts[d.hash()%debtSlots]
-}
+// A debtor is the hash of a user, a source, or both.
+type debtor uint64
 
 func (l login) debtors() (both, user, source debtor) {
-	return debtor{l.user, l.source}, debtor{user: l.user}, debtor{source: l.source}
+	of := func(user, source account.Name) debtor {
+		return debtor(maphash.Comparable(debtSeed, [2]account.Name{user, source}))
+	}
+	return of(l.user, l.source), of(l.user, ""), of("", l.source)
+}
+
+type debt struct {
+	paidAt time.Time
+	// last is the last login that was counted. The same password again is no new guess.
+	last digest
+}
+
+// guesses has the debts that are unpaid, or were a moment ago. The zero value is ready.
+type guesses struct {
+	mu      sync.Mutex
+	debts   map[debtor]debt
+	sweptAt time.Time
+	// proven has the pairs that have logged in.
+	proven map[debtor]bool
 }
 
 // miss counts a login for which no token is kept.
 func (g *guesses) miss(l login, loginTime time.Duration) {
 	both, user, source := l.debtors()
+	now := time.Now()
 	g.mu.Lock()
 	defer g.mu.Unlock()
+	if now.Sub(g.sweptAt) > maxDebt {
+		g.sweepLocked(now)
+	}
 	for _, who := range []debtor{both, user, source} {
-		d := g.debtLocked(who)
-		if guess := [8]byte(l.digest[:8]); guess != d.last {
-			now := time.Since(g.madeAt)
-			d.last, d.paidAt = guess, min(max(d.paidAt, now)+loginTime, now+freeMisses*loginTime+maxDebt)
+		if d := g.debts[who]; d.last != l.digest {
+			owed := min(max(0, d.paidAt.Sub(now))+loginTime, freeMisses*loginTime+maxDebt)
+			g.debts[who] = debt{now.Add(owed), l.digest}
 		}
 	}
+}
+
+// sweepLocked makes a new map, as one never shrinks.
+func (g *guesses) sweepLocked(now time.Time) {
+	unpaid := map[debtor]debt{}
+	for who, d := range g.debts {
+		if d.paidAt.After(now) {
+			unpaid[who] = d
+		}
+	}
+	g.debts, g.sweptAt = unpaid, now
 }
 
 // succeed is for a login with the right password.
@@ -78,16 +85,16 @@ func (g *guesses) succeed(l login) {
 	both, _, _ := l.debtors()
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	g.debtLocked(both).proven = both.hash()
+	if g.proven == nil || len(g.proven) >= maxProven {
+		g.proven = map[debtor]bool{}
+	}
+	g.proven[both] = true
 }
 
 func (g *guesses) suspect(l login, loginTime time.Duration) bool {
 	both, user, source := l.debtors()
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	owes := func(who debtor) bool { return g.debtLocked(who).paidAt-time.Since(g.madeAt) > freeMisses*loginTime }
-	if g.debtLocked(both).proven == both.hash() {
-		return owes(both)
-	}
-	return owes(both) || owes(user) || owes(source)
+	owes := func(who debtor) bool { return time.Until(g.debts[who].paidAt) > freeMisses*loginTime }
+	return owes(both) || !g.proven[both] && (owes(user) || owes(source))
 }

@@ -53,6 +53,7 @@ func (s Stage) Handle(ctx context.Context, c *call.Call, next call.Handler) (*ca
 		s.guesses.miss(l, s.queue.loginTime())
 	}
 	for kept := s.usable(l); ; {
+		tried := kept
 		if kept != nil {
 			if header := s.confirm(ctx, kept, l.arrived); header != nil {
 				s.guesses.succeed(l)
@@ -63,7 +64,7 @@ func (s Stage) Handle(ctx context.Context, c *call.Call, next call.Handler) (*ca
 			return nil, err
 		}
 		kept = s.usable(l)
-		if kept == nil {
+		if kept == nil || kept == tried {
 			return s.logIn(ctx, c, l, next)
 		}
 		s.queue.leave(0)
