@@ -17,6 +17,9 @@ import (
 // not take its sender for anonymous.
 func In(md metadata.MD) (token string, found bool) {
 	if tokens := md[rpctypes.TokenFieldNameGRPC]; len(tokens) > 0 {
+		if names := md[nameKey]; len(names) > 0 {
+			return Bare(tokens[0]) + nameMark + names[0], true
+		}
 		return tokens[0], true
 	}
 	for _, value := range md[rpctypes.TokenFieldNameSwagger] {

@@ -6,7 +6,6 @@ import (
 	"strings"
 	"unique"
 
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/metadata"
 
 	"github.com/caddyetcd/caddy-etcd/internal/authtoken"
@@ -58,7 +57,7 @@ type Credential struct {
 // CredentialOf returns the credential of a call with this context and metadata.
 func CredentialOf(ctx context.Context, md metadata.MD) Credential {
 	if token, found := authtoken.In(md); found {
-		return Credential{token: cmp.Or(token, string(inNoToken))}
+		return Credential{token: cmp.Or(token, InvalidToken)}
 	}
 	id, _ := ctx.Value(identityKey{}).(unique.Handle[Identity])
 	return Credential{identity: id}
@@ -69,8 +68,12 @@ func ByToken(token string) Credential { return Credential{token: token} }
 
 func (c Credential) hasIdentity() bool { return c.identity != unique.Handle[Identity]{} }
 
-// Token is empty unless the credential is one. Like etcd, it leaves out a leading "Bearer ".
-func (c Credential) Token() string { return strings.TrimPrefix(c.token, "Bearer ") }
+// Token is empty unless the credential is one. It is as etcd made it, with neither a leading "Bearer "
+// nor a name attached.
+func (c Credential) Token() string { return authtoken.Bare(strings.TrimPrefix(c.token, "Bearer ")) }
+
+// Claims is the name that is attached to its token, if any.
+func (c Credential) Claims() string { return authtoken.NameIn(c.token) }
 
 // User is empty unless the credential is an Identity.
 func (c Credential) User() string {
@@ -84,7 +87,7 @@ func (c Credential) User() string {
 func (c Credential) LogsIn() bool { return c.hasIdentity() && c.identity.Value().Password != "" }
 
 // HasJWT reports whether its token is one that holds the revision of etcd's users and roles.
-func (c Credential) HasJWT() bool { return strings.Count(c.token, ".") == 2 }
+func (c Credential) HasJWT() bool { return strings.Count(c.Token(), ".") == 2 }
 
 // Size is how many bytes keeping it may keep alive.
 func (c Credential) Size() int { return len(c.token) }
@@ -92,11 +95,12 @@ func (c Credential) Size() int { return len(c.token) }
 // On returns a context whose calls carry the credential, and no other, and no other metadata.
 func (c Credential) On(ctx context.Context) context.Context {
 	md := metadata.MD{}
-	if c.token != "" {
-		md[rpctypes.TokenFieldNameGRPC] = []string{strings.Map(printable, c.token)}
-	}
+	authtoken.Put(md, strings.Map(printable, c.token))
 	return metadata.NewOutgoingContext(context.WithValue(ctx, identityKey{}, c.identity), md)
 }
+
+// InvalidToken is one that etcd refuses.
+const InvalidToken = string(inNoToken)
 
 // inNoToken is a character that no valid token has. It stands for an empty token, and for what gRPC
 // would refuse to send, so that etcd gets to judge those.
@@ -116,11 +120,7 @@ func withOnlyToken(ctx context.Context, token string) context.Context {
 	if !ok {
 		md = metadata.MD{}
 	}
-	for _, key := range []string{rpctypes.TokenFieldNameGRPC, rpctypes.TokenFieldNameSwagger, gatewayKey} {
-		delete(md, key)
-	}
-	if token != "" {
-		md[rpctypes.TokenFieldNameGRPC] = []string{token}
-	}
+	delete(md, gatewayKey)
+	authtoken.Put(md, token)
 	return metadata.NewOutgoingContext(ctx, md)
 }

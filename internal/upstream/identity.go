@@ -1,6 +1,7 @@
 package upstream
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -30,14 +31,14 @@ func DisownsCertificate(header http.Header) bool { return len(header.Values(gate
 
 // OnBehalf returns a context whose calls carry a caller's metadata.
 func OnBehalf(ctx context.Context, caller metadata.MD) context.Context {
-	// Basic credentials must not go on.
-	if len(caller[rpctypes.TokenFieldNameSwagger]) > 0 {
-		token, found := authtoken.In(caller)
+	// Basic credentials must not go on, and a name must be taken off its token.
+	token, found := authtoken.In(caller)
+	if len(caller[rpctypes.TokenFieldNameSwagger]) > 0 || authtoken.Bare(token) != token {
 		caller = caller.Copy()
-		delete(caller, rpctypes.TokenFieldNameSwagger)
 		if found {
-			caller[rpctypes.TokenFieldNameGRPC] = []string{token}
+			token = cmp.Or(token, InvalidToken)
 		}
+		authtoken.Put(caller, token)
 	}
 	return metadata.NewOutgoingContext(ctx, sendable(caller))
 }

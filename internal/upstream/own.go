@@ -8,6 +8,8 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
+
+	"github.com/caddyetcd/caddy-etcd/internal/authtoken"
 )
 
 // An ownConn makes calls on one connection as the proxy itself, and logs in when etcd asks.
@@ -94,7 +96,7 @@ func asProxy(ctx context.Context, t *token) context.Context {
 		md[rpctypes.MetadataRequireLeaderKey] = []string{rpctypes.MetadataHasLeader}
 	}
 	if t.issued() {
-		md[rpctypes.TokenFieldNameGRPC] = []string{t.text}
+		authtoken.Put(md, t.text)
 	}
 	return metadata.NewOutgoingContext(context.WithValue(ctx, ownCallKey{}, true), md)
 }
