@@ -1,6 +1,7 @@
 package lease
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"sync"
@@ -42,6 +43,9 @@ type keepAliveCall struct {
 	mu sync.Mutex
 	// awaited has an outcome for each request that has not been answered, in order.
 	awaited []*outcome
+	// waitingSince is since when none of those has been answered, and shortest is the least TTL so far.
+	waitingSince time.Time
+	shortest     time.Duration
 	// final is whether the client has sent its last request.
 	final bool
 	// sending is whether there is a sender. None is started once the call has ended.
@@ -63,16 +67,34 @@ func (k *keepAliveCall) Receive(msg []byte) error {
 		return err
 	}
 	o := new(outcome)
-	k.update(func() { k.awaited = append(k.awaited, o) })
+	k.update(func() {
+		if len(k.awaited) == 0 {
+			k.waitingSince = time.Now()
+		}
+		k.awaited = append(k.awaited, o)
+	})
 	k.service.renew(&k.holder, k.ids.Visible(req.ID), func(resp *pb.LeaseKeepAliveResponse, err error) {
 		if err == nil && k.ids.Foreign(req.ID) {
 			resp = &pb.LeaseKeepAliveResponse{Header: resp.Header, ID: req.ID}
 		} else if err == nil {
 			k.service.census.note(resp.ID, resp.TTL, account.Of(k.call).Name())
 		}
-		k.update(func() { *o = outcome{resp, err, true} })
+		k.update(func() {
+			*o, k.waitingSince = outcome{resp, err, true}, time.Now()
+			if ttl := time.Duration(resp.GetTTL()) * time.Second; ttl > 0 {
+				k.shortest = min(ttl, cmp.Or(k.shortest, ttl))
+			}
+		})
 	})
 	return k.await(k.call.Context(), func() bool { return len(k.awaited) <= maxInFlight })
+}
+
+// Overdue reports whether a renewal has waited for a quarter of a TTL. clientv3 sends it after a third,
+// so its holder then has time to try elsewhere.
+func (k *keepAliveCall) Overdue() bool {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return len(k.awaited) > 0 && time.Since(k.waitingSince) >= k.shortest/4
 }
 
 func (k *keepAliveCall) Drained(final bool) {

@@ -27,6 +27,13 @@ const (
 	// etcd a stream for each renewal, and not a million that stand open.
 	crowdedIdle = 100 * time.Millisecond
 	crowd       = 256
+	// identityCrowd is that for an identity, of which there are only as many as the config or the
+	// connections to etcd allow. It leaves some of those to other calls.
+	identityCrowd = upstream.MaxCertified * 3 / 4
+
+	// crowdedBeat is when a crowd of identities send their renewals. Each has its own connection, and
+	// waking up is most of what a lone request costs etcd, so they go together.
+	crowdedBeat = 50 * time.Millisecond
 
 	// patience is between looks at a batch whose replies are late, or that has no member to go to.
 	patience = 500 * time.Millisecond
@@ -203,6 +210,9 @@ func (w *worker) serve(retry *wake.Backoff) (err error) {
 		if len(ids) == 0 || shortcut != p.shortcutFor(w.queue.who) {
 			return errUnneeded
 		}
+		if p.streams.Load() > crowd && w.queue.who.User() != "" {
+			time.Sleep(time.Until(time.Now().Truncate(crowdedBeat).Add(crowdedBeat)))
+		}
 		watchdog.Reset(patience)
 		if err := w.carry(stream, ids); err != nil {
 			return err
@@ -251,7 +261,7 @@ func (w *worker) next() (ids []int64, idleLeft time.Duration) {
 	idleFor := baseIdle
 	if q.workers > q.limit {
 		idleFor = 0
-	} else if len(p.queues) > crowd {
+	} else if len(p.queues) > identityCrowd || len(p.queues) > crowd && q.who.User() == "" {
 		idleFor = crowdedIdle
 	}
 	return ids, idleFor - time.Since(w.idleSince)

@@ -40,7 +40,7 @@ func (c *callers) actorOf(ctx context.Context, method string, stream bool) (cont
 		return ctx, actor{pool: shared, login: new(id)}, nil
 	}
 	ctx = withOnlyToken(ctx, "")
-	certified := poolKey{class: shared.class, identity: id}
+	certified := certifiedKey(id, shared.class)
 	reserved, err := c.names.reserved(ctx, certified, administers(method))
 	if reserved {
 		return ctx, actor{pool: shared}, err
@@ -91,7 +91,7 @@ func (c *callers) NewStream(ctx context.Context, desc *grpc.StreamDesc, method s
 		return nil, err
 	}
 	reserved := func() (bool, error) { return c.names.reserved(streaming, who.pool, administers(method)) }
-	return wildcardStream{ClientStream: stream, reserved: reserved, ctx: streaming, end: end}, nil
+	return wildcardStream{ClientStream: stream, reserved: reserved, renewed: map[int64]bool{}, ctx: streaming, end: end}, nil
 }
 
 // withTestedToken is for a call that must not be repeated. It gives that a token which etcd has just taken.

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -13,23 +14,32 @@ import (
 )
 
 // etcd takes a name from a connection's certificate, so an Identity with an issuer needs
-// connections of its own. They prove themselves and are probed like any other. But they only
-// follow the primary, and have no say in which member or cluster that is, since what etcd shows
-// them depends on their user's rights.
+// connections of its own. They prove themselves like any other. But they only follow the primary,
+// and have no say in which member or cluster that is, since what etcd shows them depends on their
+// user's rights. There may be thousands, so one is probed again only when there is reason to doubt it.
 
 const (
-	// maxCertified bounds those connections, for all identities together.
-	maxCertified = 1024
+	// MaxCertified bounds those connections, for all identities together.
+	MaxCertified = 4096
 	// maxCertifiedPools bounds the identities and classes that have one or wait for one.
-	maxCertifiedPools = 4 * maxCertified
+	maxCertifiedPools = 4 * MaxCertified
 	// maxCertifiedTrials bounds the connections that are being dialled, each of which costs etcd a handshake.
 	maxCertifiedTrials = 32
 )
 
 var (
 	errIssuerNeedsTLS = status.Error(codes.FailedPrecondition, "etcd_proxy: an identity with an issuer needs TLS to etcd; give https endpoints")
-	errTooManyNames   = status.Errorf(codes.ResourceExhausted, "etcd_proxy: all %d connections for identities with an issuer are in use", maxCertified)
+	errTooManyNames   = status.Errorf(codes.ResourceExhausted, "etcd_proxy: all %d connections for identities with an issuer are in use", MaxCertified)
 )
+
+// certifiedKey gives an identity one connection for short and waiting calls, as its client would have
+// at etcd itself.
+func certifiedKey(id Identity, k class) poolKey {
+	if k == shortCalls {
+		k = waitingCalls
+	}
+	return poolKey{class: k, identity: id}
+}
 
 // A certifiedPool is the pool of one identity and class. It exists only while it has a connection
 // or a call that waits.
@@ -77,7 +87,7 @@ func (cs *connections) fillCertified(primary *conn, dial func(Identity) (*conn, 
 		case !primary.endpoint.TLS:
 			p.refuse(errIssuerNeedsTLS)
 			continue
-		case open < maxCertified:
+		case open < MaxCertified:
 			open++
 		case !cs.closeIdlestCertified():
 			p.refuse(errTooManyNames)
@@ -149,4 +159,29 @@ func (cs *connections) closeIdlestCertified() bool {
 		idlest.giveUp(errUnneeded)
 	}
 	return idlest != nil
+}
+
+// noteAsked is called before a request is sent, and after a failure that a probe would explain.
+func (c *conn) noteAsked() { c.heardAtAsk.Store(c.frames.heard.Load()) }
+
+// inDoubt is false of a certified connection on which something has come since the last request, while
+// the member in use is well.
+func (c *conn) inDoubt() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	unanswered := c.heardAtAsk.Load() == c.frames.heard.Load()
+	return !c.certified() || unanswered || c.retired || c.choice.primary.rank() != healthy
+}
+
+func (c *conn) certified() bool { return c.tls.signFor != Identity{} }
+
+// An askingStream tells its connection of each request.
+type askingStream struct {
+	grpc.ClientStream
+	conn *conn
+}
+
+func (s askingStream) SendMsg(m any) error {
+	s.conn.noteAsked()
+	return s.ClientStream.SendMsg(m)
 }

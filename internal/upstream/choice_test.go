@@ -278,3 +278,34 @@ func TestWhenAnotherClusterIsFollowed(t *testing.T) {
 		require.Equal(t, c.after, elapsed, name)
 	}
 }
+
+func TestAnIdentitysConnectionIsClosedOnceItHasLongBeenIdle(t *testing.T) {
+	s := newScene(t, "a")
+	primary, _, _ := s.settle("a", 1, 1, 1)
+	c := s.meet("a", ourCluster, 1, healthy)
+	key := poolKey{class: shortCalls, identity: Identity{User: "ann"}}
+	s.conns.shared = s.conns.shared[:3]
+	s.conns.certified[key] = &certifiedPool{pool: pool{poolKey: key}, conns: []*conn{c}}
+	for _, idle := range []time.Duration{0, certifiedIdle - time.Second, certifiedIdle} {
+		require.NoError(t, c.ctx.Err())
+		s.conns.fillCertified(primary, nil, s.now.Add(idle))
+	}
+	require.ErrorIs(t, context.Cause(c.ctx), errUnneeded)
+}
+
+func TestAClusterIsLostOnlyIfNoMemberOfItAnswers(t *testing.T) {
+	for name, c := range map[string]struct {
+		cluster uint64
+		state   health
+		lost    bool
+	}{
+		"no leader": {ourCluster, leaderless, false}, "slow": {ourCluster, slow, false},
+		"silent": {ourCluster, silent, true}, "another cluster": {otherCluster, healthy, true},
+	} {
+		s := newScene(t, "a", "b", "c")
+		s.now = s.now.Add(-time.Second)
+		s.meet("a", c.cluster, 1, c.state)
+		s.updateReadiness(s.now)
+		require.Equal(t, c.lost, s.LostFor() > 0, name)
+	}
+}

@@ -32,6 +32,8 @@ type conn struct {
 	client *grpc.ClientConn
 	own    *ownConn
 	frames frameTap
+	// heardAtAsk is what frames had heard when the last request was sent.
+	heardAtAsk atomic.Int64
 	// ctx ends when the connection is given up. Its cause is the reason.
 	ctx      context.Context
 	giveUp   context.CancelCauseFunc

@@ -69,12 +69,15 @@ func (t target) credentials(named *atomic.Bool) credentials.TransportCredentials
 // connect returns a connection that is made on first use. opts must say how it is
 // dialled and secured.
 func (t target) connect(window int32, opts ...grpc.DialOption) (*grpc.ClientConn, error) {
+	// An identity's connection costs etcd nothing while it is quiet. The others show when the member is gone.
+	if t.tls.signFor == (Identity{}) {
+		opts = append(opts, grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 10 * time.Second, Timeout: 5 * time.Second}))
+	}
 	return grpc.NewClient("passthrough:///etcd", append(opts,
 		grpc.WithAuthority(t.authority()),
 		grpc.WithIdleTimeout(0),
 		grpc.WithStaticStreamWindowSize(window),
 		grpc.WithStaticConnWindowSize(16<<20),
-		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 10 * time.Second, Timeout: 5 * time.Second}),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)),
 	)...)
 }

@@ -25,8 +25,8 @@ const (
 	reservedStreams = 3
 	// idleTimeout is how long a connection that its pool can do without stays open.
 	idleTimeout = 30 * time.Second
-	// certifiedIdle is that for an identity's. By then its probes have cost etcd as much as a new one would.
-	certifiedIdle = 10 * time.Second
+	// certifiedIdle is that for an identity's, which costs etcd a handshake to open and nothing to keep.
+	certifiedIdle = 10 * time.Minute
 )
 
 // ErrUnreachable is the status of a call that was never sent. Its text is the
@@ -194,8 +194,9 @@ func unsent(err error) bool {
 }
 
 func (p poolConn) Invoke(ctx context.Context, method string, req, resp any, opts ...grpc.CallOption) error {
-	return p.start(ctx, func(c *conn, client grpc.ClientConnInterface) error {
-		defer c.release()
+	return p.start(ctx, func(c *conn, client grpc.ClientConnInterface) (err error) {
+		defer func() { c.finish(err) }()
+		c.noteAsked()
 		if gate, ok := gateOf(opts); ok {
 			return gate.invoke(ctx, c, client, method, req, resp, opts)
 		}
@@ -205,17 +206,28 @@ func (p poolConn) Invoke(ctx context.Context, method string, req, resp any, opts
 
 func (p poolConn) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (stream grpc.ClientStream, _ error) {
 	err := p.start(ctx, func(c *conn, client grpc.ClientConnInterface) (err error) {
-		release := sync.OnceFunc(c.release)
-		opts := append(slices.Clip(opts), grpc.OnFinish(func(error) { release() }))
+		var once sync.Once
+		finish := func(err error) { once.Do(func() { c.finish(err) }) }
+		opts := append(slices.Clip(opts), grpc.OnFinish(finish))
 		if gate, ok := gateOf(opts); ok {
 			stream, err = gate.newStream(ctx, c, client, desc, method, opts)
 		} else {
 			stream, err = client.NewStream(ctx, desc, method, opts...)
 		}
 		if err != nil {
-			release()
+			finish(err)
+		} else if c.certified() {
+			stream = askingStream{stream, c}
 		}
 		return err
 	})
 	return stream, err
+}
+
+// finish releases the connection at the end of a call.
+func (c *conn) finish(err error) {
+	if status.Code(err) == codes.Unavailable {
+		c.noteAsked()
+	}
+	c.release()
 }

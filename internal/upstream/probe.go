@@ -95,6 +95,9 @@ func (c *conn) keepProbing() error {
 		if !wake.Sleep(c.ctx, probeGap) || !c.probeNow.Wait(c.ctx, interval-probeGap) {
 			return nil
 		}
+		for state == healthy && !c.inDoubt() && c.ctx.Err() == nil {
+			c.probeNow.Wait(c.ctx, probeInterval)
+		}
 	}
 }
 

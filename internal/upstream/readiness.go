@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -32,6 +33,8 @@ type readiness struct {
 	choice *choice
 	// leaderCheck shares one question among the streams that open together.
 	leaderCheck recent.Answer[error]
+	// lostAt is nil while any member answers at all. It needs no lock.
+	lostAt atomic.Pointer[time.Time]
 
 	fault error
 	// noLeader is whether a member has said so, and no other has been found with one.
@@ -56,6 +59,20 @@ func (r *readiness) Fault() error {
 	return r.fault
 }
 
+// LostFor is how long no member has answered, or 0. One that answers without a leader is not lost.
+func (r *readiness) LostFor() time.Duration {
+	if at := r.lostAt.Load(); at != nil {
+		return time.Since(*at)
+	}
+	return 0
+}
+
+// reachesAMember is true even of one that has yet to prove its history. It needs the lock.
+func (c *conn) reachesAMember() bool {
+	err := c.verify()
+	return c.inPlay() && c.health != silent && (err == nil || errors.Is(err, errUncompared))
+}
+
 func (r *readiness) updateReadiness(now time.Time) {
 	fault := r.findFault(now)
 	switch {
@@ -65,6 +82,12 @@ func (r *readiness) updateReadiness(now time.Time) {
 		r.log.add(zap.WarnLevel, "the cluster does not answer", zap.Error(fault))
 	}
 	r.fault = fault
+
+	if slices.ContainsFunc(r.choice.conns.shared, (*conn).reachesAMember) {
+		r.lostAt.Store(nil)
+	} else if r.lostAt.Load() == nil {
+		r.lostAt.Store(new(now))
+	}
 
 	r.noLeader = r.choice.primary.rank() == leaderless && r.choice.searched(now)
 	leaderSeen := slices.ContainsFunc(r.choice.conns.shared, func(c *conn) bool { return c.rank() >= slow })

@@ -97,15 +97,13 @@ func administers(method string) bool {
 
 // Reserves reports whether a call for who will be anonymous, although who has an identity. It is
 // only for naming the caller, and is false if etcd does not answer promptly.
-func (n *nameChecks) Reserves(ctx context.Context, who Credential, method string, stream bool) bool {
+func (n *nameChecks) Reserves(ctx context.Context, who Credential, method string) bool {
 	if !who.hasIdentity() || !who.identity.Value().ByWildcard || n.readiness.Fault() != nil {
 		return false
 	}
 	ctx, cancel := wake.Briefly(ctx, nameCheckLife)
 	defer cancel()
-	// Of a watch, etcd sees only short questions.
-	class := classOf(method, stream && method != pb.Watch_Watch_FullMethodName)
-	reserved, _ := n.reserved(ctx, poolKey{class: class, identity: who.identity.Value()}, false)
+	reserved, _ := n.reserved(ctx, certifiedKey(who.identity.Value(), classOf(method, false)), false)
 	return reserved
 }
 
@@ -199,17 +197,26 @@ func (n *nameChecks) hasRootRole(ctx context.Context, key poolKey) (bool, error)
 
 var errNowReserved = status.Error(codes.Unavailable, "etcd_proxy: the certificate's user has been given the root role, which a wildcard does not pass on")
 
+// maxRenewed bounds the leases that a wildcardStream remembers.
+const maxRenewed = 64
+
 // A wildcardStream checks its user's name before each request, since etcd judges each by the roles
-// that the user has then.
+// that the user has then. To renew a lease again needs no check, which would cost etcd more than the
+// renewal: the user could do that without the root role, or the stream would have ended.
 type wildcardStream struct {
 	grpc.ClientStream
 	reserved func() (bool, error)
+	renewed  map[int64]bool
 	// ctx is the stream's.
 	ctx context.Context
 	end context.CancelCauseFunc
 }
 
 func (s wildcardStream) SendMsg(m any) error {
+	renewal, renews := m.(*pb.LeaseKeepAliveRequest)
+	if renews && s.renewed[renewal.ID] {
+		return s.ClientStream.SendMsg(m)
+	}
 	reserved, err := s.reserved()
 	if reserved {
 		err = errNowReserved
@@ -217,6 +224,9 @@ func (s wildcardStream) SendMsg(m any) error {
 	if err != nil {
 		s.end(err)
 		return io.EOF // As in gRPC, the reason comes from RecvMsg.
+	}
+	if renews && len(s.renewed) < maxRenewed {
+		s.renewed[renewal.ID] = true
 	}
 	return s.ClientStream.SendMsg(m)
 }

@@ -280,9 +280,9 @@ func TestLoginsAndConnectionsAreShared(t *testing.T) {
 	}
 }
 
-// It is not parallel, as a thousand connections keep both cores busy.
-func TestConnectionsForNamesAreBoundedAndDropped(t *testing.T) {
-	const names, most, slack = 1200, 1024, 64
+// It is not parallel, as thousands of connections keep both cores busy.
+func TestConnectionsForNamesAreBounded(t *testing.T) {
+	const names, most, slack = 4300, 4096, 64
 	n := startTenancy(t, identityKinds["issuer"])
 	// An etcd that is short of CPU is too slow for a new connection, and a client then asks again.
 	ask := func(conn *grpc.ClientConn) (verdict string) {
@@ -312,7 +312,12 @@ func TestConnectionsForNamesAreBoundedAndDropped(t *testing.T) {
 	require.NoError(t, callers.Wait())
 	require.Less(t, n.etcd.Metric("process_open_fds"), before+most+slack)
 	require.Equal(t, allowed, ask(n.conn("tenant-a")))
-	rig.Eventually(t, "the connections to close", func() bool { return n.etcd.Metric("process_open_fds") < before+5 })
+
+	// Each is probed again only if a call on it goes unanswered.
+	reads := func() float64 { return n.etcd.Metric(`grpc_server_started_total{grpc_method="Range"}`) }
+	quietFrom := reads()
+	time.Sleep(3 * time.Second)
+	require.Less(t, reads()-quietFrom, float64(most/10))
 }
 
 func TestAnIdentityOutlastsARestartOfEtcd(t *testing.T) {

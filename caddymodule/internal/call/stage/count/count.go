@@ -35,7 +35,7 @@ type Options struct {
 	Tokens  Tokens
 	// Reserves reports whether a caller will be anonymous after all, as its certificate names a user
 	// that no wildcard may stand for.
-	Reserves func(ctx context.Context, who upstream.Credential, method string, stream bool) bool
+	Reserves func(ctx context.Context, who upstream.Credential, method string) bool
 	// NameFirst is for a handler whose later stages go by the name.
 	NameFirst bool
 	// Named is told who a request's client is, and Finished of each call's end.
@@ -99,7 +99,7 @@ func kindOf(m *call.Method) (kind account.Kind) {
 // nameOf says who a caller is. It also returns the caller's JWT if that is left to the call to prove.
 func (s *Stage) nameOf(ctx context.Context, c *call.Call) (_ account.Name, unproven *claim) {
 	who := c.Caller.Credential
-	if who.User() != "" && !s.Reserves(ctx, who, c.Stream.Method(), c.Method.Shape != call.Unary) {
+	if who.User() != "" && !s.Reserves(ctx, who, c.Stream.Method()) {
 		return account.NameOf(account.User, who.User()), nil
 	}
 	if who.Token() != "" {
