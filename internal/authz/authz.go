@@ -1,11 +1,9 @@
 // Package authz asks etcd whether a caller may read a range. The proxy holds no
 // users or roles, so it cannot come to disagree with etcd about them.
 //
-// Whoever may read a range may read every part of it. So once a caller has needed a few
-// questions, the Authorizer looks for the shortest prefix of its key that etcd allows it, and
-// from then on asks about that prefix alone, once a second while it is in use. What it
-// remembers only ever saves a question: a refusal always comes from etcd, for the very range
-// that was asked for.
+// A question costs etcd about three times what a watch does, so a caller with many ranges must not
+// need one for each; see search.go. What the Authorizer remembers only ever saves a question: a refusal
+// always comes from etcd, for the very range that was asked for.
 package authz
 
 import (
@@ -19,6 +17,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
@@ -28,11 +27,8 @@ import (
 const (
 	// lifetime is how long a yes is used, counted from before the question.
 	lifetime = time.Second
-	// searchAfter is how many new ranges a caller must bring to be worth a search. A search
-	// takes about as many questions, so a caller with a watch or two is never searched for.
-	searchAfter = 4
-	// That doubles with each search that finds nothing, up to maxFruitless times.
-	maxFruitless = 6
+	// maxWaits is how often a caller waits for the questions of others, before it asks its own.
+	maxWaits = 8
 
 	// askTimeout bounds a question that etcd holds, as it does for a simple token from
 	// a raft index that it has not reached.
@@ -43,7 +39,8 @@ const (
 
 // An Authorizer is safe for concurrent use.
 type Authorizer struct {
-	up *upstream.Upstream
+	up     *upstream.Upstream
+	logins *account.Logins
 	// vouching shares the question about a JWT among its callers.
 	vouching singleflight.Group
 	tracking wake.Bell
@@ -53,8 +50,10 @@ type Authorizer struct {
 	memory memory
 }
 
-// New returns an Authorizer that asks up.
-func New(up *upstream.Upstream) *Authorizer { return &Authorizer{up: up, tracking: wake.NewBell()} }
+// New returns an Authorizer that asks up. logins tells whose some tokens are.
+func New(up *upstream.Upstream, logins *account.Logins) *Authorizer {
+	return &Authorizer{up: up, logins: logins, tracking: wake.NewBell()}
+}
 
 // Forget drops every answer.
 func (a *Authorizer) Forget() {
@@ -108,8 +107,7 @@ func (a *Authorizer) TrySince(ctx context.Context, who upstream.Credential, key,
 	if keyspace.Inverted(key, end) {
 		return a.ask(ctx, who, span{string(key), string(end)})
 	}
-	// A caller waits for the questions of others only so often, and then asks its own.
-	for patience := 3; ; patience-- {
+	for patience := maxWaits; ; patience-- {
 		var next step
 		a.locked(func() { next = a.plan(who, key, end, since, patience > 0) })
 		switch {
@@ -119,13 +117,12 @@ func (a *Authorizer) TrySince(ctx context.Context, who upstream.Credential, key,
 			case <-ctx.Done():
 				return context.Cause(ctx)
 			}
+		case next.search:
+			a.search(ctx, who, next.reader, sharedPrefix(key, end))
 		case next.ask == nil:
 			return nil
 		default:
 			err := a.confirm(ctx, who, next.reader, next.ask)
-			if next.search {
-				a.finishSearch(ctx, who, next.reader, err == nil, sharedPrefix(key, end))
-			}
 			if !upstream.Denied(err) || next.ask.is(key, end) {
 				return err
 			}
@@ -133,12 +130,11 @@ func (a *Authorizer) TrySince(ctx context.Context, who upstream.Credential, key,
 	}
 }
 
-// A step is what Try does next. If it has neither wait nor ask, the range is allowed.
+// A step is what Try does next. If it is none of these, the range is allowed.
 type step struct {
 	wait   <-chan struct{}
 	reader *reader
 	ask    *grant
-	// search says that a search is to follow.
 	search bool
 }
 
@@ -156,19 +152,25 @@ func (a *Authorizer) plan(who upstream.Credential, key, end []byte, since time.T
 		return step{wait: g.asking}
 	case r.searching != nil && patient:
 		return step{wait: r.searching}
+	case r.searchIsDue() && patient:
+		r.searching = make(chan struct{})
+		return step{reader: r, search: true}
 	}
-	next := step{reader: r, ask: &grant{span: span{string(key), string(end)}, asking: make(chan struct{})}}
-	a.memory.charge(r.addExact(next.ask))
-	if r.unknown++; r.unknown >= searchAfter<<r.fruitless && r.searching == nil {
-		r.searching, next.search = make(chan struct{}), true
-	}
-	return next
+	r.unknown++
+	g = &grant{span: span{string(key), string(end)}, asking: make(chan struct{})}
+	a.memory.charge(r.addExact(g.span, g))
+	return step{reader: r, ask: g}
 }
 
 // confirm asks about a grant that the caller has marked as being asked about.
 func (a *Authorizer) confirm(ctx context.Context, who upstream.Credential, r *reader, g *grant) (err error) {
 	expires := time.Now().Add(lifetime)
-	err = contain.Do(func() error { return a.ask(ctx, who, g.span) })
+	err = contain.Do(func() error {
+		if g.batch != nil {
+			return a.askTogether(ctx, who, g.batch)
+		}
+		return a.ask(ctx, who, g.span)
+	})
 	a.locked(func() {
 		if err == nil {
 			g.expires, a.memory.answeredAt = expires, time.Now()
@@ -182,58 +184,33 @@ func (a *Authorizer) confirm(ctx context.Context, who upstream.Credential, r *re
 	return err
 }
 
-// finishSearch ends the search that plan has begun. It looks for a prefix only if the range
-// that it began with was allowed.
-func (a *Authorizer) finishSearch(ctx context.Context, who upstream.Credential, r *reader, allowed bool, longest []byte) {
-	var found *grant
-	defer a.locked(func() {
-		if found != nil {
-			a.memory.charge(r.addPrefix(found))
-			r.fruitless = 0
-		} else if allowed {
-			r.fruitless = min(r.fruitless+1, maxFruitless)
-		}
-		close(r.searching)
-		r.searching, r.unknown = nil, 0
-	})
-	if allowed {
-		found = a.shortestPrefix(ctx, who, string(longest))
-	}
-}
-
-// shortestPrefix returns a grant for the shortest prefix of longest that who may read, or nil.
-func (a *Authorizer) shortestPrefix(ctx context.Context, who upstream.Credential, longest string) (found *grant) {
-	allows := func(length int) bool {
-		g := prefixGrant(longest[:length])
-		g.expires = time.Now().Add(lifetime)
-		// Any failure counts as a no, which at worst leaves a longer prefix.
-		if a.ask(ctx, who, g.span) != nil {
-			return false
-		}
-		found = g
-		return true
-	}
-	// The two ends come first. Where grants are of single keys the longest fails, and with
-	// auth off the empty one holds.
-	if !allows(len(longest)) || longest == "" || allows(0) {
-		return found
-	}
-	for low, high := 1, len(longest); low < high; {
-		if middle := (low + high) / 2; allows(middle) {
-			high = middle
-		} else {
-			low = middle + 1
-		}
-	}
-	return found
-}
-
 // ask reads the range at a revision that cannot exist. etcd checks permission
 // first, so "future revision" means yes, and no key is touched.
 func (a *Authorizer) ask(ctx context.Context, who upstream.Credential, s span) error {
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
-	return a.Ask(ctx, who, &pb.RangeRequest{Key: []byte(s.key), RangeEnd: []byte(s.end), Revision: upstream.ImpossibleRevision, Serializable: true, CountOnly: true})
+	return a.Ask(ctx, who, s.question())
+}
+
+func (s span) question() *pb.RangeRequest {
+	return &pb.RangeRequest{Key: []byte(s.key), RangeEnd: []byte(s.end), Revision: upstream.ImpossibleRevision, Serializable: true, CountOnly: true}
+}
+
+// askTogether is ask for several ranges, and denies all if any is not allowed. etcd checks permission
+// for both branches of a transaction, so the reads are in the one that does not run.
+func (a *Authorizer) askTogether(ctx context.Context, who upstream.Credential, spans []span) error {
+	ctx, cancel := context.WithTimeout(ctx, askTimeout)
+	defer cancel()
+	txn := new(pb.TxnRequest)
+	for _, s := range spans {
+		txn.Failure = append(txn.Failure, &pb.RequestOp{Request: &pb.RequestOp_RequestRange{RequestRange: s.question()}})
+	}
+	_, err := pb.NewKVClient(a.up.Callers()).Txn(who.On(ctx), txn)
+	// After these, a question about one range can still be answered.
+	if upstream.Is(err, rpctypes.ErrGRPCTooManyOps, rpctypes.ErrGRPCAuthOldRevision) || status.Code(err) == codes.ResourceExhausted {
+		return rpctypes.ErrGRPCPermissionDenied
+	}
+	return err
 }
 
 // Ask returns nil if etcd allows who a read, which may be at upstream.ImpossibleRevision. It uses

@@ -14,6 +14,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream/upstreamtest"
@@ -29,6 +30,7 @@ type fixture struct {
 	etcd      *rig.Etcd
 	relay     *rig.Relay
 	admin     *clientv3.Client
+	logins    account.Logins
 	root, ann upstream.Credential
 }
 
@@ -44,7 +46,7 @@ func start(t *testing.T) *fixture {
 	}
 	f.admin = rig.ClientWith(t, clientv3.Config{Endpoints: []string{f.etcd.Addr}, Username: "root", Password: "secret"})
 	f.relay = rig.NewRelay(t, f.etcd.Addr)
-	f.Authorizer = New(upstreamtest.Connect(t, f.relay.Addr))
+	f.Authorizer = New(upstreamtest.Connect(t, f.relay.Addr), &f.logins)
 	return f
 }
 
@@ -97,7 +99,7 @@ func TestQuestionsFollowGrantsAndNotKeys(t *testing.T) {
 				asking.Go(func() { assert.NoError(t, f.Check(t.Context(), who, fmt.Append(nil, prefix, i), nil, anyAge)) })
 			}
 			asking.Wait()
-			const search = searchAfter + 8
+			const search = 12
 			require.LessOrEqual(t, f.questions()-before, float64(search+time.Since(began)/lifetime), prefix)
 		}
 	}
@@ -111,6 +113,47 @@ func TestACallerWithOneWatchCostsOneQuestion(t *testing.T) {
 	before := f.questions()
 	require.NoError(t, f.Check(t.Context(), f.ann, []byte("hers"), nil, anyAge))
 	require.Equal(t, before+1, f.questions())
+}
+
+func TestACallerWithFourWatchesUnderItsPrefixCostsThreeQuestions(t *testing.T) {
+	t.Parallel()
+	f := start(t)
+	rig.Permit(t, f.admin, "ann", rig.Read("/ann/"))
+	began, before := time.Now(), f.questions()
+	for _, key := range []string{"/ann/config", "/ann/jobs/1", "/ann/leader", "/ann/peers"} {
+		require.NoError(t, f.Check(t.Context(), f.ann, []byte(key), nil, anyAge))
+	}
+	require.LessOrEqual(t, f.questions()-before, float64(3+time.Since(began)/lifetime))
+}
+
+func TestSingleKeysThatRolesNameAreAskedAboutTogether(t *testing.T) {
+	t.Parallel()
+	const keys = 200
+	f := start(t)
+	f.logins.Add(f.ann.Token(), "user:ann")
+	key := func(i int) []byte { return fmt.Append(nil, "/key/", i) }
+	for i := range keys {
+		rig.Permit(t, f.admin, "ann", rig.Permission{Kind: clientv3.PermissionType(clientv3.PermRead), Key: string(key(i))})
+	}
+	calls := func() (sum int) {
+		for _, method := range []string{pb.KV_Range_FullMethodName, pb.KV_Txn_FullMethodName, pb.Auth_UserGet_FullMethodName, pb.Auth_RoleGet_FullMethodName} {
+			sum += f.relay.Calls(method)
+		}
+		return sum
+	}
+	began, before := time.Now(), calls()
+	for i := range keys {
+		require.NoError(t, f.Check(t.Context(), f.ann, key(i), nil, anyAge))
+	}
+	require.LessOrEqual(t, calls()-before, 20*int(1+time.Since(began)/lifetime))
+
+	// The roles as they were read are no permission, and one refusal does not spread to its batch.
+	rig.Must(t)(f.admin.RoleRevokePermission(t.Context(), "ann", string(key(100)), ""))
+	since := time.Now()
+	for i := range keys + 1 {
+		err := f.Check(t.Context(), f.ann, key(i), nil, since)
+		require.Equal(t, i == 100 || i == keys, upstream.Denied(err), "%d: %v", i, err)
+	}
 }
 
 func FuzzSharedPrefix(f *testing.F) {

@@ -68,6 +68,8 @@ func (s span) is(key, end []byte) bool { return s.key == string(key) && s.end ==
 // A grant is a range that etcd has allowed a reader, or is being asked about.
 type grant struct {
 	span
+	// batch stands in for span in a grant of several ranges, which are asked about together.
+	batch []span
 	// prefix is set in the grants of reader.prefixes.
 	prefix  string
 	expires time.Time
@@ -91,7 +93,7 @@ type reader struct {
 	prefixes map[string]*grant
 	// lengths are those of the prefixes, in rising order.
 	lengths []int
-	// unknown counts the ranges that no grant covered, since the last search.
+	// unknown counts the ranges that were asked about singly, since the last fruitless search.
 	unknown int
 	// fruitless counts the searches since the last that found a prefix.
 	fruitless int
@@ -129,21 +131,21 @@ func (r *reader) allowed(key, end []byte, since time.Time) bool {
 // credential that was refused, all.
 func (r *reader) withdraw(refused span, all bool) {
 	keys := refused.keys()
-	contradicted := func(g *grant) bool {
-		both, _ := g.keys().Intersect(keys)
+	contradicted := func(s span) bool {
+		both, _ := s.keys().Intersect(keys)
 		return all || both == keys
 	}
-	maps.DeleteFunc(r.exact, func(_ span, g *grant) bool { return contradicted(g) })
-	maps.DeleteFunc(r.prefixes, func(_ string, g *grant) bool { return contradicted(g) })
+	maps.DeleteFunc(r.exact, func(s span, _ *grant) bool { return contradicted(s) })
+	maps.DeleteFunc(r.prefixes, func(_ string, g *grant) bool { return contradicted(g.span) })
 }
 
 // addExact and addPrefix return the bytes that they add.
-func (r *reader) addExact(g *grant) int {
+func (r *reader) addExact(s span, g *grant) int {
 	if r.exact == nil || len(r.exact) >= maxExact {
 		r.exact = map[span]*grant{}
 	}
-	r.exact[g.span] = g
-	return overhead + len(g.key) + len(g.end)
+	r.exact[s] = g
+	return overhead + len(s.key) + len(s.end)
 }
 
 func (r *reader) addPrefix(g *grant) int {
@@ -158,8 +160,10 @@ func (r *reader) addPrefix(g *grant) int {
 }
 
 func (r *reader) remove(g *grant) {
-	if r.exact[g.span] == g {
-		delete(r.exact, g.span)
+	for _, s := range append([]span{g.span}, g.batch...) {
+		if r.exact[s] == g {
+			delete(r.exact, s)
+		}
 	}
 	if r.prefixes[g.prefix] == g {
 		delete(r.prefixes, g.prefix)

@@ -10,7 +10,7 @@ import (
 func TestARefusalWithdrawsTheGrantsThatHoldItsRangeAndOldOnesDoNotCount(t *testing.T) {
 	r, now := new(reader), time.Now()
 	for _, s := range []span{{"a/", "a0"}, {"a/other", ""}, {"b", ""}} {
-		r.addExact(&grant{span: s, expires: now})
+		r.addExact(s, &grant{span: s, expires: now})
 	}
 	wide := prefixGrant("a")
 	wide.expires = now

@@ -91,7 +91,7 @@ type source struct {
 // New returns a cluster that has no config yet.
 func New(name string, log *zap.Logger) *Cluster {
 	c := &Cluster{Upstream: upstream.New(log), Meters: newMeters(name), log: log, stopResolver: func() {}}
-	c.Auth = authz.New(c.Upstream)
+	c.Auth = authz.New(c.Upstream, &c.Clients.Logins)
 	c.Mirror = mirror.New(c.Upstream, log)
 	c.Watches = watchproxy.New(c.Upstream, c.Auth, c.Mirror)
 	c.Leases = lease.New(c.Upstream, c.Mirror, log)
