@@ -113,7 +113,7 @@ func disconnect(r adminRequest) (none cli.Disconnection, _ error) {
 	if client == "" {
 		return none, badRequest("name a client, as in client=user:alice")
 	}
-	ended, known := r.cluster.Clients.Disconnect(client)
+	ended, known := r.cluster.Disconnect(client)
 	if !known {
 		return none, caddy.APIError{HTTPStatus: http.StatusNotFound, Err: fmt.Errorf(`there is no client named %q; "caddy etcd clients" lists them`, client)}
 	}

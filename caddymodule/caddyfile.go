@@ -137,6 +137,7 @@ func (t *TLS) syntax() options {
 //		read_only
 //		reads mirror|upstream
 //		stale_reads <duration>
+//		shed_after <duration>|off
 //		progress_interval <duration>
 //		max_watches <n>
 //		max_watches_per_stream <n>
@@ -167,6 +168,7 @@ func (p *Proxy) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 		"read_only":              flag(&p.ReadOnly),
 		"reads":                  choice(&p.Reads, readsMirror, readsUpstream),
 		"stale_reads":            duration(&p.StaleReads),
+		"shed_after":             interval(&p.ShedAfter),
 		"progress_interval":      duration(&p.ProgressInterval),
 		"max_watches":            count(&p.MaxWatches),
 		"max_watches_per_stream": count(&p.MaxWatchesPerStream),
@@ -192,8 +194,13 @@ func (p *Proxy) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 //	etcd {
 //		max_connections <n>
 //		max_handshakes <n>
+//		max_connection_age <duration>
 //	}
 func (l *Listener) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 	d.Next()
-	return options{"max_connections": count(&l.MaxConnections), "max_handshakes": count(&l.MaxHandshakes)}.parseBlock(d)
+	return options{
+		"max_connections":    count(&l.MaxConnections),
+		"max_handshakes":     count(&l.MaxHandshakes),
+		"max_connection_age": duration(&l.MaxConnectionAge),
+	}.parseBlock(d)
 }

@@ -3,6 +3,8 @@ package caddymodule
 import (
 	"errors"
 	"fmt"
+	"slices"
+	"strings"
 
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 
@@ -29,6 +31,13 @@ type Limit struct {
 
 	// Watches is how many may be open.
 	Watches int64 `json:"watches,omitempty"`
+}
+
+// reachesUsers is false of a limit that names only addresses and certificates.
+func (l *Limit) reachesUsers() bool {
+	return len(l.Clients) == 0 || slices.ContainsFunc(l.Clients, func(client string) bool {
+		return !strings.HasPrefix(client, account.IP) && !strings.HasPrefix(client, account.Cert)
+	})
 }
 
 func limitRules(all []*Limit) ([]account.Rule, error) {

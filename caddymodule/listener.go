@@ -2,7 +2,9 @@ package caddymodule
 
 import (
 	"cmp"
+	"fmt"
 	"net"
+	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
@@ -13,6 +15,7 @@ import (
 const (
 	defaultMaxConnections = 2_000_000
 	defaultMaxHandshakes  = 10_000
+	minConnectionAge      = time.Second
 )
 
 func init() {
@@ -31,6 +34,10 @@ type Listener struct {
 	// which protocol they speak. Default: 10,000.
 	MaxHandshakes int64 `json:"max_handshakes,omitempty"`
 
+	// MaxConnectionAge is about how long a client stays before it is made to connect again,
+	// so that a balancer can even the load. Default: for ever.
+	MaxConnectionAge caddy.Duration `json:"max_connection_age,omitempty"`
+
 	wrapper *site.Wrapper
 }
 
@@ -44,9 +51,15 @@ func (l *Listener) Provision(ctx caddy.Context) (err error) {
 	if err := notNegative(map[string]int64{"max_connections": l.MaxConnections, "max_handshakes": l.MaxHandshakes}); err != nil {
 		return err
 	}
+	if l.MaxConnectionAge != 0 && time.Duration(l.MaxConnectionAge) < minConnectionAge {
+		return fmt.Errorf("max_connection_age must be at least %s", minConnectionAge)
+	}
 	l.wrapper, err = site.NewWrapper(ctx, int(cmp.Or(l.MaxConnections, defaultMaxConnections)), int(cmp.Or(l.MaxHandshakes, defaultMaxHandshakes)))
 	if err != nil {
 		return err
+	}
+	if l.MaxConnectionAge > 0 {
+		l.wrapper.LimitAge(time.Duration(l.MaxConnectionAge))
 	}
 	return registerMetrics(ctx)
 }

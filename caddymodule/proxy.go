@@ -2,6 +2,7 @@ package caddymodule
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"net/http"
@@ -32,6 +33,7 @@ const (
 	advertiseMembers = "members"
 
 	defaultLoginReuse          = 30 * time.Second
+	defaultShedAfter           = 15 * time.Second
 	defaultProgressInterval    = 10 * time.Second
 	minProgressInterval        = 100 * time.Millisecond
 	defaultMaxWatches          = 20_000_000
@@ -76,6 +78,10 @@ type Proxy struct {
 	// It needs Reads to be "mirror". Default: not at all.
 	StaleReads caddy.Duration `json:"stale_reads,omitempty"`
 
+	// ShedAfter is how long no member may answer before watch streams are ended, so that their
+	// clients try another proxy. Leases in danger go sooner. Default: 15s. "off" ends no stream.
+	ShedAfter Interval `json:"shed_after,omitempty"`
+
 	// ProgressInterval is between notifications to a quiet progress_notify
 	// watch. Default: 10s.
 	ProgressInterval caddy.Duration `json:"progress_interval,omitempty"`
@@ -113,10 +119,11 @@ type Proxy struct {
 	// Audit has calls logged on the logger etcd.audit: "writes" or "all". Default: none.
 	Audit string `json:"audit,omitempty"`
 
-	rules *identity.Rules
-	site  *site.Site
-	group *sharedGroup
-	calls *pipeline.Pipeline
+	rules    *identity.Rules
+	site     *site.Site
+	group    *sharedGroup
+	calls    *pipeline.Pipeline
+	shedding task
 }
 
 // CaddyModule returns the Caddy module information.
@@ -209,6 +216,10 @@ func (p *Proxy) Provision(ctx caddy.Context) error {
 	}
 	log := ctx.Logger()
 	p.site.OnStart(func() { p.calls = pipeline.New(cluster.Cluster, &cluster.calls, p.options(config, advertise, log)) })
+	if patience := cmp.Or(time.Duration(p.ShedAfter), defaultShedAfter); patience > 0 {
+		shed := func(ctx context.Context) { p.site.Usage().Moving.Shed(ctx, patience, cluster.Upstream.LostFor) }
+		p.site.OnStart(func() { p.shedding.start(cluster, shed) })
+	}
 	return nil
 }
 
@@ -218,6 +229,7 @@ func (p *Proxy) options(config *Cluster, advertise func() []string, log *zap.Log
 		Namespace:   keyspace.Namespace(p.Namespace),
 		ReadOnly:    p.ReadOnly,
 		Limited:     len(p.Limit) > 0,
+		LimitsUsers: slices.ContainsFunc(p.Limit, (*Limit).reachesUsers),
 		Quota:       int64(p.Quota),
 		AuditAll:    p.Audit == auditAll,
 		LoginReuse:  max(0, cmp.Or(time.Duration(config.LoginReuse), defaultLoginReuse)),
@@ -236,6 +248,7 @@ func (p *Proxy) options(config *Cluster, advertise func() []string, log *zap.Log
 		MaxInFlight:    int64(cmp.Or(p.MaxInFlightSize, defaultMaxInFlightSize)),
 		MaxStreams:     cmp.Or(p.MaxStreams, defaultMaxStreams),
 		Streams:        &p.site.Usage().Streams,
+		Moving:         &p.site.Usage().Moving,
 		Origin:         p.site.OriginOf,
 		Named:          publishClient,
 		Finished:       countRPCs(config.name),
@@ -281,7 +294,7 @@ func (p *Proxy) advertised(cluster *sharedCluster) (func() []string, error) {
 func (p *Proxy) Cleanup() error {
 	shared := p.group
 	p.group = nil // Caddy may clean up twice.
-	return errors.Join(p.site.Close(), shared.release())
+	return errors.Join(p.shedding.Destruct(), p.site.Close(), shared.release())
 }
 
 func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
@@ -299,6 +312,7 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 	if !health.IsPage(r) && site.RefuseOtherSites(w, r) {
 		return nil
 	}
+	site.CloseIfLeaving(w, r)
 	r, variant := p.rules.Apply(r)
 	if pipeline.Detaches(r) {
 		if d, ok := p.site.Detach(r, variant); ok {

@@ -21,6 +21,7 @@ import (
 func entrance(t testing.TB, rules ...Rule) Entrance {
 	compiled, err := NewRules(rules)
 	require.NoError(t, err)
+	compiled.Scope = new(Scope)
 	by := Entrance{Policy: new(Policy)}
 	by.Policy.Store(compiled)
 	return by

@@ -32,6 +32,12 @@ func (b *bucket) has(n float64, t instant, rate int64) bool {
 	return b.level(t, rate) >= n || rate == 0
 }
 
+// take takes one, or whatever is left of that.
+func (b *bucket) take(t instant, rate int64) {
+	b.level(t, rate)
+	b.used = min(b.used+1, float64(rate))
+}
+
 // timeFor is how long the bucket needs to gain n.
 func timeFor(n float64, rate int64) time.Duration {
 	return time.Duration(min(n/float64(rate), time.Hour.Seconds()) * float64(time.Second))
@@ -44,8 +50,8 @@ type allowance struct {
 	rules *Rules
 	limit *Limit
 
-	calls, writes, replies, relogins bucket
-	watches                          int64
+	calls, writes, replies, failedLogins bucket
+	watches                              int64
 	// open counts the calls that draw on it.
 	open int
 	// turn is full while a stream waits for replies to fill. It is made when first needed.

@@ -115,7 +115,7 @@ func (b *Book) Doubted(name Name) {
 	defer b.release(a)
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.doubts.used = min(doubtRate, doubtRate-a.doubts.level(now(), doubtRate)+1)
+	a.doubts.take(now(), doubtRate)
 }
 
 // Disconnect ends a client's streams and waiting calls, and returns how many there were.
@@ -126,7 +126,8 @@ func (b *Book) Disconnect(name Name) (ended int, known bool) {
 	}
 	// All are found before any is ended, so that those which come back at once stay.
 	streams := slices.Collect(wake.Walk(&a.mu, &a.lasting, func(c *Call, _ struct{}) (*rpc.Stream, bool) {
-		return c.stream, c.stream.Context().Err() == nil
+		delete(a.lasting, c)
+		return c.stream, true
 	}))
 	for _, stream := range streams {
 		stream.Abort(errDisconnected)

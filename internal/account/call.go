@@ -1,12 +1,10 @@
 package account
 
 import (
-	"context"
 	"fmt"
 	"time"
 
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
-	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
 
 // A Kind says how a call is treated.
@@ -112,28 +110,22 @@ func (c *Call) Name() Name {
 	return c.allowance.account.name
 }
 
-// clientv3 logs in again before each stream, keep-alives too. So such logins are not charged with
-// the calls, and wait where those are refused. They still cost etcd a bcrypt each.
-const (
-	minReloginRate = 10
-	maxReloginWait = 2 * time.Second
-)
-
-// AwaitRelogin is Admit for a login as the user that the client already is.
-func (c *Call) AwaitRelogin(ctx context.Context) (ok bool) {
+// AdmitLogin is Admit for a login, which is refused only while too many of its client's have failed.
+// Good ones are free: a whole fleet may log in from the address of its balancer, and clientv3 does so
+// again before each keep-alive stream.
+func (c *Call) AdmitLogin() (holdBack time.Duration, ok bool) {
 	a, t := c.lock(), now()
-	var wait time.Duration
-	if calls := c.allowance.follow(c.policy).Calls; calls > 0 {
-		rate := max(calls, minReloginRate)
-		wait = timeFor(max(0, 1-c.allowance.relogins.level(t, rate)), rate)
-		if wait <= maxReloginWait {
-			c.allowance.relogins.used++
-		} else {
-			a.refuse(OverCalls, t)
-		}
+	defer a.mu.Unlock()
+	if c.allowance.failedLogins.has(1, t, c.allowance.follow(c.policy).Calls) {
+		return 0, true
 	}
-	a.mu.Unlock()
-	return (wait == 0 || wake.Sleep(ctx, min(wait, maxReloginWait))) && wait <= maxReloginWait
+	return a.refuse(OverCalls, t), false
+}
+
+// LoginFailed counts against as many a second as the client may make calls.
+func (c *Call) LoginFailed() {
+	defer c.lock().mu.Unlock()
+	c.allowance.failedLogins.take(now(), c.allowance.follow(c.policy).Calls)
 }
 
 // Admit charges the call to its client's rates. If it is not ok, the refusal is to be held back.

@@ -38,6 +38,13 @@ func (c *Connection) note(a *Account) {
 	a.countConnections(1)
 }
 
+// CountsFor reports whether a client of b's is one of the connection's.
+func (c *Connection) CountsFor(b *Book, name Name) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.ContainsFunc(c.accounts, func(a *Account) bool { return a.book == b && a.name == name })
+}
+
 // FirstCallAt is when its first call began.
 func (c *Connection) FirstCallAt() time.Time {
 	c.mu.Lock()

@@ -204,6 +204,16 @@ func Serves(nc net.Conn) bool {
 	return ok
 }
 
+// GoesOn reports whether a connection that ConnState is told has closed is only passing to another
+// Listener. It is for that hook alone, which runs under the lock.
+func GoesOn(nc net.Conn) bool {
+	h, ok := nc.(handle)
+	return ok && h.conn.phase != closed
+}
+
+// GoAway tells the peer to make its further requests elsewhere. A hook must not call it.
+func (h handle) GoAway() { h.conn.drain() }
+
 // NetConn returns the connection as it was accepted.
 func (h handle) NetConn() net.Conn { return h.Conn }
 

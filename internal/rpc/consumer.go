@@ -30,6 +30,9 @@ var errFinished = errors.New("the call has finished")
 // received or sent anything, and must have read what it needs of the call's metadata.
 func (s *Stream) Consume(c Consumer) { s.consumer = c }
 
+// Consumer is nil unless Consume has been called.
+func (s *Stream) Consumer() Consumer { return s.consumer }
+
 // Finish ends a consumer's call without an error, from any goroutine.
 func (s *Stream) Finish() { s.Abort(errFinished) }
 

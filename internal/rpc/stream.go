@@ -117,7 +117,7 @@ func (s *Stream) Method() string { return s.method.Value() }
 // Connection is the same for calls that share one, and seldom otherwise.
 func (s *Stream) Connection() uint64 { return s.connection }
 
-// Metadata is what the caller sent. It must not be changed.
+// Metadata is what the caller sent. Only the handler may change it, before it passes the call on.
 func (s *Stream) Metadata() metadata.MD { return s.md }
 
 // LimitRequests makes Recv fail if b has no room for a large message.

@@ -17,6 +17,7 @@ import (
 	"github.com/caddyetcd/caddy-etcd/internal/budget"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/leaseid"
+	"github.com/caddyetcd/caddy-etcd/internal/moving"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 )
@@ -135,6 +136,8 @@ var refusals = []error{
 // An Origin is what the HTTP server knows of where a request comes from.
 type Origin struct {
 	account.Entrance
+	// Conn is nil if the server does not show it.
+	Conn *moving.Connection
 	// IP is empty if the client has none.
 	IP string
 }

@@ -106,8 +106,9 @@ func (c *Call) Encode() ([]byte, error) {
 	return c.request.bytes, nil
 }
 
-// LoginName is the name that an Authenticate call claims. It is read from the bytes, as it need not
-// be UTF-8.
-func (c *Call) LoginName() account.Name {
-	return account.NameOf(account.User, loginName(c.request.bytes))
-}
+// LoginUser is the user that an Authenticate call claims to be. It is read from the bytes, as it need
+// not be UTF-8.
+func (c *Call) LoginUser() string { return loginName(c.request.bytes) }
+
+// LoginName is that user's name as a client.
+func (c *Call) LoginName() account.Name { return account.NameOf(account.User, c.LoginUser()) }

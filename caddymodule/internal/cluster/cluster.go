@@ -22,6 +22,7 @@ import (
 	"github.com/caddyetcd/caddy-etcd/internal/authz"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/mirror"
+	"github.com/caddyetcd/caddy-etcd/internal/moving"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/lease"
 	"github.com/caddyetcd/caddy-etcd/watchproxy"
@@ -198,6 +199,23 @@ func (c *Cluster) Scoped(ctx context.Context) context.Context { return c.loops.C
 
 // Standby is nil unless this node may host a member.
 func (c *Cluster) Standby() *standby.Node { return c.config.Load().Standby }
+
+// Disconnect ends a client's streams and waiting calls, returns how many there were, and closes its
+// connections. They are told first, or the client would open its streams on them again.
+func (c *Cluster) Disconnect(name account.Name) (ended int, known bool) {
+	var its []*moving.Connection
+	for conn := range moving.All() {
+		if conn.Clients.CountsFor(&c.Clients, name) {
+			conn.GoAway()
+			its = append(its, conn)
+		}
+	}
+	ended, known = c.Clients.Disconnect(name)
+	for _, conn := range its {
+		conn.Move()
+	}
+	return ended, known
+}
 
 // Close stops everything, and waits for it.
 func (c *Cluster) Close() {

@@ -22,12 +22,13 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/moving"
 )
 
 // commitPatience is how long a request waits for its config to be committed.
 const commitPatience = 10 * time.Second
 
-// A load is one of Caddy's configs. Its servers and onCommit change only while it is provisioned.
+// A load is one of Caddy's configs. Its fields change only while it is provisioned.
 type load struct {
 	// ctx ends when the config is rejected or replaced.
 	ctx context.Context
@@ -36,6 +37,8 @@ type load struct {
 	commit    context.CancelFunc
 	servers   map[*caddyhttp.Server]*loadedServer
 	onCommit  []func()
+	// shutdownDelay is how long Caddy goes on serving the listeners that no later config has.
+	shutdownDelay time.Duration
 }
 
 var (
@@ -72,6 +75,7 @@ func loadOf(ctx caddy.Context) (*load, error) {
 func (l *load) Handle(_ context.Context, event caddy.Event) error {
 	if event.Name() == "stopping" {
 		l.retire()
+		l.drain()
 		return nil
 	}
 	succession.Lock()
@@ -98,6 +102,17 @@ func (l *load) retire() {
 		inEffect.Store(nil)
 	}
 	successor = nil
+}
+
+// drain spreads the clients of the listeners that are about to close over the delay.
+func (l *load) drain() {
+	if l.shutdownDelay <= 0 || !l.isCommitted() {
+		return
+	}
+	next := inEffect.Load()
+	moving.Drain(l.shutdownDelay, func(c *moving.Connection) bool {
+		return c.Net != nil && l.serverAt(c.Net.LocalAddr()) != nil && (next == nil || next.serverAt(c.Net.LocalAddr()) == nil)
+	})
 }
 
 func (l *load) commitLocked() {
@@ -164,6 +179,8 @@ func loadServer(ctx caddy.Context) (*loadedServer, error) {
 	s.config = sync.OnceValues(func() (*serverConfig, error) { return readServerConfig(appJSON, server) })
 	s.terms = sync.OnceValues(s.readTerms)
 	hookExit(server)
+	trackConnections(server)
+	l.shutdownDelay = time.Duration(app.(*caddyhttp.App).ShutdownDelay)
 	l.servers[server] = s
 	// The terms include files, which may have changed by the next reload.
 	l.onCommit = append(l.onCommit, func() { _, _ = s.terms() })

@@ -19,6 +19,7 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/moving"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
@@ -42,6 +43,7 @@ var (
 // A Usage is a handler's counts, which outlive it so that limits hold across reloads.
 type Usage struct {
 	Watches, Streams atomic.Int64
+	Moving           moving.Handler
 	allowances       account.Scope
 }
 
@@ -81,7 +83,6 @@ func New(ctx caddy.Context, policy string, variants ...string) (*Site, error) {
 	s.listen = parseListen(listen)
 	if !server.hasSite {
 		server.hasSite = true
-		trackConnections(server.Server)
 		s.OnStart(func() { server.clientAuths = server.readClientAuths(ctx) })
 	}
 	s.OnStart(func() {
@@ -208,10 +209,10 @@ func (s *Site) AdmitVariant(r *http.Request, variant int, stream bool) (_ *http.
 			grace = 0
 		}
 		contain.After(grace, func() { cancel(context.Cause(t.ctx)) })
-		if conn, ok := ctx.Value(connKey{}).(*connection); ok {
+		if conn := connectionOf(r); conn != nil {
 			contain.After(connectionGrace, func() {
 				if !finished.Load() || caddy.Exiting() {
-					_ = conn.Close()
+					_ = conn.Net.Close()
 				}
 			})
 		}

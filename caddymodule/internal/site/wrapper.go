@@ -18,6 +18,7 @@ import (
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call/pipeline"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/h2"
+	"github.com/caddyetcd/caddy-etcd/internal/moving"
 )
 
 const (
@@ -52,6 +53,13 @@ func NewWrapper(ctx caddy.Context, maxConnections, maxHandshakes int) (*Wrapper,
 	adaptProtocols(server.Server)
 	beforeServing(server.Server, func(s *http.Server) { w.http = s })
 	return w, nil
+}
+
+// LimitAge has the wrapper's connections moved after about so long, while its config is in effect.
+func (w *Wrapper) LimitAge(age time.Duration) {
+	l := w.server.load
+	ours := func(c *moving.Connection) bool { return h2.Serves(c.Net) && l.serverAt(c.Net.LocalAddr()) == w.server }
+	l.onCommit = append(l.onCommit, func() { contain.Go(func() { moving.LimitAge(l.ctx, age, ours) }) })
 }
 
 // checkLast refuses wrappers after ours. They would never see an HTTP/2 connection, and if

@@ -16,6 +16,7 @@ import (
 	"github.com/caddyetcd/caddy-etcd/internal/budget"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
 	"github.com/caddyetcd/caddy-etcd/internal/leaseid"
+	"github.com/caddyetcd/caddy-etcd/internal/moving"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 )
 
@@ -27,8 +28,9 @@ type Bench struct {
 	Clients   account.Book
 	Limit     account.Limit
 	Namespace keyspace.Namespace
-	// Connection may be nil.
+	// Connection and Moving may be nil.
 	Connection *account.Connection
+	Moving     *moving.Connection
 }
 
 // Conn is Bare for stages that need an account and a decoded request.
@@ -45,7 +47,7 @@ func (b *Bench) Bare(last call.Handler, stages ...call.Stage) grpc.ClientConnInt
 	return rpc.Local{Limit: 4 << 20, Handler: func(stream *rpc.Stream) error {
 		r := httptest.NewRequest(http.MethodPost, "http://proxy.test:2379"+stream.Method(), nil)
 		r.Header.Set("Content-Type", "application/grpc")
-		c := call.New(stream, r, call.Origin{Entrance: account.Entrance{Policy: policy, Connection: b.Connection}, IP: "192.0.2.1"}, inFlight)
+		c := call.New(stream, r, call.Origin{Entrance: account.Entrance{Policy: policy, Connection: b.Connection}, Conn: b.Moving, IP: "192.0.2.1"}, inFlight)
 		defer c.Close()
 		reply, err := call.Chain(c.Method, stages, last)(stream.Context(), c)
 		if err != nil {

@@ -21,6 +21,7 @@ import (
 	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/budget"
 	"github.com/caddyetcd/caddy-etcd/internal/keyspace"
+	"github.com/caddyetcd/caddy-etcd/internal/moving"
 	"github.com/caddyetcd/caddy-etcd/internal/rpc"
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/watchproxy"
@@ -30,8 +31,8 @@ import (
 type Options struct {
 	Namespace keyspace.Namespace
 	ReadOnly  bool
-	// Limited is whether any client has a limit.
-	Limited bool
+	// Limited is whether any client has a limit, and LimitsUsers whether that can depend on its user.
+	Limited, LimitsUsers bool
 	// Quota bounds the keys and values in the namespace, unless it is 0.
 	Quota int64
 	// AuditLog, unless nil, gets the calls that could change the cluster, or with AuditAll every call.
@@ -55,6 +56,8 @@ type Options struct {
 	// MaxStreams bounds Streams, the count of watch and keep-alive streams.
 	MaxStreams int64
 	Streams    *atomic.Int64
+	// Moving stands for the handler in the connections that have its streams.
+	Moving *moving.Handler
 
 	// Origin says where a request comes from, and Named is told who its client is.
 	Origin func(*http.Request) call.Origin

@@ -15,6 +15,8 @@ import (
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call/stage/login"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call/stage/measure"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call/stage/members"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call/stage/move"
+	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call/stage/names"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call/stage/namespace"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call/stage/outlast"
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call/stage/policy"
@@ -43,10 +45,14 @@ func stages(c *cluster.Cluster, shared *Shared, o Options) []call.Stage {
 			Clients: &c.Clients, Tokens: c.Auth, Reserves: c.Upstream.Reserves,
 			NameFirst: o.Limited || audited, Named: o.Named, Finished: o.Finished,
 		}),
+		move.Stage{Handler: o.Moving, LostFor: c.Upstream.LostFor},
 		when(namespaced, namespace.Stage{Prefix: o.Namespace, Leases: leaseid.SpaceOf(o.Namespace)}),
 		when(audited, audit.Log{To: o.AuditLog, All: o.AuditAll}),
 		receive.NoLoop{Looped: c.Upstream.Looped},
 		receive.Read{},
+		when(o.LimitsUsers || audited, &names.Stage{
+			Clients: &c.Clients, Named: o.Named, Attach: o.Advertise != nil, AsCaller: pb.NewAuthClient(asCaller), Auth: c.Upstream.Auth,
+		}),
 		login.Stage{Logins: &c.Clients.Logins, Named: o.Named},
 
 		// Whether it may.
@@ -70,6 +76,7 @@ func stages(c *cluster.Cluster, shared *Shared, o Options) []call.Stage {
 
 		// Who answers.
 		relogin.Stage{State: &shared.logins, Etcd: c.Upstream, Reuse: o.LoginReuse},
+		when(o.Limited, limit.Guesses{}),
 		when(o.Advertise != nil, members.Advertise{URLs: o.Advertise, History: &shared.members}),
 		members.Rounds{Upstream: c.Upstream, History: &shared.members},
 		members.Turns{Upstream: c.Upstream, History: &shared.members, Log: o.Log},

@@ -138,7 +138,7 @@ func (c *Console) disconnect(call call) error {
 	if err != nil {
 		return err
 	}
-	ended, known := c.cluster.Clients.Disconnect(account.Name(client))
+	ended, known := c.cluster.Disconnect(account.Name(client))
 	if !known {
 		return refuse(http.StatusNotFound, "This proxy has no client of that name. It may be connected to another.")
 	}

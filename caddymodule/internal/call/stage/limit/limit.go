@@ -13,6 +13,7 @@ import (
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call"
 	"github.com/caddyetcd/caddy-etcd/internal/account"
 	"github.com/caddyetcd/caddy-etcd/internal/contain"
+	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
 
@@ -36,11 +37,8 @@ func (*Stage) Concerns(m *call.Method) bool { return !m.Has(call.Vital) }
 
 // Handle refuses with etcd's own "too many requests".
 func (s *Stage) Handle(ctx context.Context, c *call.Call, next call.Handler) (*call.Reply, error) {
-	if c.Is(pb.Auth_Authenticate_FullMethodName) && c.Account.Name() == c.LoginName() {
-		if !c.Account.AwaitRelogin(ctx) {
-			return nil, errTooMany
-		}
-		return next(ctx, c)
+	if c.Is(pb.Auth_Authenticate_FullMethodName) {
+		return logIn(ctx, c, next)
 	}
 	var spared attempt
 	holdBack, ok := c.Account.Admit(c.Writes, func() bool {
@@ -55,6 +53,33 @@ func (s *Stage) Handle(ctx context.Context, c *call.Call, next call.Handler) (*c
 		s.attempts.succeed(spared)
 	}
 	return reply, err
+}
+
+// logIn also counts a login that is given up, as a guesser may learn from how long it took until then.
+func logIn(ctx context.Context, c *call.Call, next call.Handler) (*call.Reply, error) {
+	if holdBack, ok := c.Account.AdmitLogin(); !ok {
+		return nil, refuse(ctx, c, wake.Allowance(ctx, holdBack))
+	}
+	reply, err := next(ctx, c)
+	if upstream.Is(err, rpctypes.ErrGRPCAuthFailed) || err != nil && ctx.Err() != nil {
+		c.Account.LoginFailed()
+	}
+	return reply, err
+}
+
+// Guesses looks at a login again as it leaves for etcd. Any number may have been let in to wait for
+// their turn before the first one failed.
+type Guesses struct{}
+
+// Concerns takes Authenticate.
+func (Guesses) Concerns(m *call.Method) bool { return m.Path == pb.Auth_Authenticate_FullMethodName }
+
+// Handle holds no refusal back, as the login has a turn that others wait for.
+func (Guesses) Handle(ctx context.Context, c *call.Call, next call.Handler) (*call.Reply, error) {
+	if _, ok := c.Account.AdmitLogin(); !ok {
+		return nil, errTooMany
+	}
+	return next(ctx, c)
 }
 
 // refuse ends a call after holdBack, which keeps a client that retries in a loop from keeping the

@@ -9,6 +9,7 @@ import (
 
 	"github.com/caddyetcd/caddy-etcd/caddymodule/internal/call"
 	"github.com/caddyetcd/caddy-etcd/internal/account"
+	"github.com/caddyetcd/caddy-etcd/internal/authtoken"
 )
 
 // Stage counts a login for a user only if the caller is already known to be that user.
@@ -31,7 +32,7 @@ func (s Stage) Handle(ctx context.Context, c *call.Call, next call.Handler) (*ca
 	reply, err := next(ctx, c)
 	var resp pb.AuthenticateResponse
 	if err == nil && reply.Decode(&resp) == nil && resp.Token != "" {
-		s.Logins.Add(resp.Token, user)
+		s.Logins.Add(authtoken.Bare(resp.Token), user)
 	}
 	return reply, err
 }
