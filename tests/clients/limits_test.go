@@ -407,7 +407,10 @@ func TestATokenIsItsUsersInEverySpellingButNotForAnothersLogin(t *testing.T) {
 	require.EqualValues(t, 1, w.account("user:alice").Refused)
 
 	exhaust(t, func() error {
-		_, err := pb.NewAuthClient(conn).Authenticate(alice, &pb.AuthenticateRequest{Name: "root", Password: password})
+		_, err := pb.NewAuthClient(conn).Authenticate(alice, &pb.AuthenticateRequest{Name: "root", Password: "a guess"})
+		if errors.Is(err, rpctypes.ErrGRPCAuthFailed) {
+			return nil
+		}
 		return err
 	})
 	require.EqualValues(t, 1, w.account("ip:127.0.0.1").Refused)

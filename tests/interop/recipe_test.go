@@ -71,7 +71,7 @@ func (r *recipe) addr(written string) string {
 
 // startEtcd starts the three members that every page has at 10.0.0.1 to 10.0.0.3.
 func (r *recipe) startEtcd(options rig.EtcdOptions) *rig.EtcdCluster {
-	options.Flags = append(options.Flags, "--bcrypt-cost=4")
+	options.Flags = append([]string{"--bcrypt-cost=4"}, options.Flags...)
 	etcd := rig.Cluster(r.t, 3, options)
 	for i, member := range etcd.Members {
 		r.addrs["10.0.0."+strconv.Itoa(i+1)+":2379"] = member.Addr
