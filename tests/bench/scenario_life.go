@@ -12,7 +12,9 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
+	"golang.org/x/crypto/bcrypt"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
 
 	"github.com/caddyetcd/caddy-etcd/tests/rig"
 )
@@ -67,7 +69,7 @@ func (l life) run(t *trial) {
 	if t.peer == etcd {
 		n = t.size(directLives)
 	}
-	t.addUsers(l.users)
+	t.addUsers(l.users, bcrypt.DefaultCost)
 	p := &population{trial: t, users: l.users, clients: make([]lifeClient, n)}
 	t.Cleanup(p.close)
 	p.seed()
@@ -237,8 +239,13 @@ func (p *population) start(ctx context.Context, i int) error {
 			t.condemn(fmt.Errorf("client %d: %w", i, err))
 		}
 	})
+	return p.hold(ctx, c, lifeLease)
+}
 
-	lease, err := client.Grant(ctx, int64(lifeLease.Seconds()))
+// hold gets a client a lease, and keeps that alive.
+func (p *population) hold(ctx context.Context, c *lifeClient, ttl time.Duration) error {
+	client := c.client
+	lease, err := client.Grant(ctx, int64(ttl.Seconds()))
 	if err != nil {
 		return fmt.Errorf("getting a lease: %w", err)
 	}
@@ -300,11 +307,11 @@ func (p *population) drain(ctx context.Context) error {
 // leasesLost counts those that their holders have given up, or that etcd no longer has.
 func (p *population) leasesLost() (lost int) {
 	t := p.trial
-	list, err := pb.NewLeaseClient(t.dial(t.etcd.Addr, as(t.logins.root))).LeaseLeases(t.ctx, &pb.LeaseLeasesRequest{})
+	list, err := t.etcd.Client().Leases(metadata.AppendToOutgoingContext(t.ctx, "token", t.logins.root))
 	rig.Must(t)(list, err)
 	alive := map[clientv3.LeaseID]bool{}
 	for _, lease := range list.Leases {
-		alive[clientv3.LeaseID(lease.ID)] = true
+		alive[lease.ID] = true
 	}
 	for i := range p.clients {
 		if c := &p.clients[i]; c.gaveUp.Load() || !alive[c.lease] {

@@ -12,6 +12,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"golang.org/x/crypto/bcrypt"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
 
@@ -78,7 +79,7 @@ func loginStormScenario() scenario {
 }
 
 func runLoginStorms(t *trial) {
-	t.addUsers(1 + t.size(stormLogins))
+	t.addUsers(1+t.size(stormLogins), bcrypt.DefaultCost)
 	alone := t.loginRate(1)
 	best := max(alone, t.loginRate(2), t.loginRate(4), t.loginRate(16))
 	t.record(bestLoginRate, best)

@@ -17,10 +17,10 @@ import (
 
 func userName(i int) string { return fmt.Sprint("user", i) }
 
-// addUsers adds n users with the tenant's rights and a password at bcrypt's default cost. It writes
+// addUsers adds n users with the tenant's rights and a password at a cost of bcrypt's. It writes
 // them to etcd's file, because etcd reads all of its users anew for each that it adds.
-func (t *trial) addUsers(n int) {
-	hash, err := bcrypt.GenerateFromPassword([]byte(password), bcrypt.DefaultCost)
+func (t *trial) addUsers(n, cost int) {
+	hash, err := bcrypt.GenerateFromPassword([]byte(password), cost)
 	rig.Must(t)(hash, err)
 	_ = t.etcd.Stop() // etcd ends by its signal.
 	db, err := bolt.Open(filepath.Join(t.etcd.DataDir, "member", "snap", "db"), 0o600, &bolt.Options{Timeout: time.Minute})
