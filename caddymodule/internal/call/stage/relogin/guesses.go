@@ -2,6 +2,7 @@ package relogin
 
 import (
 	"hash/maphash"
+	"slices"
 	"sync"
 	"time"
 
@@ -10,63 +11,73 @@ import (
 
 // A login that finds its token is quicker than one that does not, so a guesser could tell a wrong
 // password by the first millisecond, and hang up. Each login that finds none therefore leaves a debt
-// of one login's time, whether or not it gets to etcd. Whoever is more than a few logins in debt is
-// given no kept token, and so learns nothing sooner than etcd would tell it.
+// of one login's time, whether or not it gets to etcd. A login that arrives more than a few logins in
+// debt is given no kept token, however long it waits, and so learns nothing sooner than etcd tells it.
 //
-// The debt is the user's, the source's, and that of the two together. A source that has logged in as
+// The debt is the user's, the caller's, and that of the two together. A caller that has logged in as
 // the user answers only for the last, or anybody could slow a fleet's logins by guessing at them.
 
 const (
 	// freeMisses is how many logins' time a debt may reach.
 	freeMisses = 4
+	// usualLoginTime is that at bcrypt's default cost.
+	usualLoginTime = 50 * time.Millisecond
 	// maxDebt is how long suspicion outlasts the guessing.
 	maxDebt = 2 * time.Second
-	// maxProven bounds the pairs of a user and a source that are remembered. Past it, all are forgotten.
+	// maxProven bounds the pairs of a user and a caller that are remembered. Past it, all are forgotten.
 	maxProven = 1 << 20
 )
 
 var debtSeed = maphash.MakeSeed()
 
-// A debtor is the hash of a user, a source, or both.
+// A debtor is the hash of a user, a caller, or both.
 type debtor uint64
 
-func (l login) debtors() (both, user, source debtor) {
-	of := func(user, source account.Name) debtor {
-		return debtor(maphash.Comparable(debtSeed, [2]account.Name{user, source}))
+func (l login) debtors() (both, user, caller debtor) {
+	of := func(user, caller account.Name) debtor {
+		return debtor(maphash.Comparable(debtSeed, [2]account.Name{user, caller}))
 	}
-	return of(l.user, l.source), of(l.user, ""), of("", l.source)
+	return of(l.user, l.caller), of(l.user, ""), of("", l.caller)
 }
 
 type debt struct {
 	paidAt time.Time
-	// last is the last login that was counted. The same password again is no new guess.
-	last digest
+	// last has the last logins that were counted. The same password again is no new guess, and a fleet
+	// may be using an old one and a new one.
+	last [2]digest
 }
+
+// A suspicion says who was too deep in debt when a login arrived.
+type suspicion struct{ both, either bool }
 
 // guesses has the debts that are unpaid, or were a moment ago. The zero value is ready.
 type guesses struct {
 	mu      sync.Mutex
 	debts   map[debtor]debt
 	sweptAt time.Time
-	// proven has the pairs that have logged in.
-	proven map[debtor]bool
+	// proven has the pairs that have logged in, and loginTimes what etcd took for each of their users.
+	proven     map[debtor]bool
+	loginTimes map[debtor]time.Duration
 }
 
-// miss counts a login for which no token is kept.
-func (g *guesses) miss(l login, loginTime time.Duration) {
-	both, user, source := l.debtors()
+// arrive counts a login if no token is kept for it.
+func (g *guesses) arrive(l login, missed bool) suspicion {
+	both, user, caller := l.debtors()
 	now := time.Now()
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if now.Sub(g.sweptAt) > maxDebt {
 		g.sweepLocked(now)
 	}
-	for _, who := range []debtor{both, user, source} {
-		if d := g.debts[who]; d.last != l.digest {
-			owed := min(max(0, d.paidAt.Sub(now))+loginTime, freeMisses*loginTime+maxDebt)
-			g.debts[who] = debt{now.Add(owed), l.digest}
+	price := max(g.loginTimes[user], usualLoginTime)
+	for _, who := range []debtor{both, user, caller} {
+		if d := g.debts[who]; missed && !slices.Contains(d.last[:], l.digest) {
+			owed := min(max(0, d.paidAt.Sub(now))+price, freeMisses*price+maxDebt)
+			g.debts[who] = debt{now.Add(owed), [2]digest{l.digest, d.last[0]}}
 		}
 	}
+	owes := func(who debtor) bool { return g.debts[who].paidAt.Sub(now) > freeMisses*price }
+	return suspicion{both: owes(both), either: owes(user) || owes(caller)}
 }
 
 // sweepLocked makes a new map, as one never shrinks.
@@ -80,21 +91,25 @@ func (g *guesses) sweepLocked(now time.Time) {
 	g.debts, g.sweptAt = unpaid, now
 }
 
-// succeed is for a login with the right password.
-func (g *guesses) succeed(l login) {
-	both, _, _ := l.debtors()
+// succeed is for a login with the right password. took is etcd's time for that password.
+func (g *guesses) succeed(l login, took time.Duration) {
+	both, user, _ := l.debtors()
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.proven == nil || len(g.proven) >= maxProven {
-		g.proven = map[debtor]bool{}
+		g.proven, g.loginTimes = map[debtor]bool{}, map[debtor]time.Duration{}
 	}
-	g.proven[both] = true
+	g.proven[both], g.loginTimes[user] = true, took
 }
 
-func (g *guesses) suspect(l login, loginTime time.Duration) bool {
-	both, user, source := l.debtors()
+// known reports whether the caller has logged in as the user: here, or wherever it got its token.
+func (g *guesses) known(l login) bool {
+	both, _, _ := l.debtors()
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	owes := func(who debtor) bool { return time.Until(g.debts[who].paidAt) > freeMisses*loginTime }
-	return owes(both) || !g.proven[both] && (owes(user) || owes(source))
+	return l.caller == l.user || g.proven[both]
+}
+
+func (g *guesses) suspect(l login) bool {
+	return l.suspicion.both || l.suspicion.either && !g.known(l)
 }

@@ -41,40 +41,41 @@ type Stage struct {
 // Concerns takes Authenticate.
 func (Stage) Concerns(m *call.Method) bool { return m.Path == pb.Auth_Authenticate_FullMethodName }
 
-// Handle looks for a token on arrival, and again when the login's turn comes. So of many equal logins
-// that wait together, only the first few get to etcd.
+// Handle looks for a token on arrival, and again if one comes while the login waits. So of many equal
+// logins that wait together, only the first few get to etcd.
 func (s Stage) Handle(ctx context.Context, c *call.Call, next call.Handler) (*call.Reply, error) {
 	request, err := c.Encode()
 	if err != nil {
 		return nil, err
 	}
-	l := login{digest: digestOf(request), user: c.LoginName(), source: c.Caller.Bearer(), arrived: time.Now()}
-	if s.tokens.find(l.digest) == nil {
-		s.guesses.miss(l, s.queue.loginTime())
-	}
-	for kept := s.usable(l); ; {
-		tried := kept
-		if kept != nil {
-			if header := s.confirm(ctx, kept, l.arrived); header != nil {
-				s.guesses.succeed(l)
-				return call.Paged(c.Method, call.Page(&pb.AuthenticateResponse{Header: header, Token: kept.text})), nil
+	l := login{digest: digestOf(request), user: c.LoginName(), source: c.Caller.Bearer(), caller: c.Account.Name(), arrived: time.Now()}
+	l.suspicion = s.guesses.arrive(l, s.tokens.find(l.digest) == nil)
+	for {
+		tried := s.usable(l)
+		if tried != nil {
+			if header := s.confirm(ctx, tried, l.arrived); header != nil {
+				s.guesses.succeed(l, tried.took)
+				return call.Paged(c.Method, call.Page(&pb.AuthenticateResponse{Header: header, Token: tried.text})), nil
 			}
 		}
-		if err := s.queue.enter(ctx, l); err != nil {
+		hasNewToken := func() bool {
+			kept := s.usable(l)
+			return kept != nil && kept != tried
+		}
+		hasTurn, err := s.queue.enter(ctx, l, s.guesses.known(l), hasNewToken)
+		if err != nil {
 			return nil, err
 		}
-		kept = s.usable(l)
-		if kept == nil || kept == tried {
+		if hasTurn {
 			return s.logIn(ctx, c, l, next)
 		}
-		s.queue.leave(0)
 	}
 }
 
 // usable returns the token that a login may be answered with, or nil.
 func (s Stage) usable(l login) *token {
 	kept := s.tokens.find(l.digest)
-	if kept == nil || time.Since(kept.askedAt) >= s.Reuse || s.guesses.suspect(l, s.queue.loginTime()) {
+	if kept == nil || time.Since(kept.askedAt) >= s.Reuse || s.guesses.suspect(l) {
 		return nil
 	}
 	return kept
@@ -83,8 +84,7 @@ func (s Stage) usable(l login) *token {
 // logIn has etcd judge a login whose turn it is. The turn lasts until etcd answers, as etcd goes on
 // with its bcrypt whatever the caller does.
 func (s Stage) logIn(ctx context.Context, c *call.Call, l login, next call.Handler) (*call.Reply, error) {
-	var took time.Duration
-	defer func() { s.queue.leave(took) }()
+	defer s.queue.leave()
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), loginTimeout)
 	defer cancel()
 
@@ -96,13 +96,13 @@ func (s Stage) logIn(ctx context.Context, c *call.Call, l login, next call.Handl
 	reply, err := next(ctx, c)
 	authOff := upstream.Is(err, rpctypes.ErrGRPCAuthNotEnabled)
 	s.authOff.Store(authOff)
-	if err == nil || authOff {
-		took = time.Since(askedAt)
-	}
+	s.queue.adapt(time.Since(askedAt), err != nil && !authOff)
 	var resp pb.AuthenticateResponse
 	if err == nil && s.Reuse > 0 && reply.Decode(&resp) == nil {
-		s.guesses.succeed(l)
-		s.tokens.keep(newToken(l.digest, &resp, askedAt, in), s.Reuse)
+		made := newToken(l.digest, &resp, askedAt, in)
+		s.guesses.succeed(l, made.took)
+		s.tokens.keep(made, s.Reuse)
+		s.queue.excuse(l.digest)
 	}
 	return reply, err
 }

@@ -100,11 +100,13 @@ func (e *etcd) authenticate(req *pb.AuthenticateRequest) (proto.Message, error) 
 	e.bcrypts++
 	e.busy++
 	e.busiest = max(e.busiest, e.busy)
-	// It has two cores.
-	took := bcryptTime * time.Duration(max(2, e.busy)) / 2
-	e.Unlock()
-	time.Sleep(took)
-	e.Lock()
+	// The logins share two cores.
+	const step = bcryptTime / 10
+	for left := bcryptTime; left > 0; left -= step * 2 / time.Duration(max(2, e.busy)) {
+		e.Unlock()
+		time.Sleep(step)
+		e.Lock()
+	}
 	e.busy--
 	if req.Password != cmp.Or(e.passwords[req.Name], "right") {
 		return nil, rpctypes.ErrGRPCAuthFailed
@@ -215,7 +217,7 @@ func TestLoginsTakeTurnsAndKeepThemWhenTheirCallersLeave(t *testing.T) {
 		storm.Wait()
 		time.Sleep(loginTimeout)
 		synctest.Wait()
-		require.Equal(t, fewestTurns, e.busiest)
+		require.LessOrEqual(t, e.busiest, 2*fewestTurns)
 		require.Zero(t, e.state.queue.atEtcd+e.state.queue.waiting.size+len(e.state.queue.waiting.named))
 	})
 }
@@ -243,25 +245,100 @@ func TestAGuesserWhoHangsUpFindsNoPassword(t *testing.T) {
 	})
 }
 
-func TestGuessesElsewhereSlowOnlyASourceThatIsNewToTheUser(t *testing.T) {
+func TestAGuessThatWaitsIsNotAnsweredWithAnothersToken(t *testing.T) {
+	bubble(t, func(t *testing.T, e *etcd) {
+		var guesser sync.WaitGroup
+		defer guesser.Wait()
+		for i := range 1000 {
+			guesser.Go(func() { _, _ = e.login(t.Context(), "alice", fmt.Sprint("guess", i)) })
+		}
+		time.Sleep(time.Millisecond)
+		var guessed string
+		guesser.Go(func() { guessed = e.mustLogin(t, "alice") })
+
+		time.Sleep(2 * maxDebt)
+		right, err := proto.Marshal(&pb.AuthenticateRequest{Name: "alice", Password: "right"})
+		require.NoError(t, err)
+		e.state.tokens.keep(&token{digest: digestOf(right), text: "another's", askedAt: time.Now(), header: &pb.ResponseHeader{}}, time.Hour)
+		e.state.queue.excuse(digestOf(right))
+		guesser.Wait()
+		require.NotEqual(t, "another's", guessed)
+		require.Equal(t, 1001, e.bcrypts)
+	})
+}
+
+func TestACrowdOfNewUsersHoldsUpNoKnownOneAtTheSameAddress(t *testing.T) {
+	bubble(t, func(t *testing.T, e *etcd) {
+		e.mustLogin(t, "fleet")
+		time.Sleep(time.Minute)
+		var crowd, fleet sync.WaitGroup
+		for i := range 1000 {
+			crowd.Go(func() { e.mustLogin(t, fmt.Sprint("user", i)) })
+		}
+		time.Sleep(time.Millisecond)
+		began := time.Now()
+		for range 1000 {
+			fleet.Go(func() { e.mustLogin(t, "fleet") })
+		}
+		fleet.Wait()
+		require.LessOrEqual(t, time.Since(began), 4*bcryptTime)
+		crowd.Wait()
+		require.Empty(t, e.state.queue.alike)
+	})
+}
+
+func TestGuessesElsewhereSlowOnlyACallerThatIsNewToTheUser(t *testing.T) {
 	var g guesses
-	known, unknown := login{user: "user:alice", source: "ip:1"}, login{user: "user:alice", source: "ip:2"}
-	g.succeed(known)
-	for i := range 100 {
-		g.miss(login{digest: digestOf([]byte{byte(i)}), user: "user:alice", source: account.Name(fmt.Sprint("ip:3.", i))}, time.Second)
+	suspect := func(caller account.Name) bool {
+		l := login{user: "user:alice", caller: caller}
+		l.suspicion = g.arrive(l, false)
+		return g.suspect(l)
 	}
-	require.False(t, g.suspect(known, time.Second))
-	require.True(t, g.suspect(unknown, time.Second))
+	g.succeed(login{user: "user:alice", caller: "ip:1"}, time.Second)
+	for i := range 100 {
+		g.arrive(login{digest: digestOf([]byte{byte(i)}), user: "user:alice", caller: account.Name(fmt.Sprint("ip:3.", i))}, true)
+	}
+	require.False(t, suspect("ip:1"))
+	require.False(t, suspect("user:alice"))
+	require.True(t, suspect("ip:2"))
+}
+
+func TestAGuessCostsWhatItsUsersLoginDoes(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var g guesses
+		l := login{user: "user:alice", caller: "ip:1"}
+		g.succeed(l, time.Second)
+		for i := range 2 * freeMisses {
+			time.Sleep(2 * usualLoginTime)
+			l.digest = digestOf([]byte{byte(i)})
+			l.suspicion = g.arrive(l, true)
+		}
+		require.True(t, g.suspect(l))
+	})
+}
+
+func TestAnOldAndANewPasswordAreNoGuessing(t *testing.T) {
+	var g guesses
+	for i := range 100 {
+		require.Zero(t, g.arrive(login{digest: digestOf([]byte{byte(i % 2)}), user: "user:alice", caller: "ip:1"}, true))
+	}
 }
 
 func TestMoreLoginsGoToAnEtcdWithMoreCores(t *testing.T) {
-	for _, cores := range []int{2, 16} {
-		q := &queue{waiting: line{size: 1}}
-		for range 200 {
-			q.atEtcd = fewestTurns + q.extra
-			q.adaptLocked(bcryptTime * time.Duration(max(cores, q.atEtcd)) / time.Duration(cores))
+	synctest.Test(t, func(t *testing.T) {
+		for _, cores := range []int{2, 16} {
+			for _, wrong := range []bool{false, true} {
+				q := &queue{waiting: line{size: 1}}
+				for range 200 {
+					q.atEtcd = fewestTurns + q.extra
+					took := bcryptTime * time.Duration(max(cores, q.atEtcd)) / time.Duration(cores)
+					time.Sleep(took)
+					q.adapt(took, wrong)
+					q.adapt(time.Millisecond, true) // An unknown user
+				}
+				require.GreaterOrEqual(t, q.atEtcd, cores)
+				require.LessOrEqual(t, q.atEtcd, cores*3/2)
+			}
 		}
-		require.GreaterOrEqual(t, q.atEtcd, cores)
-		require.LessOrEqual(t, q.atEtcd, cores*3/2)
-	}
+	})
 }

@@ -31,11 +31,14 @@ func digestOf(request []byte) digest {
 	return digest(mac.Sum(nil))
 }
 
-// A login is one call. Its source is the caller's certificate or address.
+// A login is one call.
 type login struct {
-	digest       digest
-	user, source account.Name
-	arrived      time.Time
+	digest digest
+	// source is the client's certificate or address. caller is the same, or the user if the call has a
+	// token that is known to be the user's.
+	user, source, caller account.Name
+	arrived              time.Time
+	suspicion            suspicion
 }
 
 // A token is one that etcd has given for a digest.
@@ -43,6 +46,7 @@ type token struct {
 	digest  digest
 	text    string
 	askedAt time.Time
+	took    time.Duration
 	header  *pb.ResponseHeader
 	// era is that of a moment before it was asked for. signed is true of a JWT.
 	era    era
@@ -51,7 +55,10 @@ type token struct {
 }
 
 func newToken(d digest, resp *pb.AuthenticateResponse, askedAt time.Time, in era) *token {
-	return &token{digest: d, text: resp.Token, header: resp.Header, askedAt: askedAt, era: in, signed: upstream.ByToken(resp.Token).HasJWT()}
+	return &token{
+		digest: d, text: resp.Token, header: resp.Header, askedAt: askedAt, took: time.Since(askedAt),
+		era: in, signed: upstream.ByToken(resp.Token).HasJWT(),
+	}
 }
 
 // life leaves whoever gets a JWT at least half of its time.
