@@ -37,7 +37,7 @@ type Connection struct {
 	// mu guards the rest.
 	mu      sync.Mutex
 	streams []heldStream
-	// due is whether a move is scheduled, and leaving whether the client has been told to go.
+	// due is whether it is about to be shed, and leaving whether the client has been told to go.
 	due, leaving bool
 	// idle is whether it has no request, as far as the server says.
 	idle bool

@@ -28,25 +28,14 @@ func LimitAge(ctx context.Context, age time.Duration, concerns func(*Connection)
 	period := age / 4
 	for ok := true; ok; ok = wake.Sleep(ctx, period) {
 		for c := range All() {
-			if time.Since(c.openedAt) >= age-period && concerns(c) {
-				c.within(period, c.Move)
+			if time.Since(c.openedAt) < age-period || !concerns(c) {
+				continue
 			}
+			contain.After(rand.N(period), func() {
+				if ctx.Err() == nil {
+					c.Move()
+				}
+			})
 		}
 	}
-}
-
-// within calls move at a random moment, unless another is due already.
-func (c *Connection) within(spread time.Duration, move func()) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.due {
-		return
-	}
-	c.due = true
-	contain.After(rand.N(spread), func() {
-		move()
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.due = false
-	})
 }

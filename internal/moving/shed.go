@@ -2,9 +2,11 @@ package moving
 
 import (
 	"context"
+	"math/rand/v2"
 	"slices"
 	"time"
 
+	"github.com/caddyetcd/caddy-etcd/internal/contain"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
 )
 
@@ -52,31 +54,45 @@ func (h *Handler) Shed(ctx context.Context, patience time.Duration, lostFor func
 		leases, renews := s.Consumer().(renewer)
 		return s.handler == h && renews && lostFor() > 0 && leases.Overdue()
 	}
-	harmed := func(s heldStream) bool { return s.handler == h && lostFor() >= patience || inDanger(s) }
+	stranded := func(s heldStream) bool { return s.handler == h && lostFor() >= patience }
 	for wake.Sleep(ctx, shedInterval) {
 		if lostFor() < balancerGrace {
 			continue
 		}
 		for c := range All() {
-			if !c.mayLeave(lostFor()) || !slices.ContainsFunc(c.held(), harmed) {
-				continue
+			// Leases fall due one by one, and cannot wait. A client with several endpoints may open its
+			// stream again elsewhere, even if the connection stays.
+			for _, stream := range c.held() {
+				if inDanger(stream) {
+					c.Failed(lostFor())
+					stream.Abort(errMoved)
+				}
 			}
-			// Leases fall due one by one, and cannot wait. Patience ends for all watches at once.
-			if slices.ContainsFunc(c.held(), inDanger) {
-				c.end(harmed)
-			} else {
-				c.within(max(shedInterval, patience/5), func() { c.end(harmed) })
+			// Patience ends for all other streams at once.
+			if c.mayLeave(lostFor()) && slices.ContainsFunc(c.held(), stranded) {
+				c.endWithin(max(shedInterval, patience/5), stranded)
 			}
 		}
 	}
 }
 
-// end is Move for some of the streams, if any is still such.
-func (c *Connection) end(which func(heldStream) bool) {
-	for _, stream := range c.held() {
-		if which(stream) {
-			c.GoAway()
-			stream.Abort(errMoved)
-		}
+// endWithin is Move at a random moment, for those of the streams that are still such by then.
+func (c *Connection) endWithin(spread time.Duration, which func(heldStream) bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.due {
+		return
 	}
+	c.due = true
+	contain.After(rand.N(spread), func() {
+		for _, stream := range c.held() {
+			if which(stream) {
+				c.GoAway()
+				stream.Abort(errMoved)
+			}
+		}
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.due = false
+	})
 }

@@ -135,6 +135,31 @@ func TestLeasesAreShedAtOnceAndWatchesAfterAWhile(t *testing.T) {
 	})
 }
 
+func TestAConnectionThatIsDueForItsAgeIsShedAllTheSame(t *testing.T) {
+	bubble(t, func(s *scene) {
+		watchers := s.fleet()
+		time.Sleep(time.Hour)
+		ageing, reload := context.WithCancel(s.t.Context())
+		go moving.LimitAge(ageing, time.Hour, every)
+		synctest.Wait()
+		reload()
+		time.Sleep(time.Minute)
+		s.lostAt = time.Now()
+		go s.handler.Shed(s.t.Context(), 15*time.Second, s.lostFor)
+		requireSpread(s.t, watchers, s.lostAt, 15*time.Second, 18*time.Second)
+	})
+}
+
+func TestAnOverdueLeaseIsShedFromAConnectionThatMayStay(t *testing.T) {
+	bubble(t, func(s *scene) {
+		s.lostAt = time.Now().Add(-time.Minute)
+		go s.handler.Shed(s.t.Context(), 15*time.Second, s.lostFor)
+		began, holder := time.Now(), s.open(pb.Lease_LeaseKeepAlive_FullMethodName)
+		require.Less(s.t, (<-holder.endedAt).Sub(began), time.Second)
+		require.False(s.t, holder.conn.Leaving())
+	})
+}
+
 func TestALongOutageCostsAClientFewConnections(t *testing.T) {
 	bubble(t, func(s *scene) {
 		c, connections := s.connect(), 1
