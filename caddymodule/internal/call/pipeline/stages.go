@@ -54,6 +54,7 @@ func stages(c *cluster.Cluster, shared *Shared, o Options) []call.Stage {
 			Clients: &c.Clients, Named: o.Named, Attach: o.Advertise != nil, AsCaller: pb.NewAuthClient(asCaller), Auth: c.Upstream.Auth,
 		}),
 		login.Stage{Logins: &c.Clients.Logins, Named: o.Named},
+		login.Retry{},
 
 		// Whether it may.
 		when(o.Limited, &limit.Stage{Clients: &c.Clients, InUse: c.Leases.InUse, Mirrored: c.Mirror.LatestRow, AsCaller: asCaller}),
