@@ -102,18 +102,19 @@ func TestAWildcardReachesNeitherTheProxysUserNorTheRootRole(t *testing.T) {
 	defer endStreams()
 	keepAlives, err := pb.NewLeaseClient(conn).LeaseKeepAlive(streams)
 	require.NoError(t, err)
-	renew := func() string {
-		_ = keepAlives.Send(&pb.LeaseKeepAliveRequest{ID: int64(lease)}) // Recv has the reason.
+	renew := func(id clientv3.LeaseID) string {
+		_ = keepAlives.Send(&pb.LeaseKeepAliveRequest{ID: int64(id)}) // Recv has the reason.
 		return verdictOf(keepAlives.Recv())
 	}
-	require.Equal(t, allowed, renew())
+	require.Equal(t, allowed, renew(lease))
 	require.Equal(t, denied, listUsers())
 
 	rig.Must(t)(n.root.UserGrantRole(ctx, "tenant-b", "root"))
 	require.Equal(t, want["UserList"], listUsers(), "what only root may do is never allowed, not even for a moment")
 	require.Equal(t, anonymous, readVerdict(ctx, conn, "tenant-a/key", ""))
 	if !rig.EtcdBefore(t, version.V3_7) {
-		require.Equal(t, anonymous, renew(), "on a stream from before")
+		require.Equal(t, allowed, renew(lease), "a lease that it could renew without the role")
+		require.Equal(t, anonymous, renew(grant(t, n.root)), "another, on a stream from before")
 	}
 
 	rig.Must(t)(n.root.UserRevokeRole(ctx, "tenant-b", "root"))

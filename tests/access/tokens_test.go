@@ -59,8 +59,9 @@ func TestOddTokensGetEtcdsOwnAnswers(t *testing.T) {
 			options := rig.ProxyOptions{Endpoints: []string{etcd.Addr}, Cluster: credential("mirror")}
 			mirror := options.AddSite(t, "reads mirror\naudit all")
 			proxies := []string{rig.StartProxy(t, options).Addr, mirror}
-			direct := rig.Conn(t, etcd.Addr)
-			good, weak := login(t, direct, "alice"), login(t, direct, "bob")
+			// The first handler gives out tokens as they are, and the audited one then knows whose they are.
+			plain := rig.Conn(t, proxies[0])
+			good, weak := login(t, plain, "alice"), login(t, plain, "bob")
 
 			lists := [][]string{
 				{good}, {""}, {"Bearer "}, {"Bearer"}, {"Bearer " + good}, {"bearer " + good}, {"Bearer Bearer " + good},

@@ -56,8 +56,8 @@ func TestANoisyTenantIsFoundSlowedAndDisconnectedWhileTheOthersLoseNothing(t *te
 		}
 	}
 
-	noisy := w.login(w.Addr, "noisy")
-	noisyWatch := openWatches(noisy, t, conn, "/noisy/")
+	noisy, noisyConn := w.login(w.Addr, "noisy"), rig.Conn(t, w.Addr)
+	noisyWatch := openWatches(noisy, t, noisyConn, "/noisy/")
 	calling, stop := context.WithCancel(noisy)
 	var callers sync.WaitGroup
 	defer callers.Wait()
@@ -65,7 +65,7 @@ func TestANoisyTenantIsFoundSlowedAndDisconnectedWhileTheOthersLoseNothing(t *te
 	for range 4 {
 		callers.Go(func() {
 			for calling.Err() == nil {
-				_ = get(calling, conn, "/noisy/hot")
+				_ = get(calling, noisyConn, "/noisy/hot")
 			}
 		})
 	}

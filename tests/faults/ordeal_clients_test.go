@@ -3,6 +3,7 @@ package faults
 import (
 	"context"
 	"fmt"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -16,6 +17,7 @@ import (
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3election/v3electionpb"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/status"
 
 	"github.com/caddyetcd/caddy-etcd/internal/upstream"
 	"github.com/caddyetcd/caddy-etcd/internal/wake"
@@ -53,7 +55,7 @@ func (o *ordeal) startClients() (stop func()) {
 		// No call has a deadline, so only an answer ends it.
 		conn := rig.Conn(o.t, proxy.Addr, grpc.WithUnaryInterceptor(o.requireAnswer))
 		for name, round := range map[string]func(context.Context) error{
-			"writer": o.writeAndRead(conn), "holder": o.keepAlive(rounds, conn),
+			"writer": o.writeAndRead(conn), "holder": o.keepAlive(rounds, conn, i == shedder),
 			"locker": o.contest(conn, &lockHolders, takeLock), "candidate": o.contest(conn, &leaders, campaign),
 			"session": o.lockInSession(rig.Client(o.t, proxy.Addr), &mutexHolders),
 		} {
@@ -94,8 +96,8 @@ func (o *ordeal) writeAndRead(conn *grpc.ClientConn) func(context.Context) error
 	}
 }
 
-// keepAlive renews one lease on one stream, neither of which may end.
-func (o *ordeal) keepAlive(ctx context.Context, conn *grpc.ClientConn) func(context.Context) error {
+// keepAlive renews one lease, which may not end. Nor may its stream, unless the proxy sheds that.
+func (o *ordeal) keepAlive(ctx context.Context, conn *grpc.ClientConn, sheds bool) func(context.Context) error {
 	leases := pb.NewLeaseClient(conn)
 	lease, err := leases.LeaseGrant(ctx, &pb.LeaseGrantRequest{TTL: 15})
 	require.NoError(o.t, err)
@@ -104,6 +106,12 @@ func (o *ordeal) keepAlive(ctx context.Context, conn *grpc.ClientConn) func(cont
 	return func(ctx context.Context) error {
 		_ = stream.Send(&pb.LeaseKeepAliveRequest{ID: lease.ID}) // Recv has the reason.
 		resp, err := stream.Recv()
+		if sheds && strings.HasSuffix(status.Convert(err).Message(), "connect again") {
+			if next, err := leases.LeaseKeepAlive(ctx, grpc.WaitForReady(true)); err == nil {
+				stream = next
+			}
+			return err
+		}
 		if ctx.Err() == nil && (!assert.NoError(o.t, err) || !assert.Positive(o.t, resp.TTL, "a lease that was kept alive has ended")) {
 			<-ctx.Done()
 		}

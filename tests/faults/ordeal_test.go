@@ -33,6 +33,8 @@ const (
 	// Each proxy has this many holders of a lease, with etcd's own client.
 	ordealHolders = 100
 	ordealTTL     = 15 * time.Second
+	// shedder is the proxy that lets go of its clients when it has lost etcd.
+	shedder = 1
 )
 
 // An ordeal is two proxies and their clients, in front of three members that suffer one
@@ -161,8 +163,9 @@ func startOrdeal(t *testing.T, balanced bool) *ordeal {
 		// It checks nobody's health, which is the worst that a balancer can do.
 		endpoints = []string{o.balancer(t, o.Members...).Addr}
 	}
-	for _, options := range []string{"member_sync off", "leases strict"} {
-		o.proxies = append(o.proxies, rig.StartProxy(t, rig.ProxyOptions{Endpoints: endpoints, Cluster: options}))
+	o.proxies = []*rig.Proxy{
+		rig.StartProxy(t, rig.ProxyOptions{Endpoints: endpoints, Cluster: "member_sync off", Handler: "shed_after off"}),
+		shedder: rig.StartProxy(t, rig.ProxyOptions{Endpoints: endpoints, Cluster: "leases strict"}),
 	}
 	o.setQuorum(true)
 	return o

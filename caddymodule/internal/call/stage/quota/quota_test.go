@@ -76,7 +76,8 @@ func (f *fake) put(t *testing.T, key string, size int, outcome error) error {
 	f.outcomes <- outcome
 	_, err := pb.NewKVClient(f.conn()).Put(t.Context(), putOf(key, size))
 	select {
-	case <-f.outcomes:
+	case unused := <-f.outcomes:
+		require.Equal(t, outcome, unused)
 	default:
 	}
 	return err
