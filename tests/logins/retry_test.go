@@ -14,10 +14,14 @@ import (
 
 func requireNextEvent(t *testing.T, events clientv3.WatchChan, revision int64) {
 	t.Helper()
-	resp, open := <-events
-	require.NoError(t, resp.Err())
-	require.True(t, open)
-	require.Equal(t, revision, resp.Events[0].Kv.ModRevision)
+	for resp := range events {
+		require.NoError(t, resp.Err())
+		if len(resp.Events) > 0 {
+			require.Equal(t, revision, resp.Events[0].Kv.ModRevision)
+			return
+		}
+	}
+	t.Fatal("the watch has ended")
 }
 
 func TestAWatchOutlastsALoginThatIsLimitedForAnothersGuesses(t *testing.T) {

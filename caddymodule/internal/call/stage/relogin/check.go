@@ -82,9 +82,9 @@ func (h *history) ask(ctx context.Context, etcd Etcd) era {
 		h.deniedAt = time.Now()
 	}
 
-	// Of the calls that wait for a member to be current, only this one tells anybody which member it is.
+	// Of the calls that wait for a member to be current, only this one tells every user which member it is.
 	askedAt := time.Now()
-	list, err := pb.NewClusterClient(etcd.Callers()).MemberList(ctx, &pb.MemberListRequest{Linearizable: true})
+	list, err := pb.NewClusterClient(etcd.Own()).MemberList(ctx, &pb.MemberListRequest{Linearizable: true})
 	header := list.GetHeader()
 	if err != nil || header.GetMemberId() == 0 || etcd.AskAuth(ctx) != upstream.AuthOn {
 		return era{}
