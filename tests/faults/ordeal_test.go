@@ -32,7 +32,9 @@ const (
 	peerRoundTrip = 10 * time.Millisecond
 	// Each proxy has this many holders of a lease, with etcd's own client.
 	ordealHolders = 100
-	ordealTTL     = 15 * time.Second
+	// That client gives a lease up after two thirds of its TTL without an answer, whatever the server.
+	// The longest fault leaves no quorum for 10 s.
+	ordealTTL = 21 * time.Second
 	// shedder is the proxy that lets go of its clients when it has lost etcd.
 	shedder = 1
 )
