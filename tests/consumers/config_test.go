@@ -43,7 +43,7 @@ func TestEachHandlerReadsTheClusterThatItNames(t *testing.T) {
 	w := startWebsite(t, rig.ProxyOptions{Endpoints: []string{s.Addr}, Global: "etcd other {\nendpoints " + other.Addr + "\n}"},
 		"etcd_watch /live "+named+"\n"+routeTo(named))
 	// The start has waited only for the default cluster.
-	rig.Eventually(t, "the other cluster to be ready", func() bool { return !w.events("/live").next().Stale })
+	rig.Eventually(t, "the other cluster to be ready", func() bool { return w.ReasonOf("other") == "" })
 	require.Equal(t, snapshot(2, putItem("/config/a", address, 2)), w.events("/live").next())
 	w.awaitBackends("other")
 
